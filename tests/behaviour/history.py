@@ -1,0 +1,212 @@
+"""Makes the same calls on a buffer and on the model, and compares all that comes back."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpureplay import Prioritized
+from tests.behaviour.actor import Actor, Schema, random_like
+from tests.behaviour.helpers import assert_close, assert_nothing_to_draw, assert_same, records_a_fault
+from tests.model import ReplayModel, SequenceModel, pick, stack, tree_map
+
+
+@dataclass(frozen=True)
+class Setup:
+    schema: Schema
+    rows: int  # that each env keeps
+    num_envs: int | None = None
+    priority: Prioritized | None = None
+    unrest: float = 0.1
+    windows: dict | None = None  # length, boundary and stride, for a SequenceBuffer
+
+
+class History:
+    """Each method that takes `rng` is one call of a history, and picks its arguments with it."""
+
+    def __init__(self, target, setup):
+        self.target, self.setup = target, setup
+        self.actor = Actor(setup.schema, setup.num_envs, setup.unrest)
+        self.env_shape = () if setup.num_envs is None else (setup.num_envs,)
+        self.envs = setup.num_envs or 1
+        self.ids_given = 0
+        self.has_drawn = False
+
+        capacity = (setup.rows + 1) * self.envs - 1  # the largest remainder, which goes unused
+        options = {
+            "num_envs": setup.num_envs,
+            "priority": setup.priority,
+            "frames": setup.schema.frames,
+            "keys": setup.schema.keys,
+            **(setup.windows or {}),
+        }
+        self.buffer = (target.sequences if setup.windows else target.replay)(capacity, **options)
+        self.model = (SequenceModel if setup.windows else ReplayModel)(capacity, **options)
+
+    def play(self, calls):
+        """Runs (method name, seed) pairs, after an `add` that fixes the schema."""
+        for name, seed in [("add", 0), *calls, ("audit", 0)]:
+            getattr(self, name)(np.random.default_rng(seed))
+            assert_same(self.buffer.ids(), np.array(self.model.ids(), np.int64), f"ids after {name}")
+            assert len(self.buffer) == len(self.model)
+        self.buffer.check()
+
+    # Writing
+
+    def add(self, rng):
+        mask = self._mask(rng, self.env_shape)
+        self._write(rng, "add", self.actor.step(rng, mask), mask, self.env_shape)
+
+    def extend(self, rng):
+        self._extend(rng, rng.integers(self.setup.rows + 2))
+
+    def overflow(self, rng):
+        self._extend(rng, rng.integers(self.setup.rows + 1, 3 * self.setup.rows + 2))
+
+    def end_episodes(self, rng):
+        mask = self._mask(rng, self.env_shape)
+        self.buffer.end_episodes(self._held(rng, mask))
+        self.model.end_episodes(mask)
+
+    def clear(self, rng):
+        self.buffer.clear()
+        self.model.clear()
+
+    def update(self, rng):
+        ids = self._some_ids(rng)
+        schema = self.setup.schema
+
+        def row():
+            values = {name: v for name, v in self.actor.rest(rng).items() if name in ("action", "reward")}
+            return values if schema.frames else {"obs": random_like(rng, schema.obs), **values}
+
+        def window():
+            return stack([row() for _ in range(self.model.length)])
+
+        values = stack([window() if self.setup.windows else row() for _ in ids])
+        self.buffer.update(self._held(rng, ids), self._held(rng, values))
+        self.model.update(ids.tolist(), values)
+
+    def update_priorities(self, rng):
+        if not self.setup.priority:
+            return
+        ids = self._some_ids(rng)
+        priorities = self._priorities(rng, np.isin(ids, self.model.ids()))
+        with self._faults_for(priorities):
+            self.buffer.update_priorities(self._held(rng, ids), self._held(rng, priorities))
+        self.model.update_priorities(ids.tolist(), priorities)
+
+    def _extend(self, rng, count):
+        shape = (count, *self.env_shape)
+        mask = self._mask(rng, shape)
+        steps = [self.actor.step(rng, None if mask is None else mask[t]) for t in range(count)]
+        if not steps:
+            steps = [self.actor.step(rng, np.zeros(self.env_shape, bool))]
+        self._write(rng, "extend", pick(stack(steps), slice(count)), mask, shape)
+
+    def _write(self, rng, method, steps, mask, shape):
+        priorities = None
+        if self.setup.priority and rng.random() < 0.7:
+            priorities = self._priorities(rng, np.ones(shape, bool) if mask is None else mask)
+        with self._faults_for(priorities):
+            ids = getattr(self.buffer, method)(
+                self._held(rng, steps),
+                mask=self._held(rng, mask),
+                priorities=self._held(rng, priorities),
+                return_ids=True,
+            )
+        expected = getattr(self.model, method)(steps, mask=mask, priorities=priorities)
+        expected = np.array(expected, np.int64).reshape(shape)
+        assert_same(ids, expected, "returned ids")
+        self.ids_given = max(self.ids_given, expected.max(initial=0) + 1)
+
+    # Reading
+
+    def get(self, rng):
+        self._get(rng, self._some_ids(rng))
+
+    def audit(self, rng):
+        """Reads every live row, and the ids on both sides of them."""
+        oldest = max(self.ids_given - (self.setup.rows + 2) * self.envs, 0)
+        ids = np.union1d(np.arange(oldest - 1, self.ids_given + self.envs), np.array(self.model.ids(), int))
+        self._get(rng, ids)
+        if self.setup.priority:
+            assert_same(self.buffer.priorities(ids), self.model.priorities(ids.tolist()), "priorities")
+
+    def sample(self, rng):
+        probabilities = self.model.probabilities()
+        if not probabilities:
+            assert_nothing_to_draw(self.target, self.buffer, has_drawn=self.has_drawn)
+            return
+        size, beta, options = int(rng.choice([1, 2, 7, 19])), rng.choice([0, 0.4, 1]), self._options(rng)
+        batch = self.buffer.sample(size, beta=float(beta), **options)
+        self.has_drawn = True
+
+        ids = batch.ids.tolist()
+        assert len(ids) == size
+        assert set(ids) <= set(probabilities)
+        self._compare(batch, ids, options)
+        assert_close(batch.weights, self.model.weights(ids, beta))
+        if self.setup.priority:  # one draw a segment keeps each count near its expectation
+            counts = Counter(ids)
+            assert all(abs(counts[i] - size * p) < 2 for i, p in probabilities.items())
+
+    def sample_among(self, rng):
+        among, options = self._some_ids(rng), self._options(rng)
+        batch = self.buffer.sample(5, among=self._held(rng, among), **options)
+        ids = batch.ids.tolist()
+        assert set(ids) <= set(among.tolist())
+        self._compare(batch, ids, options)
+        assert_close(batch.weights, np.isin(ids, self.model.ids()))
+
+    def _get(self, rng, ids):
+        options = self._options(rng)
+        batch = self.buffer.get(self._held(rng, ids), **options)
+        self._compare(batch, ids.tolist(), options)
+        assert_close(batch.weights, np.isin(ids, self.model.ids()))
+
+    def _compare(self, batch, ids, options):
+        # Rewards and discounts are short binary fractions, so even n-step sums are exact.
+        fields, attributes = self.model.get(ids, **options)
+        for name, expected in {"ids": np.array(ids, np.int64), **attributes}.items():
+            assert_same(getattr(batch, name), expected, f"batch.{name} of {ids} with {options}")
+        actual = dict(batch)
+        if "reward" in fields:  # a sum may lose the sign of a zero
+            assert_close(actual.pop("reward"), fields.pop("reward"), rtol=0)
+        assert_same(actual, fields, f"get({ids}, {options})")
+
+    # Arguments
+
+    def _options(self, rng):
+        if self.setup.windows:
+            return {"time_major": bool(rng.integers(2))}
+        if "terminated" not in self.setup.schema.rest or rng.random() < 0.2:
+            return {}
+        return {"n_step": int(rng.choice([1, 2, 3, 7])), "gamma": float(rng.choice([0.5, 0.5, 1]))}
+
+    def _mask(self, rng, shape):
+        if rng.random() < 0.5:
+            return None
+        return np.array(rng.random(shape) < rng.choice([0.2, 0.7, 1], self.env_shape))
+
+    def _some_ids(self, rng):
+        """Live, evicted, future and negative ids, with duplicates."""
+        others = rng.integers(-2, self.ids_given + 2 * self.envs, 3)
+        live = rng.choice(self.model.ids() or [0], 4)
+        return rng.choice(np.concatenate([live, others]), rng.integers(1, 10))
+
+    def _priorities(self, rng, counted):
+        """Priorities shaped like `counted`. Now and then some, where it is true, are not finite."""
+        values = rng.choice([0, 1e-3, 0.5, -1, 2, 30], counted.shape) * rng.uniform(1, 2, counted.shape)
+        spoiled = counted & (rng.random(counted.shape) < rng.choice([0, 0, 0, 0.4]))
+        return np.where(spoiled, rng.choice([np.nan, np.inf, -np.inf]), values).astype(np.float32)
+
+    def _faults_for(self, priorities):
+        if priorities is None or np.isfinite(priorities).all():
+            return contextlib.nullcontext()
+        return records_a_fault(self.buffer)
+
+    def _held(self, rng, tree):
+        """`tree` as it is, or as tensors on the buffer's device."""
+        return tree if rng.random() < 0.5 or tree is None else tree_map(self.target.tensor, tree)

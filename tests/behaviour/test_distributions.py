@@ -1,0 +1,122 @@
+"""Draws have the promised frequencies, by a test that a slightly biased sampler fails."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from gpureplay import Frames, Prioritized
+from tests.behaviour.helpers import PROPORTIONAL, filled, numbered, transitions
+from tests.model import SequenceModel
+
+
+@pytest.fixture
+def size(target):
+    return target.scaled(200_000, at_least=2000)
+
+
+def fits(draws, probabilities):
+    """Pearson's chi-squared test, which a fair sampler fails about once in 10,000 seeds."""
+    counts = Counter(draws)
+    expected = {i: len(draws) * p for i, p in probabilities.items()}
+    statistic = sum((counts[i] - mean) ** 2 / mean for i, mean in expected.items())
+    freedom = len(expected) - 1
+    spread = 2 / (9 * freedom)
+    limit = freedom * (1 - spread + 3.72 * math.sqrt(spread)) ** 3  # Wilson and Hilferty
+    return set(counts) <= set(expected) and statistic < limit
+
+
+def proportional(masses):
+    return {i: mass / sum(masses.values()) for i, mass in masses.items()}
+
+
+def uniform(ids):
+    return proportional(dict.fromkeys(ids, 1))
+
+
+@pytest.mark.parametrize("cells", [2, 5, 16])
+def test_the_statistic_rejects_a_slightly_biased_sampler(size, cells):
+    rng = np.random.default_rng(0)
+    bias = 11 / math.sqrt(size)  # 2.5% at full effort
+    tilted = 1 + bias * (-1) ** np.arange(cells)
+    for _ in range(3):
+        assert fits(rng.choice(cells, size).tolist(), uniform(range(cells)))
+        assert not fits(rng.choice(cells, size, p=tilted / tilted.sum()).tolist(), uniform(range(cells)))
+
+
+def test_draws_are_uniform_over_a_wrapped_ring_and_independent(target, size):
+    ids = filled(target.replay(4, num_envs=2), numbered(5, 2)).sample(size).ids.tolist()
+    assert fits(ids, uniform(range(6, 10)))
+    pairs = list(zip(ids[::2], ids[1::2], strict=True))
+    assert fits(pairs, uniform((a, b) for a in range(6, 10) for b in range(6, 10)))
+
+
+def test_draws_are_uniform_over_very_uneven_envs(target, size):
+    counts = np.zeros(70, int)
+    counts[[1, 2, 40, 69]] = 1, 14, 2, 1
+    buffer = filled(target.replay(700, num_envs=70), numbered(14, 70), mask=np.arange(14)[:, None] < counts)
+    live = [1, 40, 110, 69, *range(4 * 70 + 2, 14 * 70, 70)]
+    assert fits(buffer.sample(size).ids.tolist(), uniform(live))
+
+
+def test_a_masked_reset_step_takes_no_share_of_the_draws(target, size):
+    buffer = target.replay(16, num_envs=2, frames=Frames(1))
+    buffer.add(transitions([10, 50], terminated=[1, 0]))
+    buffer.add(transitions([11, 51], [20, 52]), mask=[False, True])
+    buffer.add(transitions([20, 52]))
+    batch = buffer.sample(size)
+    drawn = list(zip(batch["obs"].tolist(), batch["next_obs"].tolist(), strict=True))
+    assert fits(drawn, uniform([(10, 11), (20, 21), (50, 51), (51, 52), (52, 53)]))
+
+
+def test_among_draws_each_entry_of_the_list_equally(target, size):
+    ids = filled(target.replay(8), numbered(8)).sample(size, among=[5, 2, 5, 99, 5]).ids.tolist()
+    assert fits(ids, {5: 0.6, 2: 0.2, 99: 0.2})
+
+
+def test_draws_follow_the_masses(target, size):
+    priorities = np.array([9, 9, 0, 1, -2, 3, 0.5, 20, 4, 7])
+    buffer = target.replay(8, num_envs=2, priority=Prioritized(alpha=0.6, eps=0.1))
+    buffer.extend(numbered(5, 2), priorities=priorities.reshape(5, 2))
+    masses = {i: (abs(priorities[i]) + 0.1) ** 0.6 for i in range(2, 10)}
+    assert fits(buffer.sample(size).ids.tolist(), proportional(masses))
+
+
+@pytest.mark.parametrize(
+    ("boundary", "stride", "priority"),
+    [("inside", 1, None), ("pad", 2, PROPORTIONAL), ("cross", 2, None)],
+)
+def test_draws_are_fair_over_exactly_the_drawable_windows(target, size, boundary, stride, priority):
+    t = np.arange(24).reshape(12, 2)
+    steps = {"x": t, "terminated": np.isin(t, [8, 12, 17])}
+    written = {"mask": (t % 2 == 0) | (t > 10), "priorities": 1.0 + t % 5 if priority else None}
+    options = {"num_envs": 2, "boundary": boundary, "stride": stride, "priority": priority}
+    buffer = filled(target.sequences(20, 3, **options), steps, **written)
+    model = filled(SequenceModel(20, 3, **options), steps, **written)
+    assert fits(buffer.sample(size).ids.tolist(), model.probabilities())
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 64, 100])
+def test_each_segment_of_the_mass_gets_one_draw(target, batch_size):
+    buffer = filled(target.replay(batch_size, priority=PROPORTIONAL), numbered(batch_size))
+    assert sorted(buffer.sample(batch_size).ids.tolist()) == list(range(batch_size))
+
+
+def test_any_slice_of_a_prioritized_batch_is_a_fair_sample(target, size):
+    masses = dict(enumerate([1, 2, 3, 4, 5]))
+    buffer = filled(target.replay(5, priority=PROPORTIONAL), numbered(5), priorities=list(masses.values()))
+    ids = buffer.sample(size).ids.tolist()
+    for part in (ids[: size // 4], ids[-size // 10 :], ids[::2], ids[3::8]):
+        assert fits(part, proportional(masses))
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_each_position_of_a_small_prioritized_batch_is_fair(target, batch_size):
+    if target.effort < 0.1:
+        pytest.skip("too many calls for this target")
+    masses = dict(enumerate([1, 2, 3, 4, 5]))
+    buffer = filled(target.replay(5, priority=PROPORTIONAL), numbered(5), priorities=list(masses.values()))
+    batches = [buffer.sample(batch_size).ids.tolist() for _ in range(target.scaled(10_000))]
+    for position in zip(*batches, strict=True):
+        assert fits(position, proportional(masses))

@@ -1,0 +1,100 @@
+"""Histories of public calls, compared with the model."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpureplay import Prioritized
+from tests.behaviour import actor
+from tests.behaviour.helpers import PROPORTIONAL
+from tests.behaviour.history import History, Setup
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*spare:RuntimeWarning")
+
+OVER_BUFFER = Prioritized(alpha=0.5, normalize="buffer")
+PRIORITIES = [None, None, PROPORTIONAL, OVER_BUFFER, Prioritized(alpha=0, eps=0)]
+
+EVERY_CALL = [
+    *("extend", "end_episodes", "overflow", "update_priorities", "update", "add", "sample", "audit"),
+    *("clear", "extend", "sample_among"),
+]
+CALLS = st.lists(
+    st.tuples(st.sampled_from([*EVERY_CALL, "add", "add", "get", "sample"]), st.integers(0, 2**16)),
+    min_size=6,
+    max_size=20,
+)
+
+
+def windows(length, boundary, stride=1):
+    return {"length": length, "boundary": boundary, "stride": stride}
+
+
+@st.composite
+def setups(draw, schemas, boundaries=None):
+    rows = draw(st.sampled_from([5, 1, 2, 3, 8, 13]))
+    options = None
+    if boundaries:
+        boundary = draw(st.sampled_from(boundaries))
+        pads = boundary == "pad"
+        length = draw(st.sampled_from([n for n in (3, 1, 2, 5) if pads or n <= rows]))
+        options = windows(length, boundary, draw(st.sampled_from([1, 2, 3, 7] + [None] * pads)))
+    return Setup(
+        schema=draw(st.sampled_from(schemas)),
+        rows=rows,
+        num_envs=draw(st.sampled_from([2, None, 1, 3, 5])),
+        priority=draw(st.sampled_from(PRIORITIES)),
+        unrest=draw(st.sampled_from([0.1, 0, 0.03, 0.4])),
+        windows=options,
+    )
+
+
+@given(setup=setups(actor.REPLAY_SCHEMAS), calls=CALLS)
+def test_replay_buffer_follows_the_model(target, setup, calls):
+    History(target, setup).play(calls)
+
+
+@given(setup=setups(actor.SEQUENCE_SCHEMAS, ["pad", "inside", "cross"]), calls=CALLS)
+def test_sequence_buffer_follows_the_model(target, setup, calls):
+    History(target, setup).play(calls)
+
+
+# Every schema and every call, however few random histories the target can afford.
+TOURS = [
+    Setup(actor.PLAIN, 1, None, PROPORTIONAL),
+    Setup(actor.BARE, 3, 2),
+    Setup(actor.NESTED, 5, 2, OVER_BUFFER),
+    Setup(actor.SHARED, 4, 3, unrest=0.4),
+    Setup(actor.STACKED, 6, 2, PROPORTIONAL, unrest=0.2),
+    Setup(actor.CHANNELS, 5, None, unrest=0.3),
+    Setup(actor.REPEATED, 5, 2),
+    Setup(actor.ONE_LEAF, 4, 2, OVER_BUFFER),
+    Setup(actor.PLAIN, 8, 2, PROPORTIONAL, 0.05, windows(3, "inside", 2)),
+    Setup(actor.NESTED, 6, None, None, 0.2, windows(4, "pad", None)),
+    Setup(actor.STACKED, 7, 2, None, 0.1, windows(2, "cross")),
+    Setup(actor.STACKED.without_next_obs(), 7, 2, OVER_BUFFER, 0.15, windows(3, "pad", 2)),
+    Setup(actor.ONE_LEAF.without_next_obs(), 8, 2, PROPORTIONAL, 0.1, windows(3, "cross", 2)),
+]
+
+
+def describe(setup):
+    return f"{setup.windows['boundary'] if setup.windows else 'replay'}-{setup.schema}"
+
+
+@pytest.mark.parametrize("setup", TOURS, ids=describe)
+def test_a_tour_of_every_call_follows_the_model(target, setup):
+    calls = EVERY_CALL * target.scaled(3)
+    History(target, setup).play([(name, 100 * TOURS.index(setup) + at) for at, name in enumerate(calls)])
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        Setup(actor.SHARED, 2, 300, PROPORTIONAL),
+        Setup(actor.PLAIN, 700, None, OVER_BUFFER, 0.02, windows(5, "pad", 2)),
+    ],
+    ids=["many-envs", "many-rows"],
+)
+def test_writes_of_hundreds_of_rows_follow_the_model(target, setup):
+    if target.effort < 0.1:
+        pytest.skip("too large for this target")
+    History(target, setup).play([("overflow", 1), ("update_priorities", 2), ("extend", 3), ("sample", 4)])

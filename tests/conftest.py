@@ -1,0 +1,95 @@
+"""`--target` chooses the backend and device that the behaviour suite runs on."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import gpureplay
+
+pytest.register_assert_rewrite("tests.behaviour.helpers", "tests.behaviour.history")
+
+
+def checked_interpreter():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+    from tests.triton_checks.checked_interpreter import checked
+
+    return checked()
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    backend: str
+    device: str
+    effort: float  # scales example counts and sample sizes
+    context: Callable = contextlib.nullcontext  # surrounds the whole run
+
+    @property
+    def defers_faults(self):
+        return self.device != "cpu"
+
+    def scaled(self, count, at_least=1):
+        return max(at_least, round(count * self.effort))
+
+    def tensor(self, data, dtype=None):
+        return torch.as_tensor(data, dtype=dtype, device=self.device)
+
+    def replay(self, capacity, **options):
+        return gpureplay.ReplayBuffer(capacity, **self._with_defaults(options))
+
+    def sequences(self, capacity, length, **options):
+        return gpureplay.SequenceBuffer(capacity, length, **self._with_defaults(options))
+
+    def _with_defaults(self, options):
+        return {"backend": self.backend, "device": self.device, "seed": 0, **options}
+
+
+TARGETS = {
+    target.name: target
+    for target in [
+        Target("cpu", backend="cpu", device="cpu", effort=1),
+        Target("interpreter", backend="triton", device="cpu", effort=0.01, context=checked_interpreter),
+        Target("triton", backend="triton", device="cuda", effort=0.5),
+    ]
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target", choices=list(TARGETS), default="cpu", help="where the buffers run")
+
+
+def pytest_configure(config):
+    target = TARGETS[config.getoption("target")]
+    if target.device == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError(f"--target {target.name} needs a CUDA device")
+
+    stack = contextlib.ExitStack()
+    stack.enter_context(target.context())
+    config.add_cleanup(stack.close)
+
+    config.addinivalue_line("filterwarnings", "error")
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=target.scaled(150),
+        report_multiple_bugs=False,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_report_header(config):
+    target = TARGETS[config.getoption("target")]
+    return f"target: {target.name} (backend={target.backend}, device={target.device})"
+
+
+@pytest.fixture(scope="session")
+def target(pytestconfig):
+    return TARGETS[pytestconfig.getoption("target")]

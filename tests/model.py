@@ -1,0 +1,328 @@
+"""The buffers in plain Python: a list of whole rows for each env, with no rings and no sharing.
+
+Steps are dicts and tuples of NumPy arrays, already in their stored dtypes. The models take the buffers'
+arguments and do not check them. They draw nothing: `probabilities` and `weights` say what a draw may be.
+"""
+
+import math
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from gpureplay import Keys
+
+
+def tree_map(function, tree, *others):
+    if isinstance(tree, dict):
+        return {key: tree_map(function, tree[key], *(other[key] for other in others)) for key in tree}
+    if isinstance(tree, tuple):
+        return tuple(tree_map(function, *branches) for branches in zip(tree, *others, strict=True))
+    return function(tree, *others)
+
+
+def leaves(tree):
+    found = []
+    tree_map(found.append, tree)
+    return found
+
+
+def pick(tree, index):
+    return tree_map(lambda leaf: np.array(leaf[index]), tree)
+
+
+def stack(trees, axis=0):
+    return tree_map(lambda *arrays: np.stack(arrays, axis), *trees)
+
+
+def overwritten(tree, values):
+    """`tree`, with the parts that `values` names replaced."""
+    if not isinstance(tree, dict):
+        return values
+    return {key: overwritten(tree[key], values[key]) if key in values else tree[key] for key in tree}
+
+
+@dataclass
+class Row:
+    id: int
+    values: dict
+    priority: float
+    flagged: bool  # terminated or truncated
+    broken: bool = False  # the stream breaks after this row
+    since_start: int = 0  # rows before it in its episode
+    since_break: int = 0  # rows before it since the stream last broke
+    first_frame: int = 0  # frames that its env had stored before this row's obs stack
+
+    @property
+    def ends_episode(self):
+        return self.flagged or self.broken
+
+
+@dataclass
+class Stream:
+    rows: list = field(default_factory=list)
+    rows_added: int = 0
+    frames_added: int = 0
+
+
+class Model:
+    """What the two buffers share. A subclass says which rows can be drawn, and what they read."""
+
+    def __init__(self, capacity, *, num_envs=None, priority=None, frames=None, keys=None):
+        self.num_envs, self.priority, self.frames, self.keys = num_envs, priority, frames, keys or Keys()
+        self.streams = [Stream() for _ in range(num_envs or 1)]
+        self.rows_per_env = capacity // len(self.streams)
+        self.largest_priority = 1.0
+        self.zeros = None
+
+    def drawable(self):
+        """Maps each drawable id to the rows that a read starting there may cover."""
+        raise NotImplementedError
+
+    def __len__(self):
+        return sum(len(stream.rows) for stream in self.streams)
+
+    def ids(self):
+        return sorted(self.drawable())
+
+    # Writing
+
+    def add(self, step, *, mask=None, priorities=None):
+        ids = []
+        for env in range(len(self.streams)):
+            index = () if self.num_envs is None else env
+            values = pick(step, index)
+            if self.zeros is None:
+                self.zeros = tree_map(np.zeros_like, self._with_stacks(values, None))
+            if mask is None or mask[index]:
+                ids.append(self._append(env, values, math.nan if priorities is None else priorities[index]))
+            else:
+                ids.append(-1)
+        return ids[0] if self.num_envs is None else ids
+
+    def extend(self, steps, *, mask=None, priorities=None):
+        return [
+            self.add(
+                pick(steps, t),
+                mask=None if mask is None else mask[t],
+                priorities=None if priorities is None else priorities[t],
+            )
+            for t in range(len(leaves(steps)[0]))
+        ]
+
+    def end_episodes(self, mask=None):
+        for env, stream in enumerate(self.streams):
+            if stream.rows and (mask is None or np.reshape(mask, -1)[env]):
+                stream.rows[-1].broken = True
+
+    def clear(self):
+        for stream in self.streams:
+            stream.rows.clear()
+
+    def _append(self, env, values, priority):
+        stream = self.streams[env]
+        previous = stream.rows[-1] if stream.rows else None
+        if previous and not previous.ends_episode and self._jumps(previous.values, values):
+            previous.broken = True
+        continued = previous.values if previous and not previous.ends_episode else None
+
+        row = Row(
+            id=stream.rows_added * len(self.streams) + env,
+            values=self._with_stacks(values, continued),
+            priority=self._apply(priority) if math.isfinite(priority) else self.largest_priority,
+            flagged=any(bool(values.get(flag)) for flag in (self.keys.terminated, self.keys.truncated)),
+            since_start=previous.since_start + 1 if continued else 0,
+            since_break=previous.since_break + 1 if previous and not previous.broken else 0,
+        )
+        stream.rows = [*stream.rows, row][-self.rows_per_env :]
+        stream.rows_added += 1
+        if self.frames:
+            self._spend_frames(stream, row, continued)
+        return row.id
+
+    # Frames
+
+    def _framed(self, obs):
+        """The part of an observation that `Frames` applies to."""
+        return obs if self.frames.leaves is None else {key: obs[key] for key in self.frames.leaves}
+
+    def _frame_bytes(self, obs):
+        return [leaf.tobytes() for leaf in leaves(self._framed(obs))]
+
+    def _jumps(self, before, values):
+        """Whether the incoming obs differs from the next_obs before it."""
+        if not self.frames or self.keys.next_obs not in values:
+            return False
+        expected = before[self.keys.next_obs]
+        if not self.frames.stacked:
+            expected = pick(self._framed(expected), -1)
+        return self._frame_bytes(expected) != self._frame_bytes(values[self.keys.obs])
+
+    def _with_stacks(self, values, before):
+        """Turns single frames into whole stacks. `before` is the episode's previous row, if any."""
+        if not self.frames or self.frames.stacked:
+            return values
+        obs, next_obs = self.keys.obs, self.keys.next_obs
+
+        def padded(frame):
+            padding = frame if self.frames.padding == "repeat" else np.zeros_like(frame)
+            return np.stack([padding] * (self.frames.stack - 1) + [frame])
+
+        def pushed(frames, frame):
+            return np.stack([*frames[1:], frame])
+
+        if before is None:
+            stacks = {obs: tree_map(padded, self._framed(values[obs]))}
+        else:
+            stacks = {obs: tree_map(pushed, self._framed(before[obs]), self._framed(values[obs]))}
+        if next_obs in values:
+            stacks[next_obs] = tree_map(pushed, stacks[obs], self._framed(values[next_obs]))
+        return overwritten(values, stacks)
+
+    def _cost(self, old, new):
+        """Frames needed for the stack `new`, stored right after `old`."""
+        for older, newer in zip(self._frame_bytes(old), self._frame_bytes(new), strict=True):
+            if not newer.startswith(older[len(older) // self.frames.stack :]):
+                return self.frames.stack
+        return 1
+
+    def _spend_frames(self, stream, row, before):
+        obs, next_obs = row.values[self.keys.obs], row.values.get(self.keys.next_obs)
+        if before is None:
+            stream.frames_added += self.frames.stack
+        elif next_obs is None:
+            stream.frames_added += self._cost(before[self.keys.obs], obs)
+        row.first_frame = stream.frames_added - self.frames.stack
+        if next_obs is not None:
+            stream.frames_added += self._cost(obs, next_obs)
+
+        room = math.ceil((1 + self.frames.spare) * self.rows_per_env) + 2 * self.frames.stack
+        stream.rows = [kept for kept in stream.rows if stream.frames_added - kept.first_frame <= room]
+
+    # Priorities
+
+    def _apply(self, priority):
+        priority = abs(float(np.float32(priority)))
+        self.largest_priority = max(self.largest_priority, priority)
+        return priority
+
+    def update_priorities(self, ids, priorities):
+        drawable = self.drawable()
+        winners = {i: p for i, p in zip(ids, priorities, strict=True) if i in drawable and math.isfinite(p)}
+        for i, priority in winners.items():
+            drawable[i][0].priority = self._apply(priority)
+
+    def priorities(self, ids):
+        drawable = self.drawable()
+        return np.array([drawable[i][0].priority if i in drawable else 0 for i in ids], np.float32)
+
+    def masses(self):
+        """The mass of every id that has any."""
+        if not self.priority:
+            return dict.fromkeys(self.drawable(), 1.0)
+        bases = {i: rows[0].priority + self.priority.eps for i, rows in self.drawable().items()}
+        return {i: base**self.priority.alpha for i, base in bases.items() if base > 0}
+
+    def probabilities(self):
+        masses = self.masses()
+        total = sum(masses.values())
+        return {i: mass / total for i, mass in masses.items()}
+
+    def weights(self, ids, beta):
+        masses = self.masses()
+        over_buffer = self.priority and self.priority.normalize == "buffer"
+        smallest = min(masses.values() if over_buffer else (masses[i] for i in ids))
+        return np.array([(masses[i] / smallest) ** -beta for i in ids], np.float32)
+
+
+def within_episode(rows):
+    """`rows`, up to the first that ends an episode."""
+    for count, row in enumerate(rows, start=1):
+        if row.ends_episode:
+            return rows[:count]
+    return rows
+
+
+class ReplayModel(Model):
+    def drawable(self):
+        return {row.id: s.rows[at:] for s in self.streams for at, row in enumerate(s.rows)}
+
+    def get(self, ids, *, n_step=1, gamma=None):
+        """Returns the batch's fields, and its attributes other than ids and weights."""
+        drawable = self.drawable()
+        windows = [within_episode(drawable.get(i, [])[:n_step]) for i in ids]
+        attributes = {
+            "mask": np.array([bool(window) for window in windows]),
+            "steps": np.array([len(window) for window in windows], np.int64),
+        }
+        if gamma is not None:
+            discounts = [self._bootstrap(window, gamma) if window else 0 for window in windows]
+            shape = (len(ids),) + (1,) * np.ndim(self.zeros.get(self.keys.reward))
+            attributes["discounts"] = np.array(discounts, np.float32).reshape(shape)
+        return stack([self._transition(w, gamma) if w else self.zeros for w in windows]), attributes
+
+    def _decay(self, rows, gamma):
+        return math.prod(gamma * np.asarray(row.values.get(self.keys.discount, 1)).item() for row in rows)
+
+    def _bootstrap(self, window, gamma):
+        return 0 if window[-1].values.get(self.keys.terminated) else self._decay(window, gamma)
+
+    def _transition(self, window, gamma):
+        keys, values = self.keys, dict(window[0].values)
+        for name in values:
+            has_role = name in (keys.terminated, keys.truncated, keys.next_obs)
+            if has_role or any(fnmatchcase(name, pattern) for pattern in keys.last):
+                values[name] = window[-1].values[name]
+        if len(window) > 1 and keys.reward in values:
+            terms = [self._decay(window[:i], gamma) * row.values[keys.reward] for i, row in enumerate(window)]
+            values[keys.reward] = np.array(sum(terms), np.float32)
+        return values
+
+    def update(self, ids, values):
+        drawable = self.drawable()
+        for b, i in enumerate(ids):
+            if i in drawable:
+                row = drawable[i][0]
+                row.values = overwritten(row.values, pick(values, b))
+
+
+class SequenceModel(Model):
+    def __init__(self, capacity, length, *, boundary, stride=1, **options):
+        super().__init__(capacity, **options)
+        self.length, self.boundary, self.stride = length, boundary, stride
+
+    def drawable(self):
+        candidates = (s.rows[at : at + self.length] for s in self.streams for at in range(len(s.rows)))
+        return {window[0].id: window for window in map(self._window, candidates) if window}
+
+    def _window(self, rows):
+        """The window that starts at `rows[0]`, or None if there is none to draw."""
+        offset = rows[0].since_break if self.boundary == "cross" else rows[0].since_start
+        if (offset if self.stride is None else offset % self.stride) != 0:
+            return None
+        if self.boundary == "cross":
+            return rows if len(rows) == self.length and not any(row.broken for row in rows[:-1]) else None
+        rows = within_episode(rows)
+        may_pad = self.boundary == "pad" and rows[-1].ends_episode
+        return rows if len(rows) == self.length or may_pad else None
+
+    def get(self, ids, *, time_major=False):
+        """Returns the batch's fields, and its attributes other than ids and weights."""
+        drawable = self.drawable()
+        windows = [drawable.get(i, []) for i in ids]
+
+        def table(read, padding):
+            lines = [[read(row) for row in w] + [padding] * (self.length - len(w)) for w in windows]
+            return stack([stack(line) for line in lines], axis=1 if time_major else 0)
+
+        return table(lambda row: row.values, self.zeros), {
+            "mask": table(lambda row: True, False),
+            "first": table(lambda row: row.since_start == 0, False),
+            "lengths": np.array([len(window) for window in windows], np.int64),
+        }
+
+    def update(self, ids, values):
+        drawable = self.drawable()
+        for b, i in enumerate(ids):
+            for t, row in enumerate(drawable.get(i, [])):
+                row.values = overwritten(row.values, pick(values, (b, t)))
