@@ -7,6 +7,7 @@ arguments and do not check them. They draw nothing: `probabilities` and `weights
 import math
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from fractions import Fraction
 
 import numpy as np
 
@@ -196,7 +197,8 @@ class Model:
         if next_obs is not None:
             stream.frames_added += self._cost(obs, next_obs)
 
-        room = math.ceil((1 + self.frames.spare) * self.rows_per_env) + 2 * self.frames.stack
+        spare = Fraction(str(self.frames.spare))
+        room = math.ceil((1 + spare) * self.rows_per_env) + 2 * self.frames.stack
         stream.rows = [kept for kept in stream.rows if stream.frames_added - kept.first_frame <= room]
 
     # Priorities

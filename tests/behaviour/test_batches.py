@@ -123,6 +123,13 @@ def test_out_takes_a_batch_from_get_and_works_with_among(target):
     assert batch["obs"].tolist() == batch.ids.tolist() == [3] * 8
 
 
+def test_among_may_be_the_ids_of_the_batch_that_it_refills(target):
+    buffer, twin = filled(target.replay(8), STEPS), filled(target.replay(8), STEPS)
+    batch = everything(buffer)
+    buffer.sample(8, among=batch.ids, out=batch)
+    assert_same(batch, twin.sample(8, among=range(8)))
+
+
 def test_an_out_that_does_not_fit_is_refused_and_left_alone(target):
     buffer = filled(target.sequences(8, 3, boundary="pad"), STEPS)
     batch = buffer.sample(2)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpureplay import Field, Keys
+from gpureplay import Field, Frames, Keys
 from tests.behaviour.helpers import assert_close, assert_same, everything, filled, on_host, transitions
 
 
@@ -51,6 +51,22 @@ def test_quantize_clamps_and_rounds_to_the_nearest_level(target):
     decoded, spacing = on_host(everything(buffer)["x"]), 4 / 255
     assert_close(decoded, x.clamp(-1, 3), rtol=0, atol=spacing / 2 + 1e-5)
     assert_close(decoded.unique(), torch.linspace(-1, 3, 256), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_quantized_values_come_back_in_their_own_dtype(target, dtype):
+    x = torch.tensor([[-128, -3, 0, 127]], dtype=dtype)
+    buffer = filled(target.replay(2, fields={"x": Field(quantize=(-128, 127))}), {"x": x})
+    assert_same(everything(buffer)["x"], x)
+
+
+@pytest.mark.parametrize("option", [{"store": torch.float16}, {"quantize": (0, 255)}], ids=str)
+def test_frames_may_be_compact(target, option):
+    fields = dict.fromkeys(["obs", "next_obs"], Field(**option))
+    buffer = target.replay(4, fields=fields, frames=Frames(2, stacked=False, padding="zero"))
+    batch = everything(filled(buffer, transitions([1, 2, 7])))
+    assert_close(batch["obs"], [[0, 1], [1, 2], [0, 7]], rtol=1e-6)
+    assert_close(batch["next_obs"], [[1, 2], [2, 3], [7, 8]], rtol=1e-6)
 
 
 def test_quantized_padding_and_dead_rows_are_zeros_not_the_lowest_level(target):
@@ -124,6 +140,13 @@ def test_a_next_obs_of_none_sets_no_flag(target):
     buffer.add(transitions(6))
     assert_same(everything(buffer), transitions([5, 6], [0, 7]))
     assert buffer.get([0], n_step=2, gamma=0.5).steps.tolist() == [2]
+
+
+def test_a_next_obs_of_none_is_a_whole_stack_of_zeros(target):
+    buffer = target.replay(4, frames=Frames(2))
+    buffer.add({"obs": [1, 2], "next_obs": [2, 3]})
+    buffer.add({"obs": [2, 3], "next_obs": None})
+    assert_same(everything(buffer), {"obs": [[1, 2], [2, 3]], "next_obs": [[2, 3], [0, 0]]})
 
 
 @pytest.mark.parametrize("name", ["reward", "terminated", "truncated", "life"])

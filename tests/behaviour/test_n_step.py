@@ -63,6 +63,17 @@ def test_a_discount_of_zero_stops_the_return_but_not_the_episode(target):
     assert_same(batch["life"], steps["life"])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, bool])
+def test_a_discount_of_any_dtype_counts_and_can_be_updated(target, dtype):
+    steps = {"reward": [1, 2, 4], "life": np.array([1, 0, 1], dtype)}
+    buffer = filled(target.replay(4, keys=Keys(discount="life")), steps)
+    assert buffer.get([0], n_step=3, gamma=0.5)["reward"].tolist() == [2]
+    buffer.update([1], {"life": np.ones(1, dtype)})
+    batch = buffer.get([0, 1], n_step=3, gamma=0.5)
+    assert_same(batch, {"reward": np.float32([3, 4]), "life": np.ones(2, dtype)})
+    assert batch.discounts.tolist() == [0.125, 0.25]
+
+
 @pytest.mark.parametrize(
     ("keys", "from_last"),
     [(Keys(), {"next", "next_legal"}), (Keys(last=("*legal",)), {"legal", "next_legal"})],
