@@ -1,0 +1,19 @@
+"""A replay buffer for reinforcement learning that lives on the GPU."""
+
+from ._batch import Batch
+from ._errors import BufferFault, EmptyBufferError
+from ._options import Field, Frames, Keys, Prioritized
+from ._replay import ReplayBuffer
+from ._sequence import SequenceBuffer
+
+__all__ = [
+    "Batch",
+    "BufferFault",
+    "EmptyBufferError",
+    "Field",
+    "Frames",
+    "Keys",
+    "Prioritized",
+    "ReplayBuffer",
+    "SequenceBuffer",
+]

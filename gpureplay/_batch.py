@@ -1,0 +1,89 @@
+"""What a read returns."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpureplay_kernels.contract import Output
+
+from . import _nest
+
+TRANSITION = ("ids", "weights", "mask", "steps")
+DISCOUNTED = (*TRANSITION, "discounts")
+WINDOW = ("ids", "weights", "mask", "lengths", "first")
+
+
+class Batch(Mapping[Any, Any]):
+    """A mapping of the stored fields as tensors, nested as they were written. Buffers make batches.
+
+    Attributes:
+        ids: int64 [B], each row's id, or the id of each window's first row.
+        weights: float32 [B] importance weights: 1 without priorities, 0 for a row that is not real.
+        mask: bool [B], or [B, L] for windows, true for real rows.
+        steps: int64 [B], how many steps each transition covers.
+        discounts: float32, shaped to multiply like the reward: the factor on the value of next_obs.
+        lengths: int64 [B], the real steps of each window or trajectory.
+        first: bool, shaped like `mask`: the steps of a window that begin an episode.
+    """
+
+    ids: Tensor
+    weights: Tensor
+    mask: Tensor
+    steps: Tensor
+    discounts: Tensor
+    lengths: Tensor
+    first: Tensor
+
+    def __init__(
+        self, fields: Mapping[Any, Any], names: tuple[str, ...], output: Output | None = None, owner: object = None
+    ) -> None:
+        self._fields = fields
+        self._names = names  # the attributes that this batch has
+        self._output = output  # holds their values, until each is first read
+        self._owner = owner
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name.startswith("_") or name not in self._names or self._output is None:
+            hint = ": pass gamma= to the call that reads it" if name == "discounts" else ""
+            raise AttributeError(f"this batch has no attribute {name!r}{hint}")
+        tensor = self.__dict__[name] = self._output.note("steps" if name == "lengths" else name)
+        return tensor
+
+    def __getitem__(self, name: Any) -> Any:
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
+        """The batch on `device`, attributes included; itself if it is there already."""
+        device = torch.device(device)
+        moved = self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self if moved.mask is self.mask else moved
+
+    def _map(self, function: Callable[[Tensor], Any]) -> "Batch":
+        leaves: list[Any] = []
+        nest = _nest.outline(self._fields, leaves)
+        fields = _nest.fill(nest, [function(tensor) for _, tensor in leaves])
+        return assemble(fields, {name: function(getattr(self, name)) for name in self._names})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return assemble, (self._fields, {name: getattr(self, name) for name in self._names})
+
+    def __repr__(self) -> str:
+        leaves: list[Any] = []
+        _nest.outline(self._fields, leaves)
+        fields = ", ".join(_nest.describe(path, tensor.dtype, tensor.shape) for path, tensor in leaves)
+        return f"Batch({fields}, device='{self.mask.device}')"
+
+
+def assemble(fields: Mapping[Any, Any], attributes: dict[str, Tensor]) -> Batch:
+    """A batch of finished tensors. It cannot be refilled."""
+    batch = Batch(fields, tuple(attributes))
+    batch.__dict__.update(attributes)
+    return batch

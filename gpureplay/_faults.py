@@ -1,0 +1,36 @@
+"""Reports what kernels recorded in the fault word."""
+
+import os
+import sys
+import warnings
+
+from gpureplay_kernels.layout import BAD_PRIORITY, FRAMES_SHORT, NOTHING_TO_DRAW
+
+FAULT_MESSAGES = {
+    BAD_PRIORITY: "a NaN or infinite priority was ignored",
+    NOTHING_TO_DRAW: "sample() found nothing to draw, and returned rows with mask false and weight 0",
+}
+_FRAMES_SHORT = (
+    "frames are running out, so the buffer holds at least a tenth fewer rows than its capacity. Raise "
+    "Frames(spare=...) to about stack / episode length, and check that each obs is the previous next_obs "
+    "and that stacks are oldest first on the leading axis"
+)
+
+
+def describe(faults: int) -> str:
+    return "; ".join(message for bit, message in FAULT_MESSAGES.items() if faults & bit)
+
+
+def warn(message: str) -> None:
+    """A RuntimeWarning at the user's line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"gpureplay: {message}", RuntimeWarning, stacklevel=level)
+
+
+def warn_of(faults: int) -> None:
+    if faults & FRAMES_SHORT:
+        warn(_FRAMES_SHORT)
+    if describe(faults):
+        warn(describe(faults))

@@ -1,0 +1,149 @@
+"""The option objects that configure a buffer. Each checks itself when it is made."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+from ._arguments import real_number, whole_number
+
+Path: TypeAlias = tuple[str | int, ...]
+Name: TypeAlias = str | Path
+
+
+class _Default(str):
+    """A name that the user did not give, so that the field need not exist."""
+
+    __slots__ = ()
+
+
+def is_default(name: Name | None) -> bool:
+    return isinstance(name, _Default)
+
+
+def as_path(what: str, name: Any) -> Path:
+    path = name if isinstance(name, tuple) else (name,)
+    if not path or not all(isinstance(key, str | int) for key in path):
+        raise TypeError(f"{what} must be a field's name, or a tuple of names for a nested one, got {name!r}")
+    return path
+
+
+def _settle(options: object, **values: Any) -> None:
+    for name, value in values.items():
+        object.__setattr__(options, name, value)
+
+
+def _one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+
+
+ROLES = ("obs", "next_obs", "reward", "terminated", "truncated", "discount")
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Names the fields that have a role. A nested one is named by a tuple, and None turns a role off.
+
+    `discount` is a per-step multiplier on gamma. `last` holds glob patterns for the top-level fields that
+    an n-step row takes from its last step. A name that you give must exist; a default need not.
+
+    >>> keys = Keys(obs="observation", next_obs=("next", "observation"), terminated="done")
+    """
+
+    obs: Name | None = _Default("obs")
+    next_obs: Name | None = _Default("next_obs")
+    reward: Name | None = _Default("reward")
+    terminated: Name | None = _Default("terminated")
+    truncated: Name | None = _Default("truncated")
+    discount: Name | None = None
+    last: Sequence[str] = ("next", "next_*")
+
+    def __post_init__(self) -> None:
+        taken: dict[Path, str] = {}
+        for role in ROLES:
+            name = getattr(self, role)
+            if name is not None and taken.setdefault(as_path(f"Keys.{role}", name), role) != role:
+                other = taken[as_path(role, name)]
+                raise ValueError(f"Keys.{other} and Keys.{role} both name {name!r}; set one of them to None")
+        last = (self.last,) if isinstance(self.last, str) else self.last
+        if not isinstance(last, tuple | list) or not all(isinstance(pattern, str) for pattern in last):
+            raise TypeError(f"Keys.last must be top-level names or glob patterns, got {self.last!r}")
+        _settle(self, last=tuple(last))
+
+
+@dataclass(frozen=True)
+class Prioritized:
+    """Draws rows in proportion to their mass, `(|priority| + eps) ** alpha`.
+
+    Importance weights are 1 for the least mass in the batch or, with `normalize="buffer"`, in the buffer.
+    """
+
+    alpha: float = 0.6
+    eps: float = 1e-6
+    normalize: Literal["batch", "buffer"] = "batch"
+
+    def __post_init__(self) -> None:
+        _settle(self, alpha=real_number("alpha", self.alpha, 0), eps=real_number("eps", self.eps, 0))
+        _one_of("normalize", self.normalize, ("batch", "buffer"))
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Stores each observation frame once, and rebuilds stacks of `stack` frames when rows are read.
+
+    With `stacked=True` the env stacks, oldest first on the leading axis, and stacks come back exactly as
+    they went in. With `stacked=False` single frames go in, and `padding` fills an episode's first stacks.
+    `leaves` limits this to some keys of obs. `spare` is the extra room, as a share of the capacity, for
+    the `stack` more frames that each episode needs.
+    """
+
+    stack: int
+    _: KW_ONLY
+    stacked: bool = True
+    padding: Literal["repeat", "zero"] = "repeat"
+    leaves: Sequence[Name] | None = None
+    spare: float = 0.03
+
+    def __post_init__(self) -> None:
+        _settle(self, stack=whole_number("stack", self.stack, 1), spare=real_number("spare", self.spare, 0))
+        _one_of("stacked", self.stacked, (True, False))
+        _one_of("padding", self.padding, ("repeat", "zero"))
+        if self.leaves is not None:
+            leaves = (self.leaves,) if isinstance(self.leaves, str) else tuple(self.leaves)
+            if not [as_path("Frames.leaves", name) for name in leaves]:
+                raise ValueError("Frames.leaves is empty; leave it out to cover every leaf of obs")
+            _settle(self, leaves=leaves)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Field:
+    """Options for a field and all the leaves below it.
+
+    `dtype` converts on the way in. `store` keeps a narrower dtype and `quantize=(low, high)` keeps one of
+    256 levels; both come back in the field's own dtype. `batch_dim` is where the row axis sits.
+
+    >>> fields = {"values": Field(quantize=(-10, 10)), "state": Field(batch_dim=1)}
+    """
+
+    dtype: torch.dtype | None = None
+    store: torch.dtype | None = None
+    quantize: tuple[float, float] | None = None
+    batch_dim: int = 0
+
+    def __post_init__(self) -> None:
+        for name, dtype in (("dtype", self.dtype), ("store", self.store)):
+            if not isinstance(dtype, torch.dtype | None):
+                raise TypeError(f"Field.{name} must be a torch dtype, got {dtype!r}")
+        _settle(self, batch_dim=whole_number("batch_dim", self.batch_dim, 0))
+        if self.quantize is None:
+            return
+        if self.store is not None:
+            raise ValueError("Field takes store or quantize, not both")
+        if not isinstance(self.quantize, tuple | list) or len(self.quantize) != 2:
+            raise TypeError(f"quantize must be (low, high), got {self.quantize!r}")
+        low, high = (real_number("quantize", bound) for bound in self.quantize)
+        if low >= high:
+            raise ValueError(f"quantize needs low < high, got {self.quantize!r}")
+        _settle(self, quantize=(low, high))

@@ -1,0 +1,106 @@
+"""Drawing and gathering, shared by every kind of buffer."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpureplay_kernels import layout as words
+from gpureplay_kernels.contract import Output, Query, Ring, Scalar
+from gpureplay_kernels.streams import capturing
+
+from ._arguments import id_vector, scalar, whole_number
+from ._batch import Batch
+from ._core import Core
+from ._errors import EmptyBufferError
+
+_mark_changed = torch.autograd.graph.increment_version
+
+
+class Reading(Core):
+    def _sample(
+        self,
+        count: int,
+        n_step: int,
+        gamma: Scalar,
+        beta: Any,
+        time_major: bool,
+        among: Any,
+        out: Batch | None,
+        names: tuple[str, ...],
+    ) -> Batch:
+        if type(count) is not int or not 0 < count <= self._most_entries:
+            count = whole_number("batch_size", count, 1, self._most_entries)
+        if type(beta) is not float or not 0 <= beta <= 1:
+            beta = scalar("beta", beta, math.inf, self._device)
+        if among is None:
+            return self._read(Query(words.DRAW, None, n_step, gamma, beta), count, time_major, out, names)
+        among = id_vector("among", among, self._device)
+        if not among.numel():
+            raise EmptyBufferError("there is nothing to draw: among is empty")
+        if isinstance(out, Batch) and out._owner is self._lock and _overlap(among, out.ids):
+            among = among.clone()
+        return self._read(Query(words.AMONG, among, n_step, gamma, beta), count, time_major, out, names)
+
+    def _get(self, ids: Any, n_step: int, gamma: Scalar, time_major: bool, names: tuple[str, ...]) -> Batch:
+        ids = id_vector("ids", ids, self._device)
+        count = whole_number("the number of ids", ids.numel(), 0, self._most_entries)
+        return self._read(Query(words.GET, ids, n_step, gamma, 0.0), count, time_major, None, names)
+
+    def _read(self, query: Query, count: int, time_major: bool, out: Batch | None, names: tuple[str, ...]) -> Batch:
+        with self._lock:
+            ring, schema = self._ring, self._schema
+            if ring is None or schema is None:
+                raise EmptyBufferError("there is nothing to read: no row has been added yet")
+            output = ring.output(count, time_major) if out is None else self._refillable(out, count, time_major)
+            if self._asynchronous:
+                ring.table.streams.follow()
+            if query.mode == words.DRAW and (self._polled or not self._has_drawn):
+                self._require_something_to_draw(ring)
+            if count and ring.read(query, output) & words.NOTHING_TO_DRAW:
+                ring.header[words.FAULTS].bitwise_and_(~words.NOTHING_TO_DRAW)
+                raise self._nothing_to_draw(ring)
+            if out is None:
+                return Batch(schema.fields(output.tensors), names, output, self._lock)
+            if out._names is not names:
+                out._names = names
+                out.__dict__.pop("discounts", None)
+            return out
+
+    def _refillable(self, out: Batch, count: int, time_major: bool) -> Output:
+        if not isinstance(out, Batch):
+            raise TypeError(f"out must be a Batch that this buffer returned, got {type(out).__name__}")
+        output = out._output
+        if output is None or out._owner is not self._lock:
+            raise ValueError("out must be a Batch that this buffer returned, got another buffer's, or a copy")
+        if output.count != count or output.time_major != time_major:
+            raise ValueError(
+                f"out holds a batch of {output.count} (time_major={output.time_major}), "
+                f"but this call needs {count} (time_major={time_major})"
+            )
+        if not output.intact():
+            raise ValueError("out cannot be refilled: one of its tensors was resized, transposed or moved in place")
+        _mark_changed(output.tensors)  # so that autograd refuses a backward pass over the old rows
+        return output
+
+    def _require_something_to_draw(self, ring: Ring) -> None:
+        if self._device.type == "meta" or capturing(self._device):  # neither can be waited for
+            return
+        if not ring.total_mass().item():
+            raise self._nothing_to_draw(ring)
+        self._has_drawn = True
+        self._report_faults(ring)
+
+    def _nothing_to_draw(self, ring: Ring) -> EmptyBufferError:
+        if not ring.live_rows():
+            reason = "the buffer is empty"
+        elif ring.layout.boundary != words.NO_WINDOWS and not (ring.find(ring.live_ids()) >= 0).any():
+            reason = f"no window of {ring.layout.length} steps is drawable yet"
+        else:
+            reason = "every priority is 0"
+        return EmptyBufferError(f"there is nothing to draw: {reason}")
+
+
+def _overlap(left: Tensor, right: Tensor) -> bool:
+    return left.data_ptr() < right.data_ptr() + right.nbytes and right.data_ptr() < left.data_ptr() + left.nbytes

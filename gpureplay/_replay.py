@@ -1,0 +1,118 @@
+"""The buffer of transitions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpureplay_kernels.contract import NO_GAMMA, Scalar
+
+from ._arguments import scalar, whole_number
+from ._batch import DISCOUNTED, TRANSITION, Batch
+from ._core import check_settings
+from ._eager import outside_graph, tracing
+from ._options import Field, Frames, Keys, Name, Prioritized
+from ._reading import Reading
+from ._writing import Writing
+
+
+class ReplayBuffer(Writing, Reading):
+    """A ring of transitions for each env, sampled uniformly or by priority.
+
+    The first write fixes the fields and allocates storage. Row `t` of env `e` has the id
+    `t * num_envs + e`, which is never reused.
+
+    Args:
+        capacity: Rows in all. Each env keeps its newest `capacity // num_envs`.
+        num_envs: The size of the env axis of every write, or None for one stream without that axis.
+        device: Where rows live. None takes CUDA where there is one, else the CPU.
+        priority: Draw by priority rather than uniformly.
+        frames: Store each frame of obs and next_obs once.
+        fields: A `Field` for each name, or tuple path, that needs one.
+        keys: The names of the fields that have a role.
+        backend: Whose kernels run. None takes the best for the device.
+        seed: Of the draws. None takes one from torch's global generator.
+
+    >>> buffer = ReplayBuffer(1000)
+    >>> buffer.add({"obs": [0.0, 1.0], "reward": 1, "next_obs": [1.0, 2.0], "terminated": False})
+    >>> buffer.sample(4, gamma=0.5).discounts.tolist()
+    [0.5, 0.5, 0.5, 0.5]
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        num_envs: int | None = None,
+        device: torch.device | str | int | None = None,
+        priority: Prioritized | None = None,
+        frames: Frames | None = None,
+        fields: Mapping[Name, Field] | Mapping[str, Field] | None = None,
+        keys: Keys = Keys(),
+        backend: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(check_settings(capacity, num_envs, priority, frames, fields, keys), device, backend, seed)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float | Tensor | None = None,
+        beta: float | Tensor = 0.4,
+        among: Any = None,
+        out: Batch | None = None,
+    ) -> Batch:
+        """Draw `batch_size` rows with replacement.
+
+        Args:
+            n_step: Each row covers up to this many steps, stopping at an episode's end or the newest row.
+                Its reward is their discounted sum, and its flags and next_obs are the last step's.
+            gamma: The discount rate. It is needed for `n_step > 1` and for `batch.discounts`.
+            beta: The exponent of the importance weights.
+            among: Draw uniformly from these ids instead, and return them as `get` would.
+            out: An earlier batch of the same size, to refill in place.
+
+        Raises:
+            EmptyBufferError: There is nothing to draw. On a GPU that has drawn before, the batch has
+                `mask` false instead, and a fault is recorded.
+        """
+        if tracing():
+            return outside_graph(self.sample, batch_size, n_step=n_step, gamma=gamma, beta=beta, among=among, out=out)
+        if gamma is None and type(n_step) is int and n_step == 1:
+            return self._sample(batch_size, 1, NO_GAMMA, beta, False, among, out, TRANSITION)
+        steps, rate, names = self._horizon(n_step, gamma)
+        return self._sample(batch_size, steps, rate, beta, False, among, out, names)
+
+    def get(self, ids: Any, *, n_step: int = 1, gamma: float | Tensor | None = None) -> Batch:
+        """The given rows, with weight 1. An id that is not live gives zeros, `mask` false and weight 0."""
+        if tracing():
+            return outside_graph(self.get, ids, n_step=n_step, gamma=gamma)
+        steps, rate, names = self._horizon(n_step, gamma)
+        return self._get(ids, steps, rate, False, names)
+
+    def _horizon(self, n_step: Any, gamma: Any) -> tuple[int, Scalar, tuple[str, ...]]:
+        """Checked `n_step` and `gamma`, and the attributes that the batch will have."""
+        if type(n_step) is not int or not 0 < n_step < 2**31:
+            n_step = min(whole_number("n_step", n_step, 1), 2**31)
+        if gamma is None:
+            if n_step > 1:
+                raise ValueError(f"n_step={n_step} needs gamma, to sum the rewards")
+            return 1, NO_GAMMA, TRANSITION
+        if type(gamma) is not float or not 0 <= gamma <= 1:
+            gamma = scalar("gamma", gamma, 1, self._device)
+        if self._ring is not None:
+            layout, keys = self._ring.layout, self._settings.keys
+            if layout.terminated < 0 and layout.discount < 0 and keys.terminated is not None:
+                raise ValueError(
+                    "gamma needs to know where not to bootstrap, and there is no field 'terminated': name your "
+                    "flag with Keys(terminated=...) or Keys(discount=...), or pass Keys(terminated=None)"
+                )
+            if n_step > 1 and layout.reward < 0 and keys.reward is not None:
+                raise ValueError(
+                    f"n_step={n_step} sums rewards, and there is no field 'reward': name yours with "
+                    "Keys(reward=...), or pass Keys(reward=None)"
+                )
+        return n_step, gamma, DISCOUNTED

@@ -1,0 +1,231 @@
+"""Applies a buffer's options to its fields: finds the roles, and lays the leaves out as columns."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from gpureplay_kernels import layout as words
+from gpureplay_kernels.layout import Column, FrameRing, Layout
+
+from . import _nest
+from ._leaf import Leaf
+from ._nest import label
+from ._options import ROLES, Field, Frames, Keys, Path, Prioritized, as_path, is_default
+from ._schema import first_row
+
+_PLAIN = Field()
+
+
+def _below(path: Path, prefix: Path | None) -> bool:
+    return prefix is not None and path[: len(prefix)] == prefix
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A buffer's checked constructor arguments, other than where it runs."""
+
+    capacity: int
+    num_envs: int | None
+    priority: Prioritized | None
+    frames: Frames | None
+    fields: Mapping[Path, Field]
+    keys: Keys
+    boundary: int = words.NO_WINDOWS
+    length: int = 1
+    stride: int = 1
+
+    @property
+    def envs(self) -> int:
+        return self.num_envs or 1
+
+    @property
+    def rows(self) -> int:
+        return self.capacity // self.envs
+
+    def role(self, role: str) -> Path | None:
+        name = getattr(self.keys, role)
+        return None if name is None else as_path(role, name)
+
+    def present_of(self, path: Path) -> Path | None:
+        """For a path at or below a next_x field, the same path below x."""
+        obs, next_obs = self.role("obs"), self.role("next_obs")
+        if obs and next_obs and _below(path, next_obs):
+            return obs + path[len(next_obs) :]
+        for depth, key in enumerate(path):
+            if isinstance(key, str) and key.startswith("next_"):
+                return (*path[:depth], key.removeprefix("next_"), *path[depth + 1 :])
+        return None
+
+    def framed(self, path: Path) -> str | None:
+        """Whether the leaf is stored as frames: "obs", "next_obs" or None."""
+        for role in ("obs", "next_obs") if self.frames else ():
+            root = self.role(role)
+            if self.frames and root and any(_below(path, root + leaf) for leaf in self._frame_leaves()):
+                return role
+        return None
+
+    def _frame_leaves(self) -> list[Path]:
+        names = self.frames.leaves if self.frames else None
+        return [()] if names is None else [as_path("leaves", name) for name in names]
+
+    def field(self, path: Path) -> Field:
+        """The most specific Field that covers the leaf. Frames of obs and next_obs share theirs."""
+        paths, role = [path], self.framed(path)
+        if role:
+            own, other = self.role(role), self.role("obs" if role == "next_obs" else "next_obs")
+            paths += [other + path[len(own) :]] if own and other else []
+        for candidate in paths:
+            for depth in range(len(candidate), 0, -1):
+                if candidate[:depth] in self.fields:
+                    return self.fields[candidate[:depth]]
+        return _PLAIN
+
+    def without_nones(self, step: dict[Any, Any], node: Any, path: Path = ()) -> Any:
+        """`node` with each None in a next_x replaced by x, which shows its shape."""
+        if node is None and (present := self.present_of(path)):
+            node = step
+            for key in present:
+                node = (_nest.children(node) or {}).get(key)
+            return node
+        items = _nest.children(node)
+        if items is None or len(path) > _nest.MOST_LEVELS:
+            return node
+        return _nest.like(node, {key: self.without_nones(step, item, (*path, key)) for key, item in items.items()})
+
+    def first_leaf(self, path: Path, value: Any, lead: tuple[int, ...]) -> Leaf:
+        field = self.field(path)
+        shape, dtype = first_row(path, value, lead, field.batch_dim)
+        if (
+            path == self.role("reward")
+            or (path == self.role("discount") and type(value) in (int, bool))
+            or (field.quantize and type(value) is int)
+        ):
+            dtype = torch.float32
+        return self.leaf(path, shape, field.dtype or dtype)
+
+    def leaf(self, path: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Leaf:
+        is_flag = path in (self.role("terminated"), self.role("truncated"))
+        return Leaf(path, shape, dtype, self.field(path), is_flag, self.present_of(path) is not None)
+
+    def layout(self, leaves: Sequence[Leaf]) -> Layout:
+        """One column a leaf, then a float32 copy of the discount if it has another dtype."""
+        if not leaves:
+            raise ValueError("a step must have at least one field")
+        self._check_names([leaf.path for leaf in leaves])
+        roles = {role: self._role_index(role, leaves) for role in ROLES[2:]}
+        columns = [self._column(leaf, leaves) for leaf in leaves]
+        if roles["discount"] >= 0 and leaves[roles["discount"]].dtype != torch.float32:
+            shape = leaves[roles["discount"]].shape
+            roles["discount"] = len(columns)
+            columns.append(Column(shape, shape, torch.float32, torch.float32))
+        priority = self.priority or Prioritized()
+        return Layout(
+            tuple(columns),
+            self.envs,
+            self.rows,
+            self._frame_ring(columns, leaves),
+            self.boundary,
+            self.length,
+            self.stride,
+            self.priority is not None,
+            priority.alpha,
+            priority.eps,
+            priority.normalize == "buffer",
+            **roles,
+        )
+
+    def _check_names(self, paths: list[Path]) -> None:
+        named = [(f"Keys.{role}", self.role(role)) for role in ROLES if not is_default(getattr(self.keys, role))]
+        named += [("fields", path) for path in self.fields]
+        patterns = set(self.keys.last) - set(Keys.last)
+        named += [("Keys.last", (name,)) for name in patterns if not set(name) & set("*?[")]
+        if self.frames:
+            obs = self.role("obs")
+            if obs is None:
+                raise ValueError("Frames needs Keys.obs to name a field")
+            named += [("Frames", obs + leaf) for leaf in self._frame_leaves()]
+        for option, prefix in named:
+            if prefix is not None and not any(_below(path, prefix) for path in paths):
+                known = [path[0] if len(path) == 1 else path for path in paths]
+                raise ValueError(f"{option} needs {label(prefix)}, but the step has only {known}")
+
+    def _role_index(self, role: str, leaves: Sequence[Leaf]) -> int:
+        path = self.role(role)
+        for index, leaf in enumerate(leaves):
+            if not _below(leaf.path, path):
+                continue
+            advice = f"to store it as plain data, pass Keys({role}=None)"
+            if leaf.path != path:
+                raise TypeError(f"{label(leaf.path[:-1])} is the {role}, so it must be one array; {advice}")
+            if role != "reward" and math.prod(leaf.shape) != 1:
+                raise ValueError(f"{leaf.name} must have one value a row, got rows of shape {leaf.shape}; {advice}")
+            if leaf.dtype.is_complex or (role == "reward" and leaf.dtype != torch.float32):
+                raise TypeError(f"{leaf.name} is the {role}, which cannot be {leaf.dtype}; {advice}")
+            if not leaf.verbatim or self.framed(leaf.path):
+                raise ValueError(f"{leaf.name} is the {role}, which takes no store, quantize or batch_dim; {advice}")
+            return index
+        return -1
+
+    def _column(self, leaf: Leaf, leaves: Sequence[Leaf]) -> Column:
+        top = leaf.path[0]
+        last = (
+            leaf.is_flag
+            or _below(leaf.path, self.role("next_obs"))
+            or (isinstance(top, str) and any(fnmatchcase(top, pattern) for pattern in self.keys.last))
+        )
+        column = plain_column(leaf, words.LAST_ROW if last else words.FIRST_ROW)
+        role = self.framed(leaf.path)
+        if not role or not self.frames:
+            return column
+        stack = self.frames.stack
+        if leaf.field.batch_dim:
+            raise ValueError(f"{leaf.name} is stored as frames, so it takes no batch_dim")
+        if self.frames.stacked and stack > 1 and (not leaf.shape or leaf.shape[0] % stack):
+            raise ValueError(
+                f"{leaf.name} must stack {stack} frames on its leading axis, got rows of shape {leaf.shape}; "
+                "for single frames pass Frames(..., stacked=False)"
+            )
+        return dataclasses.replace(
+            column,
+            out_shape=leaf.shape if self.frames.stacked else (stack, *leaf.shape),
+            lane=words.OBS_FRAMES if role == "obs" else words.NEXT_FRAMES,
+            stack=stack,
+            frames_of=-1 if role == "obs" else self._obs_twin(leaf, leaves),
+        )
+
+    def _obs_twin(self, leaf: Leaf, leaves: Sequence[Leaf]) -> int:
+        for index, twin in enumerate(leaves):
+            if twin.path == self.present_of(leaf.path):
+                if (twin.shape, twin.dtype, twin.field) != (leaf.shape, leaf.dtype, leaf.field):
+                    raise ValueError(
+                        f"{leaf.name} shares frames with {twin.name}, so it needs the same shape, dtype and "
+                        f"Field: expected {twin.shape} {twin.dtype}, got {leaf.shape} {leaf.dtype}"
+                    )
+                return index
+        raise ValueError(f"{leaf.name} is stored as frames, but obs has no such leaf")
+
+    def _frame_ring(self, columns: list[Column], leaves: Sequence[Leaf]) -> FrameRing | None:
+        frames = self.frames
+        if frames is None:
+            return None
+        has_next = any(_below(leaf.path, self.role("next_obs")) for leaf in leaves)
+        twinned = {column.frames_of for column in columns}
+        for index, column in enumerate(columns):
+            alone = column.lane == words.OBS_FRAMES and index not in twinned
+            if alone and (has_next or self.boundary == words.NO_WINDOWS):
+                raise ValueError(f"Frames needs a match for {leaves[index].name} in next_obs ({self.keys.next_obs!r})")
+        # In decimal, as the user wrote it: 1.1 * 100 is above 110 in floating point.
+        length = math.ceil((1 + Fraction(str(frames.spare))) * self.rows) + 2 * frames.stack
+        zero_padding = frames.padding == "zero" and not frames.stacked
+        return FrameRing(length, frames.stack, bool(frames.stacked), zero_padding, has_next)
+
+
+def plain_column(leaf: Leaf, lane: int = words.FIRST_ROW) -> Column:
+    field = leaf.field
+    return Column(leaf.shape, leaf.shape, leaf.stored, leaf.dtype, lane, field.batch_dim, quantize=field.quantize)

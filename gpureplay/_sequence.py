@@ -1,0 +1,100 @@
+"""The buffer of windows."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from gpureplay_kernels import layout as words
+from gpureplay_kernels.contract import NO_GAMMA
+
+from ._arguments import whole_number
+from ._batch import WINDOW, Batch
+from ._core import check_settings
+from ._eager import outside_graph, tracing
+from ._options import Field, Frames, Keys, Name, Prioritized
+from ._reading import Reading
+from ._writing import Writing
+
+BOUNDARIES = {"inside": words.INSIDE, "pad": words.PAD, "cross": words.CROSS}
+
+
+class SequenceBuffer(Writing, Reading):
+    """Written like a `ReplayBuffer`, and read as windows of `length` steps. Each step is stored once.
+
+    A window's id is its first row's, and a priority belongs to a window.
+
+    Args:
+        length: Steps in a window.
+        boundary: What a window does at an episode's end. "inside": it is never drawn. "pad": it is
+            filled with zeros. "cross": it runs on into the next episode, but not past `end_episodes`.
+        stride: Steps between the starts of windows, counted from the episode's start, or with "cross"
+            from the last `end_episodes`. With "pad", None gives one window an episode.
+
+    The other arguments are those of `ReplayBuffer`.
+
+    >>> buffer = SequenceBuffer(100, 3, boundary="inside", stride=2)
+    >>> buffer.extend({"obs": [10, 11, 12, 13, 14, 15]})
+    >>> buffer.get(buffer.ids())["obs"].tolist()
+    [[10, 11, 12], [12, 13, 14]]
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        length: int,
+        *,
+        boundary: Literal["inside", "pad", "cross"],
+        stride: int | None = 1,
+        num_envs: int | None = None,
+        device: torch.device | str | int | None = None,
+        priority: Prioritized | None = None,
+        frames: Frames | None = None,
+        fields: Mapping[Name, Field] | Mapping[str, Field] | None = None,
+        keys: Keys = Keys(),
+        backend: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        settings = check_settings(capacity, num_envs, priority, frames, fields, keys)
+        if not isinstance(boundary, str) or boundary not in BOUNDARIES:
+            raise ValueError(f"boundary must be one of {tuple(BOUNDARIES)}, got {boundary!r}")
+        length = whole_number("length", length, 1, 2**31 - 1)
+        if boundary != "pad" and length > settings.rows:
+            raise ValueError(f"length must be at most the {settings.rows} rows that each env keeps, got {length}")
+        if boundary != "pad" and stride is None:
+            raise ValueError(f"stride=None gives whole episodes, and needs boundary='pad', got {boundary!r}")
+        stride = words.EPISODE_STRIDE if stride is None else whole_number("stride", stride, 1)
+        settings = dataclasses.replace(settings, boundary=BOUNDARIES[boundary], length=length, stride=stride)
+        super().__init__(settings, device, backend, seed)
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        time_major: bool = False,
+        beta: float | Tensor = 0.4,
+        among: Any = None,
+        out: Batch | None = None,
+    ) -> Batch:
+        """Draw `batch_size` of the drawable windows, with replacement.
+
+        Leaves, `batch.mask` and `batch.first` are [B, L, ...], or [L, B, ...] with `time_major`. The other
+        arguments are those of `ReplayBuffer.sample`.
+        """
+        if tracing():
+            return outside_graph(self.sample, batch_size, time_major=time_major, beta=beta, among=among, out=out)
+        return self._sample(batch_size, 1, NO_GAMMA, beta, bool(time_major), among, out, WINDOW)
+
+    def get(self, ids: Any, *, time_major: bool = False) -> Batch:
+        """The given windows, with weight 1. One that is not drawable gives zeros, `mask` false and weight 0."""
+        if tracing():
+            return outside_graph(self.get, ids, time_major=time_major)
+        return self._get(ids, 1, NO_GAMMA, bool(time_major), WINDOW)
+
+    def _options(self) -> dict[str, Any]:
+        settings = self._settings
+        boundary = next(name for name, code in BOUNDARIES.items() if code == settings.boundary)
+        stride = None if settings.stride == words.EPISODE_STRIDE else settings.stride
+        return super()._options() | {"length": settings.length, "boundary": boundary, "stride": stride}

@@ -1,0 +1,261 @@
+"""The operations that a backend implements, and the state that they share.
+
+Callers validate every argument but ids, which kernels check, and serialize calls on one object.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from . import layout as words
+from .layout import Column, Layout, level_sizes
+from .streams import StreamOrder
+
+# The rows of one column, already of its stored dtype: a contiguous tensor on the buffer's device, a host
+# array with any strides, or one number for every element. Only dtypes that NumPy has come from the host.
+Source: TypeAlias = Tensor | NDArray[Any] | float
+# A number, or a one-element float32 or float64 tensor on the device, to be read when the kernel runs.
+Scalar: TypeAlias = float | Tensor
+
+NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+    getattr(torch, name): np.dtype(name)
+    for name in (
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+NO_GAMMA = -1.0  # the caller wants no discounts
+NOTES = ("ids", "steps", "weights", "discounts", "mask", "first")
+
+
+class Query(NamedTuple):
+    """What to read. `ids` is int64 on the device, and None for DRAW. `gamma` is NO_GAMMA or >= 0."""
+
+    mode: int
+    ids: Tensor | None
+    n_step: int
+    gamma: Scalar
+    beta: Scalar
+
+
+class Output(ABC):
+    """The memory of a batch of `count` rows or windows: a tensor for each column, and the NOTES.
+
+    `mask` and `first` have the batch's row axes, `discounts` is [count, *reward_axes] and the other notes
+    are [count]. For a window, `steps` is its length. Only windows have `first`, and only rows `discounts`.
+    """
+
+    __slots__ = ("addresses", "count", "sizes", "tensors", "time_major")
+    count: int
+    time_major: bool
+    tensors: list[Tensor]  # one for each column, then those notes that are tensors yet
+    # Of `tensors` as they were made. Kernels write to these addresses.
+    addresses: list[int]
+    sizes: list[int]
+
+    @abstractmethod
+    def note(self, name: str) -> Tensor:
+        """One of NOTES."""
+
+    def intact(self) -> bool:
+        """Whether the tensors still are the memory that was allocated: users can change that in place."""
+        for tensor, address, size in zip(self.tensors, self.addresses, self.sizes):  # noqa: B905
+            if tensor.data_ptr() != address or tensor.nbytes != size or not tensor.is_contiguous():
+                return False
+        return True
+
+
+class Table(ABC):
+    """Slots that each hold one row of every column, and the two copies in and out of them."""
+
+    def __init__(
+        self, columns: Sequence[Column], slots: int, frame_slots: int, device: torch.device, memory: Tensor | None
+    ) -> None:
+        """`memory` is uint8, of `bytes_needed`. It may be shared with tables in other processes."""
+        self.columns = columns
+        self.device = device
+        places, size = self.arrange(columns, slots, frame_slots)
+        self.memory = self.allocate(size, device) if memory is None else memory
+        self.streams = StreamOrder(device, [self.memory])
+        # uint8 [slots or frame slots, slot_bytes] for each column.
+        self.stores = [
+            self.memory[offset:].as_strided((frame_slots if c.framed else slots, c.slot_bytes), (pitch, 1))
+            for c, (offset, pitch) in zip(columns, places, strict=True)
+        ]
+
+    @classmethod
+    def bytes_needed(cls, columns: Sequence[Column], slots: int, frame_slots: int = 0) -> int:
+        return cls.arrange(columns, slots, frame_slots)[1]
+
+    @classmethod
+    def arrange(cls, columns: Sequence[Column], slots: int, frame_slots: int) -> tuple[list[tuple[int, int]], int]:
+        """Each column's byte offset and slot pitch, and the bytes of all."""
+        packed = cls.packed(columns)
+        record = sum(columns[index].slot_bytes for index in packed)
+        places: dict[int, tuple[int, int]] = {}
+        size = 0
+        for index in packed:
+            places[index] = (size, record)
+            size += columns[index].slot_bytes
+        size *= slots
+        for index, column in enumerate(columns):
+            if index not in places and column.frames_of < 0:
+                size += -size % 256
+                places[index] = (size, column.slot_bytes)
+                size += column.slot_bytes * (frame_slots if column.framed else slots)
+        return [places[i if c.frames_of < 0 else c.frames_of] for i, c in enumerate(columns)], size
+
+    @staticmethod
+    def packed(columns: Sequence[Column]) -> list[int]:
+        """The columns that lie side by side in one record a slot. The others have an array each."""
+        return []
+
+    @staticmethod
+    def allocate(size: int, device: torch.device) -> Tensor:
+        """Uninitialized bytes, aligned to at least 64."""
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    @abstractmethod
+    def scatter(self, slots: Tensor, sources: Sequence[Source | None]) -> None:
+        """Copy row i of each source to `slots[i]`. Slots are distinct, or -1 to skip the row.
+
+        A column whose source is None is left alone, as frame columns must be.
+        """
+
+    @abstractmethod
+    def gather(self, slots: Tensor, fields: Sequence[Tensor]) -> None:
+        """Decode `slots[i]` into row i of each field, or zeros for -1. Not for tables with frames."""
+
+
+class Ring(ABC):
+    """A buffer's whole state, all of it on the device, so that a captured graph replays correctly."""
+
+    table_type: ClassVar[type[Table]]
+    fan_bits: ClassVar[int]
+
+    def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
+        self.layout = layout
+        self.device = device
+        self.table = self.table_type(layout.columns, layout.slots, layout.frame_slots, device, None)
+        self.levels = level_sizes(layout.slots, self.fan_bits)
+        self.state = {
+            name: self.table_type.allocate(math.prod(shape) * dtype.itemsize, device).view(dtype).view(shape).zero_()
+            for name, (shape, dtype) in self._state_shapes(layout).items()
+        }
+        self.header, self.reals, self.cursors = (self.state["header"], self.state["reals"], self.state["cursors"])
+        self.marks, self.stacks = self.state["marks"], self.state["stacks"]
+        self.priorities, self.tree, self.least = (self.state["priorities"], self.state["tree"], self.state["least"])
+        self.table.streams.held.extend(self.state.values())
+        self.header[words.SEED].fill_(seed)
+        self.reals[words.ALPHA].fill_(layout.alpha)
+        self.reals[words.EPS].fill_(layout.eps)
+        self.reals[words.LARGEST].fill_(1)
+        self._next_marks = self.cursors[words.NEXT_MARK].fill_(words.FIRST)
+
+    @classmethod
+    def _state_shapes(cls, layout: Layout) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        # A part that the layout does without keeps one element, so that kernels still get a pointer.
+        nodes = sum(level_sizes(layout.slots, cls.fan_bits))
+        return {
+            "header": ((words.HEADER_WORDS,), torch.int64),
+            "reals": ((4,), torch.float64),
+            "cursors": ((words.CURSOR_WORDS, layout.envs), torch.int64),
+            "marks": ((layout.slots,), torch.int64),
+            # Positions in the env's frame ring of the first frame of obs, and of next_obs.
+            "stacks": ((layout.slots if layout.frames else 1, 2), torch.int64),
+            "priorities": ((layout.slots if layout.prioritized else 1,), torch.float32),
+            # Levels top first, the last being one mass a slot. A parent is the sum of its children.
+            "tree": ((nodes if layout.has_tree else 1,), torch.float64),
+            # The same leaves. A parent is its least positive child, or 0.
+            "least": ((nodes if layout.normalize_by_buffer else 1,), torch.float64),
+        }
+
+    @classmethod
+    def bytes_needed(cls, layout: Layout) -> int:
+        state = sum(math.prod(shape) * dtype.itemsize for shape, dtype in cls._state_shapes(layout).values())
+        return state + cls.table_type.bytes_needed(layout.columns, layout.slots, layout.frame_slots)
+
+    # Kernels. Those that return an int give header[FAULTS] if they know it without waiting, else 0.
+
+    @abstractmethod
+    def write(
+        self, sources: Sequence[Source], steps: int, mask: Tensor | None, priorities: Tensor | None, ids: Tensor | None
+    ) -> int:
+        """Append 1 <= steps <= layout.rows steps: place and scatter the rows, and repair the tree.
+
+        `mask` (bool), `priorities` (float32) and the result `ids` (int64) are [steps, envs].
+        """
+
+    @abstractmethod
+    def output(self, count: int, time_major: bool) -> Output:
+        """Uninitialized memory for a batch."""
+
+    @abstractmethod
+    def read(self, query: Query, output: Output) -> int:
+        """Draw or look up `output.count` >= 1 rows, and gather them. A draw that finds rows advances DRAWS."""
+
+    @abstractmethod
+    def find(self, ids: Tensor) -> Tensor:
+        """The slot of each id, or -1 unless it is live and, for windows, drawable."""
+
+    @abstractmethod
+    def reweigh(self, ids: Tensor, priorities: Tensor) -> int:
+        """Set the priorities (float32) of the ids that `find` finds. The last finite duplicate wins."""
+
+    @abstractmethod
+    def overwrite(self, ids: Tensor, sources: Sequence[Source | None]) -> None:
+        """Scatter batch-major rows or windows over the live ones. The last duplicate wins."""
+
+    @abstractmethod
+    def refresh(self, steps: int) -> None:
+        """Recompute every mass that the newest `steps` steps of each env can have changed."""
+
+    # What needs no kernel of its own.
+
+    def end_episodes(self, mask: Tensor | None) -> None:
+        if mask is None:
+            self._next_marks.fill_(words.FIRST)
+        else:
+            self._next_marks.masked_fill_(mask, words.FIRST)
+        if self.layout.boundary == words.PAD:
+            self.refresh(0)
+
+    def clear(self) -> None:
+        self.cursors[words.TAIL].copy_(self.cursors[words.HEAD])
+        self.cursors[words.FLOOR].copy_(self.cursors[words.HEAD])
+        self._next_marks.fill_(words.FIRST)
+        self._recount()
+
+    def rebuild(self) -> None:
+        """Recompute all derived state: LIVE_SUM, EVEN_ROWS and the trees."""
+        self._recount()
+        if self.layout.has_tree:
+            self.refresh(self.layout.rows)
+
+    def _recount(self) -> None:
+        counts = self.cursors[words.HEAD] - self.cursors[words.TAIL]
+        self.cursors[words.LIVE_SUM].copy_(counts.cumsum(0))
+        self.header[words.EVEN_ROWS].copy_(counts[0] * (counts == counts[0]).all())
+        self.tree.zero_()
+        self.least.zero_()
+
+    def live_rows(self) -> Tensor:
+        return self.cursors[words.LIVE_SUM, -1]
+
+    def total_mass(self) -> Tensor:
+        """float64, 0-d. Without priorities each drawable row or window has mass 1."""
+        return self.tree[: self.levels[0]].sum() if self.layout.has_tree else self.live_rows().double()
+
+    def live_ids(self) -> Tensor:
+        """Ids of all live rows, env by env and oldest first. Waits for the device."""
+        heads, ends = self.cursors[words.HEAD], self.cursors[words.LIVE_SUM]
+        env = torch.repeat_interleave(heads - self.cursors[words.TAIL])
+        t = torch.arange(len(env), device=self.device) + (heads - ends)[env]
+        return t * self.layout.envs + env

@@ -1,0 +1,297 @@
+"""The read kernel: choose rows, resolve each into a plan, and gather."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..layout import (
+    AMONG,
+    DRAW,
+    DRAWS,
+    EVEN_ROWS,
+    FAULTS,
+    FIRST,
+    FIRST_ROW,
+    GET,
+    GOLDEN,
+    HEAD,
+    LAST_ROW,
+    LIVE_SUM,
+    MIX_A,
+    MIX_B,
+    NEXT_FRAMES,
+    NO_WINDOWS,
+    NOTHING_TO_DRAW,
+    OBS_FRAMES,
+    READ_LANES,
+    SCRAMBLE_ODD,
+    SCRAMBLE_ROUNDS,
+    SEED,
+    SMALLEST,
+    STEP_SHIFT,
+    TAIL,
+    TERMINAL,
+)
+from .copy import begin, column_of, copy, end
+from .native import float32s, float64s, helper, inlined, int64s, kernel, prefetch, uint8s
+from .records import ring_at, table_at
+from .rows import cursor, drawable, slot_of
+from .tree import group_least, group_sum, search
+
+# The notes of a batch are one block. These are byte offsets, in units of the batch's count; `first`
+# follows `mask`.
+IDS_AT, STEPS_AT, WEIGHTS_AT, DISCOUNTS_AT, MASK_AT = 0, 8, 16, 20, 24
+# Scratch is the plan, then these arrays of one word for each entry of the batch.
+ENVS, TIMES, TARGETS = range(3)
+ENTRY_WORDS = 3
+
+
+@inlined
+def _mix(word: Any) -> Any:
+    word = (word ^ word >> np.uint64(30)) * np.uint64(MIX_A)
+    word = (word ^ word >> np.uint64(27)) * np.uint64(MIX_B)
+    return word ^ word >> np.uint64(31)
+
+
+@inlined
+def _word(key: Any, index: int) -> Any:
+    return _mix(key + np.uint64(index + 2) * np.uint64(GOLDEN))
+
+
+@inlined
+def _unit(key: Any, index: int) -> float:
+    """Uniform in [0, 1)."""
+    return float(np.int64(_word(key, index) >> np.uint64(11)) * 2.0**-53)
+
+
+@inlined
+def _below(key: Any, index: int, bound: int) -> int:
+    return min(int(_unit(key, index) * bound), bound - 1)
+
+
+@inlined
+def _entries(ring: Any, count: int, which: int) -> int:
+    return int(ring.scratch + 8 * count * (READ_LANES * ring.length + which))
+
+
+@inlined
+def _draw_uniform(ring: Any, key: Any, count: int) -> None:
+    envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
+    sums, heads, even = cursor(ring, LIVE_SUM), cursor(ring, HEAD), int64s(ring.header)[EVEN_ROWS]
+    total = sums[ring.envs - 1]
+    for i in range(count):
+        rank, env = _below(key, i, total), 0
+        if ring.envs > 1 and even:
+            env = rank // even
+        else:
+            span = ring.envs
+            while span > 1:
+                env += span // 2 * (sums[env + span // 2 - 1] <= rank)
+                span -= span // 2
+        envs[i], times[i] = env, heads[env] - sums[env] + rank
+
+
+@inlined
+def _stratify(key: Any, targets: Any, count: int, total: float) -> None:
+    """One target in each of `count` equal segments, in the order of a keyed permutation.
+
+    The permutation walks a bijection of the next power of two until it lands in range. The turn after it
+    makes every position exactly equally likely to hold each segment.
+    """
+    bits = 1
+    while 1 << bits < count:
+        bits += 1
+    salt, turn, segment = np.int64(_word(key, -2) >> np.uint64(1)), _below(key, -1, count), total / count
+    for i in range(count):
+        stratum = i
+        while True:
+            for round_ in range(SCRAMBLE_ROUNDS):
+                stratum = (stratum * SCRAMBLE_ODD + (salt >> 20 * round_)) & (1 << bits) - 1
+                stratum ^= stratum >> (bits + 1) // 2
+            if stratum < count:
+                break
+        stratum += turn if stratum + turn < count else turn - count
+        targets[i] = (stratum + _unit(key, i)) * segment
+
+
+@inlined
+def _draw_by_mass(ring: Any, key: Any, count: int, beta: float, weights: Any) -> None:
+    envs, slots = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
+    targets, total = float64s(_entries(ring, count, TARGETS)), group_sum(float64s(ring.tree))
+    if ring.prioritized:
+        _stratify(key, targets, count, total)
+    else:
+        for i in range(count):
+            targets[i] = _below(key, i, int(total))
+    search(ring, targets, slots, count)
+    if ring.prioritized:
+        leaves = float64s(ring.tree + 8 * ring.leaves)
+        smallest = group_least(float64s(ring.least)) if ring.has_least else math.inf
+        for i in range(count):
+            smallest = min(smallest, leaves[slots[i]])
+        float64s(ring.reals)[SMALLEST] = smallest
+        for i in range(count):
+            weights[i] = math.pow(smallest / leaves[slots[i]], beta)
+    for i in range(count):
+        if ring.boundary == NO_WINDOWS:
+            phase, env = divmod(slots[i], ring.envs)
+        else:
+            env, phase = divmod(slots[i], ring.rows)
+        tail = cursor(ring, TAIL)[env]
+        envs[i], slots[i] = env, tail + (phase - tail) % ring.rows
+
+
+@helper
+def _choose(ring: Any, mode: int, ids: int, id_count: int, count: int, beta: float, notes: int) -> None:
+    """Fill the ids and weights, and each entry's env and t. An entry with nothing to read gets t = -1."""
+    header, chosen, weights = int64s(ring.header), int64s(notes), float32s(notes + WEIGHTS_AT * count)
+    envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
+    key = _mix(_mix(np.uint64(header[SEED])) + np.uint64(header[DRAWS]) * np.uint64(GOLDEN))
+    header[DRAWS] += mode != GET
+    if mode != DRAW:
+        for i in range(count):
+            chosen[i] = int64s(ids)[_below(key, i, id_count) if mode == AMONG else i]
+            t, envs[i] = divmod(chosen[i], ring.envs)
+            weights[i] = live = drawable(ring, envs[i], t)
+            times[i] = t if live else -1
+        return
+    for i in range(count):
+        weights[i] = 1
+    if ring.has_tree:
+        _draw_by_mass(ring, key, count, beta, weights)
+    else:
+        _draw_uniform(ring, key, count)
+    for i in range(count):
+        chosen[i] = times[i] * ring.envs + envs[i]
+
+
+@inlined
+def _next_slot(ring: Any, env: int, slot: int) -> int:
+    first = env * ring.env_stride
+    return int(slot + ring.time_stride if slot < first + (ring.rows - 1) * ring.time_stride else first)
+
+
+@inlined
+def _plan_row(ring: Any, rows: int, row: int, env: int, first: int, last: int) -> None:
+    plan = int64s(ring.scratch)
+    plan[FIRST_ROW * rows + row], plan[LAST_ROW * rows + row] = first, last
+    if ring.stack:
+        stacks, length = int64s(ring.stacks), ring.frame_length
+        plan[OBS_FRAMES * rows + row] = stacks[2 * first] % length * ring.envs + env if first >= 0 else -1
+        plan[NEXT_FRAMES * rows + row] = stacks[2 * last + 1] % length * ring.envs + env if first >= 0 else -1
+
+
+@helper
+def _plan_transitions(ring: Any, count: int, n_step: int, gamma: float, notes: int) -> None:
+    """A negative gamma stands for none: no discounts are wanted."""
+    table, marks, slots = table_at(ring.table), int64s(ring.marks), int64s(ring.scratch)
+    envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
+    steps, mask = int64s(notes + STEPS_AT * count), uint8s(notes + MASK_AT * count)
+    for i in range(count):
+        slots[i] = slot_of(ring, envs[i], times[i]) if times[i] >= 0 else -1
+        steps[i] = mask[i] = times[i] >= 0
+        if gamma >= 0:
+            prefetch(ring.marks + 8 * slots[i])
+        if ring.stack:
+            prefetch(ring.stacks + 16 * slots[i])
+    for i in range(count):
+        last = slots[i]
+        if n_step > 1 and last >= 0:
+            for _ in range(min(n_step, cursor(ring, HEAD)[envs[i]] - times[i]) - 1):
+                following = _next_slot(ring, envs[i], last)
+                if marks[following] & FIRST:
+                    break
+                last = following
+                steps[i] += 1
+        _plan_row(ring, count, i, envs[i], slots[i], last)
+    if gamma < 0:
+        return
+    reward = column_of(table, max(ring.reward, 0))
+    returns = int64s(table.dense)[ring.reward] if n_step > 1 and ring.reward >= 0 else 0
+    for i in range(count):
+        # Pass 0 gives the discount even if the reward has no elements to sum.
+        for element in range(max(1, reward.width // 4 if returns else 0)):
+            slot, scale, total = slots[i], 1.0, 0.0
+            summed = returns and element < reward.width // 4
+            for _ in range(steps[i]):
+                if summed:
+                    total += scale * float32s(reward.store + slot * reward.pitch)[element]
+                scale *= gamma
+                if ring.discount >= 0:
+                    discount = column_of(table, ring.discount)
+                    scale *= float32s(discount.store + slot * discount.pitch)[0]
+                slot = _next_slot(ring, envs[i], slot)
+            if summed:
+                float32s(returns + i * reward.width)[element] = total
+            bootstraps = steps[i] and not marks[slots[LAST_ROW * count + i]] & TERMINAL
+            float32s(notes + DISCOUNTS_AT * count)[i] = scale if bootstraps else 0.0
+    if returns:
+        int64s(table.dense)[ring.reward] = 0  # the gather must not copy over the sums
+
+
+@helper
+def _plan_windows(ring: Any, count: int, time_major: bool, notes: int) -> None:
+    envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
+    marks, length, rows = int64s(ring.marks), ring.length, count * ring.length
+    mask, first = uint8s(notes + MASK_AT * count), uint8s(notes + MASK_AT * count + rows)
+    for i in range(count):
+        for offset in range(0, length + 7, 8):
+            prefetch(ring.marks + 8 * (slot_of(ring, envs[i], times[i]) + offset))
+    for i in range(count):
+        env, slot = envs[i], slot_of(ring, envs[i], times[i])
+        available = cursor(ring, HEAD)[env] - times[i] if times[i] >= 0 else 0
+        step, real = marks[slot] >> STEP_SHIFT, 0
+        for offset in range(length):
+            row = offset * count + i if time_major else i * length + offset
+            joined = offset < available and marks[slot] >> STEP_SHIFT == step + offset
+            mask[row], first[row] = joined, joined and marks[slot] & FIRST != 0
+            _plan_row(ring, rows, row, env, slot if joined else -1, slot if joined else -1)
+            real += joined
+            slot = _next_slot(ring, env, slot)
+        int64s(notes + STEPS_AT * count)[i] = real
+
+
+@helper
+def _plan(ring: Any, count: int, n_step: int, gamma: float, time_major: bool, notes: int) -> None:
+    if ring.boundary == NO_WINDOWS:
+        _plan_transitions(ring, count, n_step, gamma, notes)
+    else:
+        _plan_windows(ring, count, time_major, notes)
+
+
+@kernel
+def read(
+    ring_address: int,
+    mode: int,
+    ids: int,
+    id_count: int,
+    count: int,
+    n_step: int,
+    gamma: float,
+    beta: float,
+    time_major: bool,
+    notes: int,
+) -> int:
+    """With nothing to draw, records the fault and leaves the output alone."""
+    ring = ring_at(ring_address)
+    table, header, rows = table_at(ring.table), int64s(ring.header), count * ring.length
+    total = group_sum(float64s(ring.tree)) if ring.has_tree else cursor(ring, LIVE_SUM)[ring.envs - 1]
+    if mode == DRAW and total == 0:
+        header[FAULTS] |= NOTHING_TO_DRAW
+        return int(header[FAULTS])
+    thread = begin(table, rows)
+    _choose(ring, mode, ids, id_count, count, beta, notes)
+    _plan(ring, count, n_step, gamma, time_major, notes)
+    copy(table, ring.scratch, rows, False)
+    end(table, thread)
+    return int(header[FAULTS])
+
+
+@kernel
+def overwrite(ring_address: int, ids: int, count: int, notes: int) -> None:
+    """On one thread and in order, so that the last duplicate wins."""
+    ring = ring_at(ring_address)
+    _choose(ring, GET, ids, count, count, 0.0, notes)
+    _plan(ring, count, 1, -1.0, False, notes)
+    copy(table_at(ring.table), ring.scratch, count * ring.length, True)

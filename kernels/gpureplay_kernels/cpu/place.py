@@ -1,0 +1,200 @@
+"""The write kernel: place incoming rows and frames, scatter them, and repair the tree."""
+
+import math
+from typing import Any
+
+from ..layout import (
+    BAD_PRIORITY,
+    CROSS,
+    CROWDED,
+    EVEN_ROWS,
+    FAULTS,
+    FIRST,
+    FLOOR,
+    FRAME_HEAD,
+    FRAMES_SHORT,
+    HEAD,
+    LARGEST,
+    LIVE_SUM,
+    NEXT_FRAMES,
+    NEXT_MARK,
+    NO_WINDOWS,
+    OBS_FRAMES,
+    STEP_SHIFT,
+    TAIL,
+    TERMINAL,
+)
+from .copy import begin, column_of, copy, end
+from .native import (
+    float32s,
+    float64s,
+    helper,
+    inlined,
+    int32s,
+    int64s,
+    kernel,
+    memcpy,
+    same_bytes,
+    uint8s,
+    uint16s,
+    zero,
+)
+from .records import ring_at, table_at
+from .rows import cursor, slot_of
+from .tree import refresh_masses
+
+
+@inlined
+def _flag(table: Any, index: int, truth_bits: int, row: int) -> bool:
+    if index < 0:
+        return False
+    values, size = int64s(table.dense)[index], column_of(table, index).size
+    if size == 1:
+        return bool(uint8s(values)[row] & truth_bits)
+    if size == 2:
+        return bool(uint16s(values)[row] & truth_bits)
+    return bool((int32s(values)[row] if size == 4 else int64s(values)[row]) & truth_bits)
+
+
+@inlined
+def _stored_frame(ring: Any, column: Any, env: int, position: int) -> int:
+    return int(column.store + (position % ring.frame_length * ring.envs + env) * column.pitch)
+
+
+@inlined
+def _given_frame(ring: Any, index: int, row: int, frame: int) -> int:
+    table = table_at(ring.table)
+    offset = row * ring.stack + frame if ring.stacked else row
+    return int(int64s(table.dense)[index] + offset * column_of(table, index).width)
+
+
+@helper
+def _repeats_newest(ring: Any, env: int, row: int) -> bool:
+    """Whether the row's obs begins with the env's newest frames."""
+    table, start = table_at(ring.table), cursor(ring, FRAME_HEAD)[env] - ring.overlap
+    for index in range(table.count):
+        column = column_of(table, index)
+        for frame in range(ring.overlap if column.lane == OBS_FRAMES else 0):
+            stored = _stored_frame(ring, column, env, start + frame)
+            if not same_bytes(stored, _given_frame(ring, index, row, frame), column.width):
+                return False
+    return True
+
+
+@helper
+def _next_moves_on(ring: Any, env: int, row: int) -> bool:
+    """Whether all but the last frame of the row's next_obs are the env's newest frames."""
+    table, kept = table_at(ring.table), ring.stack - 1
+    for index in range(table.count):
+        column = column_of(table, index)
+        for frame in range(kept if column.lane == NEXT_FRAMES and ring.stacked else 0):
+            stored = _stored_frame(ring, column, env, cursor(ring, FRAME_HEAD)[env] - kept + frame)
+            if not same_bytes(stored, _given_frame(ring, index, row, frame), column.width):
+                return False
+    return True
+
+
+@helper
+def _append_frames(ring: Any, env: int, row: int, lane: int, count: int) -> int:
+    """Append the last `count` frames of the row's stack in `lane`, and return that stack's position."""
+    table = table_at(ring.table)
+    cursor(ring, FRAME_HEAD)[env] += count
+    position: int = cursor(ring, FRAME_HEAD)[env] - ring.stack
+    for index in range(table.count):
+        column = column_of(table, index)
+        for frame in range(ring.stack - count, ring.stack if column.lane == lane else 0):
+            stored = _stored_frame(ring, column, env, position + frame)
+            if ring.zero_padding and frame < ring.stack - 1:
+                zero(stored, column.width)
+            else:
+                memcpy(stored, _given_frame(ring, index, row, frame), column.width)
+    return position
+
+
+@helper
+def _place_frames(ring: Any, env: int, row: int, slot: int, mark: int) -> int:
+    """Store the row's new frames. Returns its mark, which is a break if obs is not the last next_obs."""
+    stacks = int64s(ring.stacks + 16 * slot)
+    follows = not mark & FIRST and _repeats_newest(ring, env, row)
+    if not ring.has_next:
+        stacks[0] = stacks[1] = _append_frames(ring, env, row, OBS_FRAMES, 1 if follows else ring.stack)
+        return mark
+    stacks[0] = _append_frames(ring, env, row, OBS_FRAMES, 0 if follows else ring.stack)
+    stacks[1] = _append_frames(ring, env, row, NEXT_FRAMES, 1 if _next_moves_on(ring, env, row) else ring.stack)
+    return mark if follows or mark & FIRST else FIRST
+
+
+@inlined
+def _place_env(ring: Any, env: int, steps: int, mask: int, ids: int) -> None:
+    table, slots = table_at(ring.table), int64s(ring.scratch)
+    head, mark = cursor(ring, HEAD)[env], cursor(ring, NEXT_MARK)[env]
+    for step in range(steps):
+        row = step * ring.envs + env
+        present = not mask or uint8s(mask)[row] != 0
+        if ids:
+            int64s(ids)[row] = head * ring.envs + env if present else -1
+        slots[row] = slot = slot_of(ring, env, head) if present else -1
+        if not present:
+            continue
+        if ring.stack:
+            mark = _place_frames(ring, env, row, slot, mark)
+        terminated = _flag(table, ring.terminated, ring.terminated_bits, row)
+        ended = terminated or _flag(table, ring.truncated, ring.truncated_bits, row)
+        int64s(ring.marks)[slot] = mark | TERMINAL * terminated
+        counts_on = ring.boundary == CROSS or (ring.boundary != NO_WINDOWS and not ended)
+        mark = ((mark >> STEP_SHIFT) + 1 << STEP_SHIFT) * counts_on | FIRST * ended
+        head += 1
+    tail = max(cursor(ring, TAIL)[env], head - ring.rows)
+    if ring.stack:
+        oldest_frame = cursor(ring, FRAME_HEAD)[env] - ring.frame_length
+        while tail < head and int64s(ring.stacks)[2 * slot_of(ring, env, tail)] < oldest_frame:
+            tail += 1
+    cursor(ring, HEAD)[env], cursor(ring, TAIL)[env], cursor(ring, NEXT_MARK)[env] = head, tail, mark
+
+
+@inlined
+def _recount(ring: Any) -> None:
+    header, heads, tails = int64s(ring.header), cursor(ring, HEAD), cursor(ring, TAIL)
+    floors, sums = cursor(ring, FLOOR), cursor(ring, LIVE_SUM)
+    live, lost, even = 0, 0, heads[0] - tails[0]
+    for env in range(ring.envs):
+        live += heads[env] - tails[env]
+        lost += tails[env] - max(floors[env], heads[env] - ring.rows)
+        even = even if heads[env] - tails[env] == even else 0
+        sums[env] = live
+    header[EVEN_ROWS] = even
+    if 10 * lost >= ring.envs * ring.rows and not header[CROWDED]:
+        header[CROWDED] = 1
+        header[FAULTS] |= FRAMES_SHORT
+
+
+@inlined
+def _prioritize(ring: Any, rows: int, priorities: int) -> None:
+    slots, reals = int64s(ring.scratch), float64s(ring.reals)
+    for row in range(rows):
+        if slots[row] < 0:
+            continue
+        priority = abs(float32s(priorities)[row]) if priorities else reals[LARGEST]
+        if not math.isfinite(priority):
+            int64s(ring.header)[FAULTS] |= BAD_PRIORITY
+            priority = reals[LARGEST]
+        float32s(ring.priorities)[slots[row]] = priority
+        reals[LARGEST] = max(reals[LARGEST], priority)
+
+
+@kernel
+def write(ring_address: int, steps: int, mask: int, priorities: int, ids: int) -> int:
+    """One call, so that no signal handler runs between moving the cursors and copying the rows."""
+    ring = ring_at(ring_address)
+    table, rows = table_at(ring.table), steps * ring.envs
+    thread = begin(table, rows)
+    for env in range(ring.envs):
+        _place_env(ring, env, steps, mask, ids)
+    copy(table, ring.scratch, rows, True)
+    _recount(ring)
+    if ring.prioritized:
+        _prioritize(ring, rows, priorities)
+    if ring.has_tree:
+        refresh_masses(ring, steps)
+    end(table, thread)
+    return int(int64s(ring.header)[FAULTS])

@@ -1,0 +1,50 @@
+"""The records through which Python describes a buffer to the kernels. Addresses are int64."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .native import record_at
+
+
+def _int64_record(names: str) -> np.dtype[Any]:
+    return np.dtype([(name, np.int64) for name in names.split()], align=True)
+
+
+# How a stored element becomes an output element.
+VERBATIM, LOOKUP, WIDEN_FLOAT, WIDEN_INT, WIDEN_UNSIGNED = range(5)
+
+# `width` and `out_width` are the bytes of a piece, `size` and `out_size` those of an element.
+COLUMN = _int64_record("store pitch lane pieces piece_major width out_width size out_size decode lookup")
+COLUMN_BYTES = COLUMN.itemsize
+
+# `dense` points to one address a column: the call's source or output, or 0 to skip the column.
+# `record` and `record_bytes` give the packed columns, and `record_lanes` the plan lanes that read them.
+# `plan`, `rows` and `inward` describe the copy under way, and `job` points to its JOB_WORDS.
+TABLE = _int64_record(
+    "columns count dense record record_bytes record_lanes row_bytes frame_slots frame_step plan rows inward job"
+)
+
+# Threads share a copy through three atomic words, given as byte offsets.
+JOB_OPEN, JOB_UNCLAIMED, JOB_UNFINISHED = 0, 8, 16
+JOB_WORDS = 3
+
+RING = _int64_record(
+    "table header reals cursors marks stacks priorities tree least scratch "
+    "envs rows env_stride time_stride boundary length stride "
+    "stack frame_length stacked zero_padding has_next overlap "
+    "prioritized has_tree has_least depth leaves "
+    "reward discount terminated truncated terminated_bits truncated_bits"
+)
+
+column_at, table_at, ring_at = record_at(COLUMN), record_at(TABLE), record_at(RING)
+
+
+def make_records(dtype: np.dtype[Any], values: list[dict[str, int]]) -> NDArray[Any]:
+    """One record for each dict, with 0 in the fields that it leaves out."""
+    records = np.zeros(len(values), dtype)
+    for record, fields in zip(records, values, strict=True):
+        for name, value in fields.items():
+            record[name] = value
+    return records

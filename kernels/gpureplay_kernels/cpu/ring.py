@@ -1,0 +1,196 @@
+"""The CPU ring: each operation is one kernel call."""
+
+import ctypes
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..contract import INT_OF_SIZE, NUMPY_DTYPES, Output, Query, Ring, Source
+from ..layout import READ_LANES, Layout
+from . import draw, place, records, rows, tree
+from .table import CpuTable
+
+_BOOL, _INT64, _FLOAT32 = (NUMPY_DTYPES[dtype] for dtype in (torch.bool, torch.int64, torch.float32))
+_NOTES = {
+    "ids": (draw.IDS_AT, _INT64),
+    "steps": (draw.STEPS_AT, _INT64),
+    "weights": (draw.WEIGHTS_AT, _FLOAT32),
+    "discounts": (draw.DISCOUNTS_AT, _FLOAT32),
+}
+
+
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return NUMPY_DTYPES[dtype if dtype in NUMPY_DTYPES else INT_OF_SIZE[dtype.itemsize]]
+
+
+class CpuOutput(Output):
+    """Notes share one block, and become tensors only when asked for: a tensor costs as much as 50 rows."""
+
+    __slots__ = ("address", "block", "layout")
+    address: int
+    block: NDArray[np.uint8]
+    layout: Layout
+
+    def note(self, name: str) -> Tensor:
+        count, layout = self.count, self.layout
+        if name in _NOTES:
+            offset, dtype = _NOTES[name]
+            shape = (count, *layout.reward_axes) if name == "discounts" else (count,)
+        else:
+            offset, dtype = draw.MASK_AT + (name == "first") * layout.length, _BOOL
+            shape = layout.lead(count, self.time_major)
+        array = np.ndarray(shape, dtype, self.block, offset * count)
+        tensor = torch.from_numpy(array)
+        self.tensors.append(tensor)
+        self.addresses.append(tensor.data_ptr())
+        self.sizes = [*self.sizes, array.nbytes]
+        return tensor
+
+
+class CpuRing(Ring):
+    table_type = CpuTable
+    fan_bits = tree.FAN_BITS
+    table: CpuTable
+
+    def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
+        super().__init__(layout, device, seed)
+        self.table.record["frame_step"] = layout.envs
+        self._record = records.make_records(records.RING, [self._describe()])
+        self._address = self._record.ctypes.data
+        self._scratch_words = 0
+        self._stages = self.table.stages(layout.envs)
+        self._batch_key = (-1, False)
+        self._batch_arrays: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+        # NumPy lacks these dtypes, so their outputs are made as integers and viewed.
+        self._viewed = [(i, c.dtype) for i, c in enumerate(layout.columns) if c.dtype not in NUMPY_DTYPES]
+        self._batch_sizes: list[int] = []
+        self._point_at_outputs = struct.Struct(f"{len(layout.columns)}q").pack_into
+        self._words_a_step = self._refresh_words(1)
+        self._words_an_entry = READ_LANES * layout.length + draw.ENTRY_WORDS
+
+    def _describe(self) -> dict[str, int]:
+        layout, frames = self.layout, self.layout.frames
+        copied = ("envs", "rows", "boundary", "length", "stride", "prioritized", "has_tree")
+        roles = ("reward", "discount", "terminated", "truncated")
+        fields = {name: tensor.data_ptr() for name, tensor in self.state.items()}
+        fields |= {name: getattr(layout, name) for name in copied + roles}
+        if frames:
+            options = ("stack", "stacked", "zero_padding", "has_next", "overlap")
+            fields |= {name: getattr(frames, name) for name in options} | {"frame_length": frames.length}
+        return fields | {
+            "table": self.table.address,
+            "env_stride": layout.strides[0],
+            "time_stride": layout.strides[1],
+            "has_least": layout.normalize_by_buffer,
+            "depth": len(self.levels),
+            "leaves": sum(self.levels[:-1]),
+            "terminated_bits": layout.truth_bits(layout.terminated),
+            "truncated_bits": layout.truth_bits(layout.truncated),
+        }
+
+    def _refresh_words(self, steps: int) -> int:
+        """Enough for the plan of a write of `steps` steps, and for the leaves that it changes."""
+        layout = self.layout
+        evicted = 2 * layout.frames.stack * steps if layout.frames else 0
+        return layout.envs * min(layout.rows, steps + layout.length - 1 + evicted)
+
+    def _reserve(self, words: int) -> None:
+        if words > self._scratch_words:
+            scratch = np.empty(words, np.int64)
+            # No call comes between these, so neither does Ctrl-C.
+            self._record["scratch"], self._scratch, self._scratch_words = scratch.ctypes.data, scratch, words
+
+    def write(
+        self, sources: Sequence[Source], steps: int, mask: Tensor | None, priorities: Tensor | None, ids: Tensor | None
+    ) -> int:
+        table, count = self.table, steps * self.layout.envs
+        if steps > 1 or self._scratch_words < self._words_a_step:
+            self._reserve(self._refresh_words(steps))
+        dense, held, index = table.dense, [], 0
+        for source in sources:
+            stage, address = self._stages[index]
+            if type(source) is Tensor:
+                dense[index] = source.data_ptr()
+            elif stage is None or steps > 1:
+                held.append(table.point_at(index, source, count))
+            else:
+                stage[...] = source
+                dense[index] = address
+            index += 1  # noqa: SIM113 - enumerate() shows in the time of a one-row add
+        if count >= table.threaded_rows:
+            table.invite_helpers(count)
+        return place.write(
+            self._address,
+            steps,
+            0 if mask is None else mask.data_ptr(),
+            0 if priorities is None else priorities.data_ptr(),
+            0 if ids is None else ids.data_ptr(),
+        )
+
+    def output(self, count: int, time_major: bool) -> CpuOutput:
+        output = CpuOutput()
+        output.count, output.time_major, output.layout = count, time_major, self.layout
+        if self._batch_key != (count, time_major):
+            lead = self.layout.lead(count, time_major)
+            arrays = [(column.batch_shape(lead), _numpy_dtype(column.dtype)) for column in self.layout.columns]
+            sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in arrays]
+            self._batch_key, self._batch_arrays, self._batch_sizes = (count, time_major), arrays, sizes
+        empty, wrap = np.empty, torch.from_numpy  # twice as quick as torch.empty
+        output.tensors = fields = [wrap(empty(shape, dtype)) for shape, dtype in self._batch_arrays]
+        for index, dtype in self._viewed:
+            fields[index] = fields[index].view(dtype)
+        output.addresses, output.sizes = [field.data_ptr() for field in fields], self._batch_sizes
+        output.block = block = empty((draw.MASK_AT + 2 * self.layout.length) * count + 1, np.uint8)
+        output.address = ctypes.addressof(ctypes.c_char.from_buffer(block))
+        return output
+
+    def read(self, query: Query, output: Output) -> int:
+        assert isinstance(output, CpuOutput)
+        mode, ids, n_step, gamma, beta = query
+        table, count = self.table, output.count
+        if count * self._words_an_entry > self._scratch_words:
+            self._reserve(count * self._words_an_entry)
+        self._point_at_outputs(table.dense, 0, *output.addresses[: len(table.columns)])
+        if count * self.layout.length >= table.threaded_rows:
+            table.invite_helpers(count * self.layout.length)
+        given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
+        return draw.read(
+            self._address,
+            mode,
+            given,
+            given_count,
+            count,
+            n_step,
+            float(gamma),
+            float(beta),
+            output.time_major,
+            output.address,
+        )
+
+    def find(self, ids: Tensor) -> Tensor:
+        slots = torch.empty_like(ids)
+        rows.find(self._address, ids.data_ptr(), slots.data_ptr(), ids.numel())
+        return slots
+
+    def reweigh(self, ids: Tensor, priorities: Tensor) -> int:
+        count = ids.numel()
+        self._reserve(count)
+        return tree.reweigh(self._address, ids.data_ptr(), priorities.data_ptr(), count)
+
+    def overwrite(self, ids: Tensor, sources: Sequence[Source | None]) -> None:
+        count, length = ids.numel(), self.layout.length
+        self._reserve(count * self._words_an_entry)
+        notes = np.empty((draw.MASK_AT + 2 * length) * count, np.uint8)
+        held = [self.table.point_at(index, source, count * length) for index, source in enumerate(sources)]
+        draw.overwrite(self._address, ids.data_ptr(), count, notes.ctypes.data)
+        del held
+
+    def refresh(self, steps: int) -> None:
+        self._reserve(self._refresh_words(steps))
+        tree.refresh(self._address, steps)

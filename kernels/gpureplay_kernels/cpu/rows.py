@@ -1,0 +1,51 @@
+"""Where a row is, and whether it can be drawn."""
+
+from typing import Any
+
+from ..layout import HEAD, NEXT_MARK, NO_WINDOWS, PAD, STEP_SHIFT, TAIL
+from .native import inlined, int64s, kernel
+from .records import ring_at
+
+
+@inlined
+def cursor(ring: Any, word: int) -> Any:
+    """One word of every env's cursors."""
+    return int64s(ring.cursors + 8 * word * ring.envs)
+
+
+@inlined
+def slot_of(ring: Any, env: int, t: int) -> int:
+    return int(env * ring.env_stride + t % ring.rows * ring.time_stride)
+
+
+@inlined
+def step_of(ring: Any, env: int, t: int) -> int:
+    return int(int64s(ring.marks)[slot_of(ring, env, t)] >> STEP_SHIFT)
+
+
+@inlined
+def drawable(ring: Any, env: int, t: int) -> bool:
+    head = cursor(ring, HEAD)[env]
+    if not cursor(ring, TAIL)[env] <= t < head:
+        return False
+    if ring.boundary == NO_WINDOWS:
+        return True
+    step, rest = step_of(ring, env, t), ring.length - 1
+    if step % ring.stride:
+        return False
+    if ring.boundary == PAD:  # whole, or the row to come is not of this episode
+        return bool(t + rest < head or cursor(ring, NEXT_MARK)[env] >> STEP_SHIFT != step + head - t)
+    return bool(t + rest < head and step_of(ring, env, t + rest) == step + rest)
+
+
+@inlined
+def slot_of_id(ring: Any, row_id: int) -> int:
+    t, env = divmod(row_id, ring.envs)
+    return slot_of(ring, env, t) if drawable(ring, env, t) else -1
+
+
+@kernel
+def find(ring_address: int, ids: int, slots: int, count: int) -> None:
+    ring = ring_at(ring_address)
+    for i in range(count):
+        int64s(slots)[i] = slot_of_id(ring, int64s(ids)[i])

@@ -1,0 +1,133 @@
+"""The CPU table: describes columns to the copy kernels, and points them at a call's memory."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..contract import INT_OF_SIZE, NUMPY_DTYPES, Source, Table
+from ..layout import LAST_ROW, Column
+from . import copy, records
+from .threads import BYTES_A_THREAD, helpers
+
+PACKED_BYTES = 512  # wider columns gain nothing from sharing cache lines with their neighbours
+STAGED_BYTES = 16384  # copying a smaller array is quicker than asking NumPy for its address
+
+
+def _decoding(column: Column) -> tuple[int, Tensor | None]:
+    """How the column is decoded, and for LOOKUP the output for each stored bit pattern."""
+    size = column.stored.itemsize
+    if column.quantize:
+        return records.LOOKUP, column.levels()
+    if column.stored == column.dtype:
+        return records.VERBATIM, None
+    if size <= 2:
+        patterns = torch.arange(256**size, device="cpu").to(INT_OF_SIZE[size])
+        return records.LOOKUP, patterns.view(column.stored).to(column.dtype)
+    if column.stored.is_floating_point:
+        return records.WIDEN_FLOAT, None
+    return (records.WIDEN_INT if column.stored.is_signed else records.WIDEN_UNSIGNED), None
+
+
+class CpuTable(Table):
+    def __init__(
+        self, columns: Sequence[Column], slots: int, frame_slots: int, device: torch.device, memory: Tensor | None
+    ) -> None:
+        super().__init__(columns, slots, frame_slots, device, memory)
+        self._decodings = [_decoding(column) for column in columns]
+        self._columns = records.make_records(records.COLUMN, [self._describe(i) for i in range(len(columns))])
+        self._dense = np.zeros(len(columns), np.int64)
+        self.dense = self._dense.data  # a memoryview is the quickest to assign to
+        self._job = np.zeros(records.JOB_WORDS, np.int64)
+        self.row_bytes = max(1, sum(math.prod(c.out_shape) * c.dtype.itemsize for c in columns))
+        self.threaded_rows = 2 * BYTES_A_THREAD // self.row_bytes
+        packed = [columns[index] for index in self.packed(columns)]
+        description = {
+            "columns": self._columns.ctypes.data,
+            "count": len(columns),
+            "dense": self._dense.ctypes.data,
+            "record": self.memory.data_ptr(),
+            "record_bytes": sum(column.slot_bytes for column in packed),
+            "record_lanes": 1 + any(column.lane == LAST_ROW for column in packed),
+            "row_bytes": self.row_bytes,
+            "frame_slots": frame_slots,
+            "job": self._job.ctypes.data,
+        }
+        self.record = records.make_records(records.TABLE, [description])
+        self.address = self.record.ctypes.data
+
+    def _describe(self, index: int) -> dict[str, int]:
+        column, store, (decode, lookup) = self.columns[index], self.stores[index], self._decodings[index]
+        return {
+            "store": store.data_ptr(),
+            "pitch": store.stride(0),
+            "lane": column.lane,
+            "pieces": column.pieces,
+            "piece_major": column.batch_dim > 0,
+            "width": column.piece_elements * column.stored.itemsize,
+            "out_width": column.piece_elements * column.dtype.itemsize,
+            "size": column.stored.itemsize,
+            "out_size": column.dtype.itemsize,
+            "decode": decode,
+            "lookup": 0 if lookup is None else lookup.data_ptr(),
+        }
+
+    @staticmethod
+    def packed(columns: Sequence[Column]) -> list[int]:
+        return [i for i, column in enumerate(columns) if not column.framed and column.slot_bytes <= PACKED_BYTES]
+
+    @staticmethod
+    def allocate(size: int, device: torch.device) -> Tensor:
+        # NumPy asks the kernel for huge pages, which spare random reads most of their TLB misses.
+        block = np.empty(size + 64, np.uint8)
+        start = -block.ctypes.data % 64
+        return torch.from_numpy(block[start : start + size])
+
+    def stages(self, rows: int) -> list[tuple[NDArray[Any] | None, int]]:
+        """For each small column, an array of `rows` rows to copy host values into, and its address."""
+        stages: list[tuple[NDArray[Any] | None, int]] = []
+        for column in self.columns:
+            size = rows * math.prod(column.shape) * column.stored.itemsize
+            if size <= STAGED_BYTES and column.stored in NUMPY_DTYPES:
+                stage = np.empty((rows, *column.shape), NUMPY_DTYPES[column.stored])
+                stages.append((stage, stage.ctypes.data))
+            else:
+                stages.append((None, 0))
+        return stages
+
+    def point_at(self, index: int, source: Source | None, rows: int) -> object:
+        """Make `source` the column's input. The caller holds the result until the kernel has run."""
+        if source is None or isinstance(source, Tensor):
+            self.dense[index] = 0 if source is None else source.data_ptr()
+            return source
+        if isinstance(source, np.ndarray):
+            array = np.ascontiguousarray(source)
+        else:
+            column = self.columns[index]
+            array = np.full((rows, *column.shape), source, NUMPY_DTYPES[column.stored])
+        self.dense[index] = array.ctypes.data
+        return array
+
+    def invite_helpers(self, rows: int) -> None:
+        helpers.invite(self._assist, rows * self.row_bytes)
+
+    def _assist(self) -> None:
+        copy.assist(self.address)
+
+    def scatter(self, slots: Tensor, sources: Sequence[Source | None]) -> None:
+        self._transfer(slots, sources, inward=True)
+
+    def gather(self, slots: Tensor, fields: Sequence[Tensor]) -> None:
+        self._transfer(slots, fields, inward=False)
+
+    def _transfer(self, slots: Tensor, dense: Sequence[Source | None], inward: bool) -> None:
+        rows = slots.numel()
+        held = [self.point_at(index, source, rows) for index, source in enumerate(dense)]
+        if rows >= self.threaded_rows:
+            self.invite_helpers(rows)
+        copy.transfer(self.address, slots.data_ptr(), rows, inward)
+        del held

@@ -1,0 +1,148 @@
+"""The tree of masses: search, and repair. A group of siblings is one cache line."""
+
+import math
+from typing import Any
+
+from ..layout import ALPHA, BAD_PRIORITY, EPS, FAULTS, HEAD, LARGEST, MAX_LOG2_MASS, TAIL
+from .native import float32s, float64s, helper, inlined, int64s, kernel, prefetch
+from .records import ring_at
+from .rows import cursor, drawable, slot_of, slot_of_id
+
+FAN_BITS = 3
+FAN = 1 << FAN_BITS
+
+
+@inlined
+def _level_size(ring: Any, height: int) -> int:
+    return int((((ring.envs * ring.rows - 1) >> (FAN_BITS * (height + 1))) + 1) << FAN_BITS)
+
+
+@inlined
+def group_sum(group: Any) -> float:
+    return float(((group[0] + group[1]) + (group[2] + group[3])) + ((group[4] + group[5]) + (group[6] + group[7])))
+
+
+@inlined
+def group_least(group: Any) -> float:
+    least = math.inf
+    for child in range(FAN):
+        least = min(least, group[child] if group[child] > 0 else math.inf)
+    return least if least < math.inf else 0.0
+
+
+@helper
+def search(ring: Any, targets: Any, nodes: Any, count: int) -> None:
+    """Set nodes[i] to the slot whose mass covers targets[i].
+
+    The whole batch descends a level at a time, so that its cache misses overlap.
+    """
+    for i in range(count):
+        nodes[i] = 0
+    level = ring.tree
+    for height in range(ring.depth - 1, -1, -1):
+        below = level + 8 * _level_size(ring, height)
+        for i in range(count):
+            group, target = float64s(level + 8 * FAN * nodes[i]), targets[i]
+            child, prefix, passed = 0, 0.0, 0.0
+            for sibling in range(FAN):
+                prefix += group[sibling]
+                child += prefix <= target
+                passed = max(passed, prefix * (prefix <= target))
+            if child == FAN:  # rounding carried the target past the group: take its last mass
+                child -= 1
+                while child and group[child] == 0:
+                    child -= 1
+                passed = 0.0
+            targets[i] = target - passed
+            nodes[i] = nodes[i] * FAN + child
+            prefetch(below + 8 * FAN * nodes[i])
+        level = below
+
+
+@helper
+def _repair(ring: Any, nodes: Any, count: int) -> None:
+    """Recompute the ancestors of the leaves `nodes` from their children, so that sums never drift."""
+    level = ring.leaves
+    for height in range(1, ring.depth):
+        above = level - _level_size(ring, height)
+        kept, previous = 0, -1
+        for i in range(count):
+            parent = nodes[i] >> FAN_BITS
+            if parent == previous:
+                continue
+            children = 8 * (level + parent * FAN)
+            float64s(ring.tree)[above + parent] = group_sum(float64s(ring.tree + children))
+            if ring.has_least:
+                float64s(ring.least)[above + parent] = group_least(float64s(ring.least + children))
+            nodes[kept] = previous = parent
+            kept += 1
+        level, count = above, kept
+
+
+@inlined
+def _mass(ring: Any, slot: int) -> float:
+    if not ring.prioritized:
+        return 1.0
+    reals = float64s(ring.reals)
+    base = float32s(ring.priorities)[slot] + reals[EPS]
+    if base == 0:
+        return 0.0
+    return float(min(max(math.pow(base, reals[ALPHA]), 2.0**-MAX_LOG2_MASS), 2.0**MAX_LOG2_MASS))
+
+
+@inlined
+def _set_leaf(ring: Any, slot: int, mass: float) -> None:
+    float64s(ring.tree)[ring.leaves + slot] = mass
+    if ring.has_least:
+        float64s(ring.least)[ring.leaves + slot] = mass
+
+
+@helper
+def refresh_masses(ring: Any, steps: int) -> None:
+    """Revisit the new rows, the windows that reach them, and rows that left for want of frames."""
+    nodes, count = int64s(ring.scratch), 0
+    leaves = float64s(ring.tree + 8 * ring.leaves)
+    for env in range(ring.envs):
+        head, tail = cursor(ring, HEAD)[env], cursor(ring, TAIL)[env]
+        for t in range(max(0, head - ring.rows, tail - 2 * ring.stack * steps), tail):
+            slot = slot_of(ring, env, t)
+            if leaves[slot]:
+                _set_leaf(ring, slot, 0.0)
+                nodes[count] = slot
+                count += 1
+        for t in range(max(tail, head - steps - ring.length + 1), head):
+            slot = slot_of(ring, env, t)
+            if t < head - steps and leaves[slot]:  # a live window stays drawable
+                continue
+            mass = _mass(ring, slot) if drawable(ring, env, t) else 0.0
+            if mass != leaves[slot]:
+                _set_leaf(ring, slot, mass)
+                nodes[count] = slot
+                count += 1
+    _repair(ring, nodes, count)
+
+
+@kernel
+def refresh(ring_address: int, steps: int) -> None:
+    refresh_masses(ring_at(ring_address), steps)
+
+
+@kernel
+def reweigh(ring_address: int, ids: int, priorities: int, count: int) -> int:
+    ring = ring_at(ring_address)
+    header, reals, stored = int64s(ring.header), float64s(ring.reals), float32s(ring.priorities)
+    slots, found = int64s(ring.scratch), 0
+    for i in range(count):
+        priority, slot = abs(float32s(priorities)[i]), slot_of_id(ring, int64s(ids)[i])
+        if not math.isfinite(priority):
+            header[FAULTS] |= BAD_PRIORITY
+        elif slot >= 0:
+            prefetch(ring.tree + 8 * (ring.leaves + slot))
+            stored[slot] = priority
+            slots[found] = slot
+            found += 1
+    for i in range(found):  # by now each slot holds its last duplicate
+        reals[LARGEST] = max(reals[LARGEST], stored[slots[i]])
+        _set_leaf(ring, slots[i], _mass(ring, slots[i]))
+    _repair(ring, slots, found)
+    return int(header[FAULTS])

@@ -1,0 +1,170 @@
+"""What every backend agrees on: the description of a buffer, and the meaning of its state words."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+# A plan is int64 [lanes, rows]: for each row of a call, the slot to copy from or to, or -1 for none.
+FIRST_ROW, LAST_ROW, OBS_FRAMES, NEXT_FRAMES = range(4)
+READ_LANES = 4
+
+# Ring.header, int64. EVEN_ROWS is each env's count of live rows if all have the same, else 0.
+SEED, DRAWS, FAULTS, CROWDED, EVEN_ROWS = range(5)
+HEADER_WORDS = 5
+
+# Ring.reals, float64. SMALLEST is the mass that the latest prioritized draw normalized its weights by.
+ALPHA, EPS, LARGEST, SMALLEST = range(4)
+
+# Ring.cursors, int64 [CURSOR_WORDS, envs]. An env's live rows are TAIL <= t < HEAD; FLOOR is its HEAD at
+# the last clear; NEXT_MARK is the mark due to its next row; LIVE_SUM counts live rows up to and with it.
+HEAD, TAIL, FRAME_HEAD, NEXT_MARK, FLOOR, LIVE_SUM = range(6)
+CURSOR_WORDS = 6
+
+# A row's mark is `step << STEP_SHIFT | TERMINAL | FIRST`. Only buffers of windows count steps: from the
+# episode's start, or with CROSS from the last break. So rows t and t + j are joined iff steps differ by j.
+FIRST, TERMINAL, STEP_SHIFT = 1, 2, 2
+
+# Bits of header[FAULTS].
+BAD_PRIORITY, NOTHING_TO_DRAW, FRAMES_SHORT = 1, 2, 4
+
+# Layout.boundary.
+NO_WINDOWS, INSIDE, PAD, CROSS = range(4)
+EPISODE_STRIDE = 1 << 62  # a stride that only step 0 is a multiple of
+
+# Query.mode: draw among all rows, read the given ids, or draw among the given ids.
+DRAW, GET, AMONG = range(3)
+
+MAX_LOG2_MASS = 900.0  # masses are clamped to 2 ** +-this, so that sums stay finite and nonzero
+
+# SplitMix64. Word i of a call is mix(key + (i + 2) * GOLDEN), with key = mix(mix(seed) + draws * GOLDEN).
+# Words -2 and -1 key the order in which strata are returned.
+GOLDEN, MIX_A, MIX_B = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+SCRAMBLE_ODD, SCRAMBLE_ROUNDS = 0x2C1B3C6D, 3
+
+
+@dataclass(frozen=True)
+class Column:
+    """One leaf of a row. It is copied as `pieces` equal runs: a stack's frames, or an LSTM's layers."""
+
+    shape: tuple[int, ...]  # of one incoming row
+    out_shape: tuple[int, ...]  # of one outgoing row
+    stored: torch.dtype  # also the dtype of incoming rows
+    dtype: torch.dtype  # of outgoing rows
+    lane: int = FIRST_ROW
+    batch_dim: int = 0  # where outputs have their row axes
+    stack: int = 1
+    frames_of: int = -1  # for a NEXT_FRAMES column, the OBS_FRAMES column whose storage it shares
+    quantize: tuple[float, float] | None = None
+
+    @cached_property
+    def framed(self) -> bool:
+        return self.lane >= OBS_FRAMES
+
+    @cached_property
+    def pieces(self) -> int:
+        return self.stack if self.framed else math.prod(self.out_shape[: self.batch_dim])
+
+    @cached_property
+    def piece_elements(self) -> int:
+        return math.prod(self.out_shape) // max(self.pieces, 1)
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        """Bytes of one row, or of one frame."""
+        return self.piece_elements * (1 if self.framed else self.pieces) * self.stored.itemsize
+
+    def batch_shape(self, lead: tuple[int, ...]) -> tuple[int, ...]:
+        return self.out_shape[: self.batch_dim] + lead + self.out_shape[self.batch_dim :]
+
+    def levels(self) -> torch.Tensor:
+        """The 256 values that a quantized column decodes to."""
+        assert self.quantize is not None
+        return torch.linspace(*self.quantize, 256, dtype=torch.float64, device="cpu").to(self.dtype)
+
+
+@dataclass(frozen=True)
+class FrameRing:
+    """Frame `position` of an env is in slot `position % length * envs + env`."""
+
+    length: int
+    stack: int
+    stacked: bool
+    zero_padding: bool
+    has_next: bool
+
+    @property
+    def overlap(self) -> int:
+        """How many leading frames of a continuing row's obs repeat the ring's newest frames."""
+        return (self.stack if self.stacked else 1) - (not self.has_next)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Everything about a buffer that never changes. Roles are indices into `columns`, or -1."""
+
+    columns: tuple[Column, ...]
+    envs: int
+    rows: int  # kept by each env
+    frames: FrameRing | None = None
+    boundary: int = NO_WINDOWS
+    length: int = 1
+    stride: int = 1
+    prioritized: bool = False
+    alpha: float = 1.0
+    eps: float = 0.0
+    normalize_by_buffer: bool = False
+    reward: int = -1  # float32
+    discount: int = -1  # float32, one element
+    terminated: int = -1
+    truncated: int = -1
+
+    @cached_property
+    def slots(self) -> int:
+        return self.envs * self.rows
+
+    @cached_property
+    def frame_slots(self) -> int:
+        return self.envs * self.frames.length if self.frames else 0
+
+    @cached_property
+    def has_tree(self) -> bool:
+        """Drawability is mass, so windows need the tree even without priorities."""
+        return self.prioritized or self.boundary != NO_WINDOWS
+
+    @cached_property
+    def strides(self) -> tuple[int, int]:
+        """Row t of an env is in slot `env * strides[0] + t % rows * strides[1]`.
+
+        Windows are read along time, and the rows of other buffers are written across envs.
+        """
+        return (1, self.envs) if self.boundary == NO_WINDOWS else (self.rows, 1)
+
+    def truth_bits(self, flag: int) -> int:
+        """As int64, the bits of which any makes a value of column `flag` nonzero (-0.0 is zero)."""
+        if flag < 0:
+            return 0
+        dtype = self.columns[flag].stored
+        bits = 8 * dtype.itemsize - dtype.is_floating_point
+        return -1 if bits == 64 else (1 << bits) - 1
+
+    @cached_property
+    def reward_axes(self) -> tuple[int, ...]:
+        """What follows the batch axis of the discounts, so that they multiply like the reward."""
+        return (1,) * len(self.columns[self.reward].shape) if self.reward >= 0 else ()
+
+    def lead(self, count: int, time_major: bool) -> tuple[int, ...]:
+        """The row axes of a batch."""
+        if self.boundary == NO_WINDOWS:
+            return (count,)
+        return (self.length, count) if time_major else (count, self.length)
+
+
+def level_sizes(leaves: int, fan_bits: int) -> list[int]:
+    """Nodes on each level of a tree, top first, each padded to whole groups of `1 << fan_bits`.
+
+    The top level is one group, and there is no root above it.
+    """
+    sizes = [(((leaves - 1) >> fan_bits) + 1) << fan_bits]
+    return sizes if leaves <= 1 << fan_bits else level_sizes(sizes[0] >> fan_bits, fan_bits) + sizes

@@ -1,0 +1,36 @@
+"""Orders the work that different CUDA streams do on one buffer."""
+
+import torch
+from torch import Tensor
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(device: torch.device) -> None:
+    """Call before an upload: a graph would replay it from host memory that is gone."""
+    if capturing(device):
+        raise ValueError("while a CUDA graph is captured, arrays must already be on the buffer's device")
+
+
+class StreamOrder:
+    def __init__(self, device: torch.device, held: list[Tensor]) -> None:
+        self.device = device
+        # Everything that kernels touch. It is never freed early, since a captured graph may point into it.
+        self.held = held
+        self._latest = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def follow(self) -> None:
+        """Make the current stream wait for the previous call's. The host does not wait."""
+        latest = self._latest
+        # The raw handle, as Triton reads it: torch.cuda.current_stream() costs as much as a launch.
+        if latest is None or torch._C._cuda_getCurrentRawStream(self.device.index) == latest.cuda_stream:
+            return
+        if capturing(self.device):  # a graph cannot wait for work outside it; who replays it orders it
+            return
+        current = torch.cuda.current_stream(self.device)
+        current.wait_stream(latest)
+        for tensor in self.held:
+            tensor.record_stream(current)
+        self._latest = current
