@@ -1,0 +1,35 @@
+"""Options of `pytest bench`, beside pytest-benchmark's own."""
+
+import pytest
+import torch
+
+from bench.contenders import CONTENDERS, entrants, variants
+from bench.verdicts import label
+from bench.workloads import GROUPS, Setup, cases_of
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("gpureplay benchmarks").addoption
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--backend", help="gpureplay's backend (default: the best for the device)")
+    add("--threads", type=int, default=1, help="torch threads (default: 1)")
+    add("--tiny", action="store_true", help="small buffers, to see that everything runs")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    option = metafunc.config.getoption
+    setup = Setup(torch.device(option("device")), option("backend"), option("tiny"))
+    entries = []
+    for group_name, group in GROUPS.items():
+        for name in entrants(group, CONTENDERS):  # a contender's cases are adjacent: they share a buffer
+            for case in cases_of(group, setup):
+                title = f"{group_name}: {case.name}" + (f", {case.workload.rows} rows" if group.growth else "")
+                for variant in variants(name, case, setup):
+                    test_id = f"{title}, {label(name, variant)}"
+                    entries.append(pytest.param(setup, title, case, name, variant, id=test_id))
+    metafunc.parametrize(("bench_setup", "title", "case", "name", "variant"), entries)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _threads(pytestconfig: pytest.Config) -> None:
+    torch.set_num_threads(pytestconfig.getoption("threads"))

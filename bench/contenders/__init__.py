@@ -1,0 +1,46 @@
+"""Everyone who takes part. A contender's module, and so its library, is imported on first use."""
+
+import importlib
+from collections.abc import Iterable
+
+from bench.contenders.base import Absent, Contender
+from bench.data import chunks
+from bench.workloads import COPY, FRESH, GRAPH, OURS, OUT, RING, Case, Group, Op, Setup, Workload
+
+LIBRARIES = {
+    "SB3": "sb3.StableBaselines",
+    "cpprb": "cpprb.Cpprb",
+    "TorchRL": "torchrl.TorchRL",
+    "Flashbax": "flashbax.Flashbax",
+}
+CONTENDERS = {OURS: "ours.Ours", **LIBRARIES, RING: "ring.Ring", COPY: "copy.Copy"}
+
+
+def entrants(group: Group, names: Iterable[str]) -> list[str]:
+    return [name for name in names if not group.growth or name in (OURS, RING)]
+
+
+def variants(name: str, case: Case, setup: Setup) -> list[str]:
+    """The ways in which a contender is timed on a case."""
+    if name == COPY:
+        return [FRESH] if case.op in (Op.ADD, Op.SAMPLE) else []
+    found = [FRESH]
+    if name == OURS and case.op is not Op.ADD:
+        found.append(OUT)
+    reads_host = case.workload.host_inputs and case.op not in (Op.SAMPLE, Op.SAMPLE_UPDATE)
+    if name in (OURS, RING) and setup.gpu_plan and not reads_host:
+        found.append(GRAPH)
+    return found
+
+
+def build(name: str, workload: Workload, setup: Setup) -> Contender:
+    """The named contender with a full buffer. Raises `Absent` if it cannot take part."""
+    module, _, cls = CONTENDERS[name].partition(".")
+    try:
+        contender: Contender = getattr(importlib.import_module(f"{__name__}.{module}"), cls)(workload, setup)
+    except ModuleNotFoundError as error:
+        if name == OURS:
+            raise
+        raise Absent(f"not installed (no module named {error.name})") from error
+    contender.fill(chunks(workload, setup.device))
+    return contender

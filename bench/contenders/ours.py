@@ -1,0 +1,59 @@
+"""gpureplay, through its public API."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import gpureplay
+from bench.contenders.base import Batch, Contender, first_row, to_numpy
+from bench.data import Fields
+from bench.workloads import ALPHA, BETA, FRESH, GAMMA, Setup, Workload
+
+
+class Ours(Contender):
+    def __init__(self, workload: Workload, setup: Setup) -> None:
+        super().__init__(workload, setup)
+        self.has_env_axis = workload.envs > 1
+        options = {
+            "num_envs": workload.envs if self.has_env_axis else None,
+            "device": setup.device,
+            "backend": setup.backend,
+            "priority": gpureplay.Prioritized(ALPHA) if workload.prioritized else None,
+            "frames": gpureplay.Frames(workload.stack) if workload.stack else None,
+            "seed": 0,
+        }
+        if workload.window:
+            self.buffer = gpureplay.SequenceBuffer(self.rows, workload.window, boundary="inside", **options)
+        else:
+            self.buffer = gpureplay.ReplayBuffer(self.rows, **options)
+
+    def fill(self, chunks: Iterator[Fields]) -> None:
+        for chunk in chunks:
+            self.buffer.extend(chunk if self.has_env_axis else {k: v[:, 0] for k, v in chunk.items()})
+        self.rows = len(self.buffer)
+
+    def stage(self, step: Fields) -> Any:
+        staged = to_numpy(step) if self.numpy_inputs else step
+        return staged if self.has_env_axis else first_row(staged)
+
+    def adder(self, variant: str) -> Callable[[Any], object]:
+        return self.buffer.add
+
+    def sampler(self, batch_size: int, variant: str) -> Callable[[], Batch]:
+        sample, n_step = self.buffer.sample, self.workload.n_step
+        options: dict[str, Any] = {"beta": BETA} if self.workload.prioritized else {}
+        if n_step > 1:
+            options |= {"n_step": n_step, "gamma": GAMMA}
+        if variant != FRESH:
+            options["out"] = sample(batch_size, **options)
+        return lambda: sample(batch_size, **options)
+
+    def updater(self, priorities: torch.Tensor) -> Callable[[Any], object]:
+        return lambda batch: self.buffer.update_priorities(batch.ids, priorities)
+
+    def extra(self, batch: Batch, name: str) -> torch.Tensor:
+        return getattr(batch, name)
+
+    def nbytes(self) -> int:
+        return self.buffer.nbytes

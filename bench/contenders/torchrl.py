@@ -1,0 +1,78 @@
+"""TorchRL's buffers over a `LazyTensorStorage` on the device."""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torchrl.data import LazyTensorStorage, PrioritizedReplayBuffer, ReplayBuffer, SliceSampler
+from torchrl.data.replay_buffers.samplers import prioritized
+
+from bench.contenders.base import Batch, Contender
+from bench.data import Fields
+from bench.workloads import ALPHA, BETA, Setup, Workload
+
+logging.getLogger("torchrl").setLevel(logging.WARNING)
+
+
+class TorchRL(Contender):
+    def __init__(self, workload: Workload, setup: Setup) -> None:
+        super().__init__(workload, setup)
+        if workload.stack:
+            self.store_whole_stacks()
+        self.storage = LazyTensorStorage(self.rows, device=self.device, ndim=2 if workload.window else 1)
+        # These two skip the bookkeeping of their TensorDict twins, and are the faster for it.
+        if workload.prioritized:
+            self.notes.append("does not stratify, and lets stale ids through")
+            trees = self.device
+            if trees.type == "cuda" and prioritized.CudaSumSegmentTreeFp32 is None:
+                self.notes.append("keeps its trees on the host: this build has no CUDA ones")
+                trees = torch.device("cpu")
+            self.buffer = PrioritizedReplayBuffer(alpha=ALPHA, beta=BETA, storage=self.storage, sampler_device=trees)
+        elif workload.window:
+            self.notes.append("draws an episode first, from boundaries that it caches until the next write")
+            sampler = SliceSampler(
+                slice_len=workload.window,
+                end_keys=["terminated", "truncated"],
+                cache_values=True,
+                truncated_key=None,
+                init_key=None,
+            )
+            self.buffer = ReplayBuffer(storage=self.storage, sampler=sampler)
+        else:
+            self.buffer = ReplayBuffer(storage=self.storage)
+
+    def fill(self, chunks: Iterator[Fields]) -> None:
+        if self.workload.window:
+            for chunk in chunks:
+                self.buffer.extend(TensorDict(chunk, chunk["reward"].shape).transpose(0, 1))
+        else:
+            for rows in self.held(chunks):
+                self.buffer.extend(TensorDict(rows, rows["reward"].shape))
+
+    def stage(self, step: Fields) -> Any:
+        rows = TensorDict(step, [self.workload.envs]).to("cpu" if self.numpy_inputs else self.device)
+        return rows if self.workload.envs > 1 else rows[0]
+
+    def adder(self, variant: str) -> Callable[[Any], object]:
+        return self.buffer.extend if self.workload.envs > 1 else self.buffer.add
+
+    def sampler(self, batch_size: int, variant: str) -> Callable[[], Batch]:
+        if window := self.workload.window:
+            return lambda: self.buffer.sample(batch_size * window).reshape(batch_size, window)
+        if not self.workload.prioritized:
+            return lambda: self.buffer.sample(batch_size)
+
+        def sample() -> Batch:
+            rows, info = self.buffer.sample(batch_size, return_info=True)
+            return dict(rows.items(), index=info["index"], weights=info["priority_weight"].to(self.device))
+
+        return sample
+
+    def updater(self, priorities: torch.Tensor) -> Callable[[Batch], object]:
+        return lambda batch: self.buffer.update_priority(batch["index"], priorities)
+
+    def nbytes(self) -> int:
+        """The fields alone: TorchRL does not show the size of its trees."""
+        return self.storage[:].bytes()

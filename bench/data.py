@@ -1,0 +1,71 @@
+"""The random transitions that every contender stores."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from bench.workloads import GAMMA, Workload
+
+Fields = dict[str, torch.Tensor]
+
+CHUNK_BYTES = 64 << 20
+
+
+def chunks(workload: Workload, device: torch.device) -> Iterator[Fields]:
+    """A whole buffer's rows, as leaves `[T, E, ...]`. With frames, a chunk is one episode."""
+    generator = torch.Generator(device).manual_seed(0)
+    length = workload.episode if workload.stack else max(1, CHUNK_BYTES // add_bytes(workload))
+    for start in range(0, workload.steps, length):
+        yield steps(workload, start, min(length, workload.steps - start), generator)
+
+
+def steps(workload: Workload, start: int, count: int, generator: torch.Generator) -> Fields:
+    """Steps `start` onward of every env. Episodes end terminated and truncated by turns."""
+    device, lead = generator.device, (count, workload.envs)
+    like = {"generator": generator, "device": device}
+    if workload.stack:
+        frames = torch.randint(256, (count + 1, *lead[1:], *workload.obs), dtype=torch.uint8, **like)
+        padded = torch.cat([frames[:1]] * (workload.stack - 1) + [frames])
+        stacks = padded.unfold(0, workload.stack, 1).movedim(-1, 2)
+        fields = {"obs": stacks[:-1], "next_obs": stacks[1:], "action": torch.randint(18, lead, **like)}
+    else:
+        states = torch.rand((count + 1, *lead[1:], *workload.obs), **like)
+        fields = {"obs": states[:-1], "action": torch.rand((*lead, workload.action), **like)}
+        if not workload.window:
+            fields["next_obs"] = states[1:]
+    phase = (torch.arange(start, start + count, device=device) + 1) % (2 * workload.episode)
+    fields["reward"] = torch.rand(lead, **like)
+    fields["terminated"] = (phase == workload.episode)[:, None].expand(lead)
+    fields["truncated"] = (phase == 0)[:, None].expand(lead)
+    return {name: value.contiguous() for name, value in fields.items()}
+
+
+def next_steps(workload: Workload, device: torch.device) -> list[Fields]:
+    """Inputs for timed adds, as leaves `[E, ...]`. On a GPU, large ones together outgrow its cache."""
+    count = min(128, math.ceil((256 << 20) / add_bytes(workload))) if device.type == "cuda" else 1
+    fields = steps(workload, workload.steps, count, torch.Generator(device).manual_seed(1))
+    return [{name: value[t].clone() for name, value in fields.items()} for t in range(count)]
+
+
+def fold_n_step(episode: Fields, n_step: int) -> Fields:
+    """One episode as n-step transitions, for libraries that compute them when writing."""
+    reward = episode["reward"]
+    t = torch.arange(len(reward), device=reward.device)
+    last = (t + n_step - 1).clamp(max=len(t) - 1)
+    padded = torch.cat([reward, reward.new_zeros(n_step - 1, reward.shape[1])])
+    folded = episode | {name: episode[name][last] for name in ("next_obs", "terminated", "truncated")}
+    folded["reward"] = sum(GAMMA**i * padded[t + i] for i in range(n_step))
+    folded["discounts"] = GAMMA ** (last - t + 1)[:, None] * ~folded["terminated"]
+    return folded
+
+
+def row_bytes(workload: Workload) -> int:
+    """The size of one transition as it is added and sampled."""
+    obs = math.prod(workload.obs) * (workload.stack or 4)
+    action = 8 if workload.stack else 4 * workload.action
+    return obs * (1 if workload.window else 2) + action + 4 + 2
+
+
+def add_bytes(workload: Workload) -> int:
+    return workload.envs * row_bytes(workload)

@@ -1,0 +1,153 @@
+"""What is measured, and against which targets."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+import torch
+
+ALPHA, BETA, GAMMA = 0.6, 0.4, 0.99
+
+FRESH, OUT, GRAPH = "fresh", "out=", "graph"  # new tensors; a refilled batch; a CUDA graph replay
+OURS, RING, COPY = "gpureplay", "plain torch", "plain copy"
+RING_GRAPH = f"{RING} {GRAPH}"
+LIBRARY = "fastest library"
+
+
+class Op(StrEnum):
+    ADD = "add"
+    SAMPLE = "sample"
+    SAMPLE_UPDATE = "sample + update"
+    ADD_SAMPLE = "add + sample"
+    CYCLE = "add + sample + update"
+    TRAIN = "SAC step"
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    backend: str | None = None
+    tiny: bool = False
+    rehearse_gpu: bool = False
+
+    @property
+    def gpu_plan(self) -> bool:
+        """Whether the GPU's cases, variants and targets apply."""
+        return self.rehearse_gpu or self.device.type == "cuda"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A full buffer of random transitions."""
+
+    rows: int
+    obs: tuple[int, ...] = (17,)
+    action: int = 6
+    envs: int = 1
+    episode: int = 500
+    stack: int = 0  # if set, `obs` is a uint8 frame and the action is one integer
+    window: int = 0  # if set, samples are windows and there is no next_obs
+    n_step: int = 1
+    prioritized: bool = False
+    host_inputs: bool = False  # NumPy in, even on a GPU
+
+    @property
+    def steps(self) -> int:
+        return self.rows // self.envs
+
+    def tiny(self) -> "Workload":
+        envs = min(self.envs, 4)
+        return replace(self, rows=max(self.rows // envs // 1000, 400) * envs, envs=envs, episode=80)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Our `variant` should be `speedup` times as fast as `against`."""
+
+    variant: str
+    speedup: float
+    against: str = LIBRARY
+
+
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    op: Op
+    batch: int = 0
+    cpu: tuple[Target, ...] = ()
+    gpu: tuple[Target, ...] = ()
+    graph_limit_us: float | None = None
+    gpu_only: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} {self.batch or self.workload.envs}"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Cases whose buffers are alive together, and whose calls take turns."""
+
+    cases: tuple[Case, ...]
+    growth: bool = False  # one call at several capacities; the libraries sit out, to fit in memory
+
+
+def _ahead(fresh: float, out: float) -> tuple[Target, ...]:
+    return Target(FRESH, fresh), Target(OUT, out)
+
+
+def _growth(workload: Workload, op: Op) -> Group:
+    sizes = (10**5, 10**6, 10**7, 10**8)
+    return Group(tuple(Case(replace(workload, rows=n), op, 256, gpu_only=n > 10**7) for n in sizes), True)
+
+
+CONTROL = Workload(1_000_000, host_inputs=True)
+PARALLEL = Workload(2**21, obs=(64,), action=16, envs=4096)
+PRIORITIZED = Workload(2**20, prioritized=True)
+ATARI = Workload(100_000, obs=(84, 84), stack=4)
+RAINBOW = replace(ATARI, rows=1_000_000, prioritized=True, n_step=3)
+SEQUENCES = Workload(1_000_000, obs=(64,), envs=16, window=64)
+BULK = Workload(2**20, obs=(256,), action=16, envs=2**16)  # a call moves 139 MB
+
+_FUSED = (Target(FRESH, 4, RING), Target(GRAPH, 2, RING_GRAPH), Target(FRESH, 10, "TorchRL"))
+MAX_GPU_GROWTH = 2
+MAX_FRAMES_A_ROW = 1.05
+MAX_WARM_START_S = 1.5
+
+GROUPS = {
+    "control": Group(
+        (
+            Case(CONTROL, Op.ADD, cpu=(Target(FRESH, 1.5),)),
+            Case(CONTROL, Op.SAMPLE, 256, cpu=_ahead(6, 12), gpu=(Target(OUT, 2, RING),)),
+        )
+    ),
+    "parallel": Group(
+        (Case(PARALLEL, Op.ADD, cpu=(Target(FRESH, 1),)), Case(PARALLEL, Op.SAMPLE, 8192, cpu=_ahead(4, 5)))
+    ),
+    "prioritized": Group(
+        (
+            Case(PRIORITIZED, Op.SAMPLE_UPDATE, 256, cpu=_ahead(5, 8), gpu=_FUSED),
+            Case(PRIORITIZED, Op.CYCLE, 256, graph_limit_us=25, gpu_only=True),
+        )
+    ),
+    "atari": Group(tuple(Case(ATARI, Op.SAMPLE, n, cpu=(Target(FRESH, 1.4),)) for n in (32, 256))),
+    "sequences": Group((Case(SEQUENCES, Op.SAMPLE, 64, cpu=(Target(FRESH, 2.5),)),)),
+    "rainbow": Group(tuple(Case(RAINBOW, Op.SAMPLE_UPDATE, n, gpu=_FUSED, gpu_only=True) for n in (32, 256))),
+    "bulk": Group(
+        (
+            Case(BULK, Op.ADD, gpu=(Target(FRESH, 0.8, COPY),), gpu_only=True),
+            Case(BULK, Op.SAMPLE, 2**16, gpu=(Target(OUT, 0.8, COPY),), gpu_only=True),
+        )
+    ),
+    "batches": Group(tuple(Case(CONTROL, Op.SAMPLE, n) for n in (32, 256, 2048, 32768))),
+    "sac": Group((Case(CONTROL, Op.TRAIN, 256),)),
+    "growth-control": _growth(CONTROL, Op.SAMPLE),
+    "growth-prioritized": _growth(PRIORITIZED, Op.SAMPLE_UPDATE),
+    "growth-sequences": _growth(Workload(0, envs=16, window=4), Op.ADD_SAMPLE),
+}
+
+
+def cases_of(group: Group, setup: Setup) -> list[Case]:
+    cases = [case for case in group.cases if setup.gpu_plan or not case.gpu_only]
+    if setup.tiny:
+        return [replace(case, workload=case.workload.tiny(), batch=min(case.batch, 64)) for case in cases]
+    return cases

@@ -1,0 +1,120 @@
+"""Calls captured in a CUDA graph replay as if they were made again."""
+
+import torch
+
+from bench.graphs import capture
+from gpureplay import Prioritized
+from tests.gpu.helpers import BATCH, CAPACITY, ENVS, Loop, every_kind
+
+
+def test_the_ring_wraps_under_replay(target):
+    buffer, x = target.replay(8), target.tensor(0)
+
+    def add_and_sample():
+        buffer.add({"x": x})
+        x.add_(1)
+        return buffer.sample(16)
+
+    add_and_sample()
+    add_and_sample()
+    replay = capture(add_and_sample, target.device)
+    assert len(buffer) == 2
+
+    draws = []
+    for size in range(3, 33):
+        batch = replay()
+        assert batch["x"].tolist() == batch.ids.tolist()
+        assert size - 8 <= batch.ids.min() <= batch.ids.max() < size
+        draws.append(tuple((size - batch.ids).tolist()))
+    assert len(set(draws)) == 30
+    assert sum(1 in ages for ages in draws) > 15  # the row added in the same replay
+    assert len(buffer) == 8
+    assert buffer.ids().tolist() == list(range(24, 32))
+
+
+@every_kind
+def test_replays_match_eager_calls_and_mix_with_them(target, kind):
+    captured, eager = Loop(target, kind), Loop(target, kind)
+    replay = capture(captured.turn, target.device)
+    for turn in range(2 * CAPACITY // ENVS):
+        captured.advance()
+        eager.advance()
+        batch, expected = captured.turn() if turn % 7 == 6 else replay(), eager.turn()
+        captured.assert_right(batch)
+        assert torch.equal(batch.ids, expected.ids)
+        assert torch.equal(batch.weights, expected.weights)
+    assert torch.equal(captured.buffer.ids(), eager.buffer.ids())
+    captured.buffer.check()
+
+
+@every_kind
+def test_a_replay_refills_out(target, kind):
+    loop = Loop(target, kind)
+    out = loop.buffer.sample(BATCH, **loop.read)
+    replay = capture(lambda: loop.turn(out), target.device)
+    for _ in range(CAPACITY // ENVS):
+        loop.advance()
+        replay()
+        loop.assert_right(out)
+
+
+@every_kind
+def test_a_graph_outlives_clear(target, kind):
+    loop = Loop(target, kind)
+    add = capture(lambda: loop.buffer.add(loop.inputs), target.device)
+    replay = capture(loop.turn, target.device)
+    loop.buffer.clear()
+    first_new_id = loop.t * ENVS
+    for _ in range(8):
+        loop.advance()
+        add()
+    loop.advance()
+    batch = replay()
+    loop.assert_right(batch)
+    assert batch.ids.min() >= first_new_id
+    assert len(loop.buffer) == 9 * ENVS
+
+
+def test_beta_and_gamma_in_tensors_change_between_replays(target):
+    buffer = target.replay(2, priority=Prioritized(alpha=1, eps=0))
+    steps = {"reward": target.tensor([1.0, 1.0]), "terminated": target.tensor([False, False])}
+    buffer.extend(steps, priorities=target.tensor([1.0, 4.0]))
+    beta, gamma = target.tensor(0.0), target.tensor(0.0)
+
+    def sample():
+        return buffer.sample(20, n_step=2, beta=beta, gamma=gamma)
+
+    sample()
+    replay = capture(sample, target.device)
+    for new_beta, new_gamma in [(1.0, 0.5), (0.5, 0.25)]:
+        beta.fill_(new_beta)
+        gamma.fill_(new_gamma)
+        batch = replay()
+        older = batch.ids == 0
+        assert 0 < older.sum() < 20
+        torch.testing.assert_close(batch.weights, torch.where(older, 1.0, 4**-new_beta))
+        torch.testing.assert_close(batch["reward"], torch.where(older, 1 + new_gamma, 1.0))
+        torch.testing.assert_close(batch.discounts, torch.where(older, new_gamma**2, new_gamma))
+
+
+def test_masks_episode_ends_updates_and_gets_replay(target):
+    buffer = target.replay(16, num_envs=2)
+    step = {"reward": target.tensor([1.0, 1.0]), "terminated": target.tensor([False, False])}
+    adding, ending = target.tensor([True, True]), target.tensor([False, False])
+    ids, rewards = target.tensor([0, 1]), target.tensor([1.0, 1.0])
+
+    def turn():
+        buffer.end_episodes(ending)
+        buffer.extend({name: value[None] for name, value in step.items()}, mask=adding[None])
+        buffer.update(ids, {"reward": rewards})
+        return buffer.get(ids, n_step=8, gamma=1.0)
+
+    turn()
+    turn()
+    replay = capture(turn, target.device)
+    adding.copy_(target.tensor([True, False]))
+    assert replay()["reward"].tolist() == [3, 2]
+    adding.fill_(True)
+    ending.copy_(target.tensor([True, False]))
+    rewards.fill_(10)
+    assert replay()["reward"].tolist() == [12, 12]

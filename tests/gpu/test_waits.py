@@ -1,0 +1,56 @@
+"""Once warm, and given device inputs, no call waits for the GPU."""
+
+import contextlib
+
+import pytest
+import torch
+
+from tests.gpu.helpers import BATCH, Loop, every_kind, keep_busy, needs_a_gpu
+
+pytestmark = pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
+
+
+@contextlib.contextmanager
+def no_waits(target):
+    """torch raises at the waits that it knows of. Any other lets the GPU finish the work queued here."""
+    if target.device != "cuda":
+        yield
+        return
+    keep_busy(target)
+    finished = torch.cuda.current_stream().record_event()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not finished.query(), "a call waited for the GPU"
+
+
+@every_kind
+def test_no_call_waits(target, kind):
+    loop = Loop(target, kind)
+    buffer, out = loop.buffer, loop.buffer.sample(BATCH, **loop.read)
+    mask = target.tensor([True, False, True])
+
+    def every_call():
+        batch = loop.turn()
+        buffer.sample(BATCH, out=out, **loop.read)
+        buffer.sample(BATCH, among=batch.ids, **loop.read)
+        buffer.get(batch.ids, **loop.read)
+        buffer.update(batch.ids, {"action": batch["action"]})
+        buffer.end_episodes(mask)
+        buffer.add(loop.inputs, mask=mask, return_ids=True)
+        buffer.extend({name: value[None] for name, value in loop.inputs.items()})
+
+    every_call()
+    with no_waits(target):
+        every_call()
+
+
+def test_a_planted_wait_is_caught(target):
+    needs_a_gpu(target)
+    x = target.tensor(1)
+    with pytest.raises(RuntimeError, match="synchronizing"), no_waits(target):
+        x.item()
+    with pytest.raises((AssertionError, RuntimeError), match=r"waited|synchronizing"), no_waits(target):
+        torch.cuda.synchronize()

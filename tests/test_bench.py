@@ -1,0 +1,262 @@
+"""The benchmark suite compares like with like, names who is missing, and survives failures."""
+
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from bench import ROOT, gpu_check, machine
+from bench.__main__ import main
+from bench.calls import make_call
+from bench.contenders import CONTENDERS, build, variants
+from bench.contenders.base import Absent
+from bench.contenders.ring import Ring
+from bench.data import chunks, next_steps, row_bytes
+from bench.verdicts import verdicts
+from bench.workloads import (
+    ALPHA,
+    ATARI,
+    BETA,
+    CONTROL,
+    COPY,
+    FRESH,
+    GAMMA,
+    GRAPH,
+    GROUPS,
+    OURS,
+    PARALLEL,
+    PRIORITIZED,
+    RAINBOW,
+    RING,
+    SEQUENCES,
+    Case,
+    Op,
+    Setup,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")  # the peers'
+
+CPU = torch.device("cpu")
+SETUP = Setup(CPU, tiny=True, rehearse_gpu=True)
+WORKLOADS = {
+    "control": CONTROL.tiny(),
+    "parallel": PARALLEL.tiny(),
+    "prioritized": PRIORITIZED.tiny(),
+    "atari": replace(ATARI.tiny(), obs=(6, 6)),
+    "rainbow": replace(RAINBOW.tiny(), obs=(6, 6)),
+    "sequences": SEQUENCES.tiny(),
+}
+every_buffer = pytest.mark.parametrize("name", [name for name in CONTENDERS if name != COPY])
+
+
+@pytest.fixture(autouse=True)
+def quick_jax_compiles(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+
+def full(name, workload):
+    try:
+        return build(name, workload, SETUP)
+    except Absent as reason:
+        pytest.skip(f"{name}: {reason}")
+
+
+def written(workload):
+    parts = list(chunks(workload, CPU))
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def locate(data, observations):
+    """The step and env that each observation came from."""
+    stored = data["obs"]
+    places = {stored[t, e].numpy().tobytes(): (t, e) for t in range(len(stored)) for e in range(stored.shape[1])}
+    return [places[obs.numpy().tobytes()] for obs in observations]
+
+
+def transition(data, t, env, n_step):
+    last = t
+    while last - t + 1 < n_step and last + 1 < len(data["obs"]) and not ends(data)[last, env]:
+        last += 1
+    row = {name: data[name][t if name in ("obs", "action") else last, env] for name in data}
+    row["reward"] = sum(GAMMA ** (i - t) * data["reward"][i, env] for i in range(t, last + 1))
+    row["discounts"] = GAMMA ** (last - t + 1) * ~row["terminated"]
+    return row
+
+
+def ends(data):
+    return data["terminated"] | data["truncated"]
+
+
+@every_buffer
+@pytest.mark.parametrize("title", [title for title in WORKLOADS if title != "sequences"])
+def test_contenders_return_the_transitions_written(name, title):
+    workload = WORKLOADS[title]
+    contender, data = full(name, workload), written(workload)
+    for variant in variants(name, Case(workload, Op.SAMPLE), SETUP):
+        rows = contender.sampler(64, variant)()
+        places = locate(data, rows["obs"])
+        assert len(set(places)) > 24
+        expected = [transition(data, t, env, workload.n_step) for t, env in places]
+        fields = {field: rows[field] for field in data if (name, field) != ("SB3", "truncated")}
+        if workload.n_step > 1:
+            fields["discounts"] = contender.extra(rows, "discounts")
+        for field, actual in fields.items():
+            wanted = torch.stack([row[field] for row in expected])
+            torch.testing.assert_close(actual.reshape(wanted.shape).float(), wanted.float(), msg=field)
+    assert sum(value[0, 0].nbytes for value in data.values()) == row_bytes(workload)
+
+
+def assert_whole_windows(batch, data, may_cross):
+    length = batch["obs"].shape[1]
+    for window, (t, env) in enumerate(locate(data, batch["obs"][:, 0])):
+        for field, values in data.items():
+            assert torch.equal(batch[field][window], values[t : t + length, env]), field
+        assert may_cross or not ends(data)[t : t + length - 1, env].any()
+
+
+@every_buffer
+def test_contenders_return_whole_windows(name):
+    workload = WORKLOADS["sequences"]
+    contender = full(name, workload)
+    batch = contender.sampler(64, FRESH)()
+    assert batch["obs"].shape == (64, workload.window, *workload.obs)
+    assert_whole_windows(batch, written(workload), "lets windows cross episodes" in contender.notes)
+
+
+@pytest.mark.parametrize("variant", [FRESH, GRAPH])
+def test_the_plain_ring_keeps_its_windows_whole_as_it_wraps(variant):
+    workload = replace(WORKLOADS["sequences"], rows=4 * 30, episode=13, window=4)
+    ring, data = Ring(workload, SETUP), written(replace(workload, rows=4 * 70))
+    ring.fill(iter([{field: values[:30] for field, values in data.items()}]))
+    add, sample = ring.adder(variant), ring.sampler(512, variant)
+    for t in range(30, 70, 5):
+        for step in range(t, t + 5):
+            add({field: values[step] for field, values in data.items()})
+        live, batch = {field: values[t - 25 : t + 5] for field, values in data.items()}, sample()
+        assert_whole_windows({field: values[:64] for field, values in batch.items()}, live, may_cross=False)
+        starts = {start for start in range(27) if not ends(live)[start : start + 3, 0].any()}
+        assert {start for start, _ in locate(live, batch["obs"][:, 0])} == starts
+
+
+@every_buffer
+@pytest.mark.parametrize("title", ["control", "parallel"])
+def test_a_timed_add_stores_its_step(name, title):
+    workload = WORKLOADS[title]
+    workload = replace(workload, rows=64 * workload.envs)
+    (step,) = next_steps(workload, CPU)
+    for variant in variants(name, Case(workload, Op.ADD), SETUP):
+        contender = full(name, workload)
+        add = make_call(contender, Case(workload, Op.ADD), variant)
+        for _ in range(workload.steps):
+            add()
+        batch = contender.sampler(64, FRESH)()
+        envs = [env for _, env in locate({"obs": step["obs"][None]}, batch["obs"])]
+        for field in ("action", "reward", "next_obs"):
+            assert torch.equal(batch[field].reshape(step[field][envs].shape), step[field][envs])
+
+
+@every_buffer
+def test_a_timed_update_changes_draws_and_weights(name):
+    workload = WORKLOADS["prioritized"]
+    contender, data = full(name, workload), written(workload)
+    sample = contender.sampler(64, FRESH)
+    batch = sample()
+    raised = set(locate(data, batch["obs"]))
+    contender.updater(torch.full((64,), 100.0))(batch)
+
+    batch = sample()
+    is_raised = torch.tensor([place in raised for place in locate(data, batch["obs"])])
+    assert 12 < is_raised.sum() < 52  # about half, against 4 before
+    weights = torch.where(is_raised, 100 ** (-ALPHA * BETA), 1.0)
+    torch.testing.assert_close(contender.extra(batch, "weights").float(), weights, rtol=1e-3, atol=0)
+
+
+def test_verdicts_compare_with_the_fastest_library_only():
+    (_, case), on_cpu = GROUPS["control"].cases, Setup(CPU)
+    medians = {OURS: 10, f"{OURS} out=": 6, "SB3": 500, "cpprb": 70, RING: 1}
+    timings = {name: {"median_us": median} for name, median in medians.items()}
+    assert [verdict["met"] for verdict in verdicts(case, timings, on_cpu)] == [True, False]  # 7x and 11.7x
+    assert [verdict["met"] for verdict in verdicts(case, {OURS: timings[OURS]}, on_cpu)] == [None, None]
+
+
+def run_suite(tmp_path, *args):
+    threads = f"--threads={torch.get_num_threads()}"
+    return main(["--tiny", "--device=cpu", threads, f"--out={tmp_path / 'run.json'}", "--workloads", *args])
+
+
+def test_missing_and_failing_peers_are_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "bench.contenders.cpprb", raising=False)
+    monkeypatch.setitem(sys.modules, "cpprb", None)
+    monkeypatch.setattr(Ring, "sampler", lambda *args: 1 / 0)
+    assert run_suite(tmp_path, "control", "--peers", "cpprb", RING) == 0
+
+    printed = capsys.readouterr()
+    assert "cpprb: not installed" in printed.out
+    assert f"{RING} **failed**: ZeroDivisionError" in printed.out
+    add, sample = json.loads((tmp_path / "run.json").read_text())["groups"]["control"]["cases"]
+    assert (set(add["timings"]), set(sample["timings"])) == ({OURS, RING}, {OURS, f"{OURS} out="})
+    assert (tmp_path / "run.png").exists() != ("matplotlib is not installed" in printed.err)
+
+
+def test_a_training_step_reports_the_buffers_share(tmp_path, capsys):
+    assert run_suite(tmp_path, "sac", "--no-chart", "--peers") == 0
+    (case,) = json.loads((tmp_path / "run.json").read_text())["groups"]["sac"]["cases"]
+    assert "buffer_us" in case["timings"][OURS]
+    assert "Share of a training step" in capsys.readouterr().out
+
+
+def test_our_own_failure_fails_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("bench.contenders.ours.Ours.sampler", lambda *args: 1 / 0)
+    assert run_suite(tmp_path, "control", "--no-chart", "--peers") == 1
+
+
+def test_results_hold_no_paths_of_the_machine():
+    text = f'{ROOT}/bench/run.py:3 and File "/opt/env/lib/torch/a.py", ../../opt/b.py, 1/2'
+    assert machine.without_paths(text) == 'bench/run.py:3 and File "a.py", b.py, 1/2'
+
+
+def test_the_rehearsal_runs_every_stage_and_carries_on_past_a_failure(tmp_path):
+    planted = tmp_path / "test_planted.py"
+    planted.write_text("def test_planted():\n    raise ValueError('planted')\n")
+    narrowed = {
+        "behaviour": ("--ignore-glob=*/behaviour/test_[!s]*", "-k", "seeds or planted", str(planted)),
+        "gpu": ("-k", "ring_wraps"),
+        "memcheck": ("--version",),  # their tests are among the gpu stage's, and a process costs seconds
+        "racecheck": ("--version",),
+        "benchmarks": ("--workloads", "prioritized", "growth-control", "--peers", RING),
+    }
+    stages = [replace(stage, args=stage.args + narrowed[stage.name]) for stage in gpu_check.STAGES]
+    stages[0] = replace(stages[0], core_share=0)
+    out = tmp_path / "check.json"
+    assert gpu_check.main(["--rehearse", f"--out={out}"], stages) == 1
+
+    results = json.loads(out.read_text())["stages"]
+    statuses = {name: record["status"] for name, record in results.items()}
+    assert statuses == dict.fromkeys(narrowed, "passed") | {"behaviour": "failed"}, results
+    assert list(results["behaviour"]["failed"].values()) == ["ValueError: planted"]
+    assert results["behaviour"]["passed"] and results["gpu"]["passed"]
+    cycle = results["benchmarks"]["results"]["groups"]["prioritized"]["cases"][-1]
+    assert {f"{OURS} {GRAPH}", f"{RING} {GRAPH}"} <= set(cycle["timings"])
+    assert str(ROOT) not in out.read_text()
+
+
+def test_a_sanitizer_wraps_its_stage_or_is_skipped_by_name(tmp_path, monkeypatch):
+    (stage,) = (stage for stage in gpu_check.STAGES if stage.name == "racecheck")
+    assert all((ROOT / path).exists() for path in stage.args)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert "compute-sanitizer is not installed" in gpu_check.run_stage(stage, rehearse=False)["reason"]
+
+    tool = tmp_path / "compute-sanitizer"
+    tool.write_text('#!/bin/sh\necho "$@"\nexit 1\n')
+    tool.chmod(0o755)
+    record = gpu_check.run_stage(stage, rehearse=False)
+    assert record["status"] == "failed"
+    assert {"--tool=racecheck", "--target=triton", *stage.args} <= set(record["output"][0].split())
+
+
+def test_a_stage_that_overruns_is_stopped():
+    stage = gpu_check.Benchmarks("endless", timeout_s=0.01)
+    assert gpu_check.run_stage(stage, rehearse=True)["status"] == "timed out"
