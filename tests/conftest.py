@@ -33,6 +33,10 @@ class Target:
     def defers_faults(self):
         return self.device != "cpu"
 
+    @property
+    def is_slow(self):
+        return self.effort < 0.1
+
     def scaled(self, count, at_least=1):
         return max(at_least, round(count * self.effort))
 

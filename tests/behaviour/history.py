@@ -62,7 +62,8 @@ class History:
         self._extend(rng, rng.integers(self.setup.rows + 2))
 
     def overflow(self, rng):
-        self._extend(rng, rng.integers(self.setup.rows + 1, 3 * self.setup.rows + 2))
+        laps = 2 if self.target.is_slow else 3
+        self._extend(rng, rng.integers(self.setup.rows, laps * self.setup.rows) + 1)
 
     def end_episodes(self, rng):
         mask = self._mask(rng, self.env_shape)

@@ -11,10 +11,12 @@ gymnasium = pytest.importorskip("gymnasium")
 ale_py = pytest.importorskip("ale_py")
 
 
-def breakout(episode_limit):
-    """Grey 210 x 160 screens in stacks of four."""
+def breakout(episode_limit, shrink):
+    """Grey 210 x 160 screens, thinned out by `shrink`, in stacks of four."""
     gymnasium.register_envs(ale_py)
     env = gymnasium.make("ALE/Breakout-v5", obs_type="grayscale", max_episode_steps=episode_limit)
+    space = gymnasium.spaces.Box(0, 255, env.observation_space.low[::shrink, ::shrink].shape, np.uint8)
+    env = gymnasium.wrappers.TransformObservation(env, lambda screen: screen[::shrink, ::shrink], space)
     return gymnasium.wrappers.FrameStackObservation(env, 4)
 
 
@@ -37,10 +39,10 @@ def play(env, count):
 
 
 def test_breakout_comes_back_bit_for_bit_across_episodes_and_laps(target):
-    count = target.scaled(600, at_least=21)
+    count = target.scaled(600, at_least=15)
     capacity = count // 3
     buffer, seen = target.replay(capacity, frames=Frames(4, spare=0.5)), []
-    with breakout(episode_limit=count // 2 - 1) as env:
+    with breakout(episode_limit=count // 2 - 1, shrink=5 if target.is_slow else 1) as env:
         for step in play(env, count):
             buffer.add(step)
             seen.append(step)

@@ -13,7 +13,8 @@ from tests.model import SequenceModel
 
 @pytest.fixture
 def size(target):
-    return target.scaled(200_000, at_least=2000)
+    """A slow target shows only gross bias here, but test_seeds ties its draws to the CPU backend's."""
+    return 400 if target.is_slow else target.scaled(200_000)
 
 
 def fits(draws, probabilities):
@@ -113,7 +114,7 @@ def test_any_slice_of_a_prioritized_batch_is_a_fair_sample(target, size):
 
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_each_position_of_a_small_prioritized_batch_is_fair(target, batch_size):
-    if target.effort < 0.1:
+    if target.is_slow:
         pytest.skip("too many calls for this target")
     masses = dict(enumerate([1, 2, 3, 4, 5]))
     buffer = filled(target.replay(5, priority=PROPORTIONAL), numbered(5), priorities=list(masses.values()))

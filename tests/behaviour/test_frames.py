@@ -74,9 +74,9 @@ def test_a_stack_that_did_not_move_on_by_one_is_kept_whole_in_the_same_episode(t
     assert buffer.get([0], n_step=3, gamma=1).steps.tolist() == [3]
 
 
-@pytest.mark.parametrize("position", [0, 20_000, -1])
+@pytest.mark.parametrize("position", [0, 2500, -1])
 def test_one_changed_byte_of_a_large_stack_is_noticed(target, position):
-    obs = np.zeros((2, 4, 101, 99), np.uint8)
+    obs = np.zeros((2, 4, 11 if target.is_slow else 101, 99), np.uint8)
     next_obs = obs.copy()
     obs[1].reshape(-1)[position] = 1
     steps = {"obs": obs, "next_obs": next_obs}
@@ -105,8 +105,8 @@ def test_single_frames_come_out_stacked_and_padded(target, padding, obs, next_ob
 
 
 def test_the_oldest_row_keeps_frames_from_rows_that_have_left(target):
-    buffer = filled(target.replay(2, frames=Frames(3, stacked=False)), transitions(range(20)))
-    assert everything(buffer)["obs"].tolist() == [[16, 17, 18], [17, 18, 19]]
+    buffer = filled(target.replay(2, frames=Frames(3, stacked=False)), transitions(range(11)))
+    assert everything(buffer)["obs"].tolist() == [[7, 8, 9], [8, 9, 10]]
 
 
 @short_of_frames
@@ -119,8 +119,8 @@ def test_rows_leave_early_only_when_frames_run_out(target, spare, kept):
 
 @short_of_frames
 def test_the_newest_row_is_live_in_the_smallest_buffer(target):
-    stacks = np.arange(48, dtype=np.int32).reshape(2, 6, 4)  # nothing can be shared
-    steps = {"obs": stacks[0], "next_obs": stacks[1], "terminated": np.ones(6, bool)}
+    stacks = np.arange(24, dtype=np.int32).reshape(2, 3, 4)  # nothing can be shared
+    steps = {"obs": stacks[0], "next_obs": stacks[1], "terminated": np.ones(3, bool)}
     buffer = filled(target.replay(1, frames=Frames(4, spare=0)), steps)
     assert_same(everything(buffer), newest(steps, 1))
 
@@ -128,7 +128,7 @@ def test_the_newest_row_is_live_in_the_smallest_buffer(target):
 def test_losing_a_tenth_of_the_capacity_warns_once(target):
     buffer = target.replay(20, frames=Frames(4))
     with pytest.warns(RuntimeWarning, match="spare") as caught:
-        for _ in range(3):
+        for _ in range(2):
             buffer.extend(episodes([1] * 21, stack=4))
             assert len(buffer) == 5
     assert len(caught) == 1

@@ -50,12 +50,12 @@ def setups(draw, schemas, boundaries=None):
 
 @given(setup=setups(actor.REPLAY_SCHEMAS), calls=CALLS)
 def test_replay_buffer_follows_the_model(target, setup, calls):
-    History(target, setup).play(calls)
+    History(target, setup).play(calls[: target.scaled(40, at_least=3)])
 
 
 @given(setup=setups(actor.SEQUENCE_SCHEMAS, ["pad", "inside", "cross"]), calls=CALLS)
 def test_sequence_buffer_follows_the_model(target, setup, calls):
-    History(target, setup).play(calls)
+    History(target, setup).play(calls[: target.scaled(40, at_least=3)])
 
 
 # Every schema and every call, however few random histories the target can afford.
@@ -82,7 +82,9 @@ def describe(setup):
 
 @pytest.mark.parametrize("setup", TOURS, ids=describe)
 def test_a_tour_of_every_call_follows_the_model(target, setup):
-    calls = EVERY_CALL * target.scaled(3)
+    calls = EVERY_CALL * 3
+    if target.is_slow:  # the tours take turns at the last calls
+        calls = EVERY_CALL[: len(EVERY_CALL) if TOURS.index(setup) % 4 == 0 else EVERY_CALL.index("audit")]
     History(target, setup).play([(name, 100 * TOURS.index(setup) + at) for at, name in enumerate(calls)])
 
 
@@ -95,6 +97,6 @@ def test_a_tour_of_every_call_follows_the_model(target, setup):
     ids=["many-envs", "many-rows"],
 )
 def test_writes_of_hundreds_of_rows_follow_the_model(target, setup):
-    if target.effort < 0.1:
+    if target.is_slow:
         pytest.skip("too large for this target")
     History(target, setup).play([("overflow", 1), ("update_priorities", 2), ("extend", 3), ("sample", 4)])

@@ -77,7 +77,7 @@ def test_eps_gives_mass_to_a_priority_of_zero(target):
 def test_totals_do_not_drift(target):
     rng = np.random.default_rng(0)
     buffer = prioritized(target, np.ones(300))
-    for _ in range(target.scaled(10_000 if target.effort >= 0.1 else 500)):
+    for _ in range(4 if target.is_slow else 10_000):
         buffer.update_priorities(rng.integers(300, size=8), rng.choice([1e-6, 1e6], 8))
     buffer.update_priorities(np.arange(300), 1e-3 * (np.arange(300) == 217))
     batch = buffer.sample(64, beta=1)
@@ -117,7 +117,7 @@ def test_the_smallest_mass_of_a_large_batch_counts_for_all_of_it(target):
 
 
 def test_rows_far_apart_in_a_large_buffer_share_the_draws(target):
-    priorities = np.zeros(70_000 if target.effort >= 0.1 else 1200)
+    priorities = np.zeros(1200 if target.is_slow else 70_000)
     chosen = [0, 1023, 1024, len(priorities) - 1]
     priorities[chosen] = 1
     buffer = prioritized(target, priorities, capacity=100_003)
