@@ -1,7 +1,7 @@
 """A replay buffer for reinforcement learning that lives on the GPU."""
 
 from ._batch import Batch
-from ._errors import BufferFault, EmptyBufferError
+from ._errors import BufferFault, CheckpointError, EmptyBufferError
 from ._options import Field, Frames, Keys, Prioritized
 from ._replay import ReplayBuffer
 from ._sequence import SequenceBuffer
@@ -9,6 +9,7 @@ from ._sequence import SequenceBuffer
 __all__ = [
     "Batch",
     "BufferFault",
+    "CheckpointError",
     "EmptyBufferError",
     "Field",
     "Frames",

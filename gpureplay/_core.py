@@ -49,7 +49,7 @@ def check_settings(
 
 
 class Core:
-    """Every public call holds `_lock` while it touches `_ring`, and on a GPU first follows the stream."""
+    """Every public call holds `_lock` while it touches `_ring`, and first calls its `enter`."""
 
     def __init__(
         self, settings: Settings, device: torch.device | str | int | None, backend: str | None, seed: int | None
@@ -106,7 +106,7 @@ class Core:
         """The ring for a call that may wait, and which therefore reports faults. Needs the lock."""
         ring = self._ring
         if ring is not None:
-            ring.table.streams.follow()
+            ring.enter()
             self._report_faults(ring)
         return ring
 
@@ -124,7 +124,7 @@ class Core:
         """Raise the faults recorded since the last check as `BufferFault`, and clear them. Waits."""
         with self._lock:
             if self._ring is not None:
-                self._ring.table.streams.follow()
+                self._ring.enter()
                 _faults.warn_of(self._take_faults(self._ring) & words.FRAMES_SHORT)
             message, self._unchecked = _faults.describe(self._unchecked), 0
         if message:
@@ -151,7 +151,7 @@ class Core:
         """Drop every row. The schema and the memory stay, and ids are not reused."""
         with self._lock:
             if self._ring is not None:
-                self._ring.table.streams.follow()
+                self._ring.enter()
                 self._ring.clear()
 
     def _options(self) -> dict[str, Any]:

@@ -7,3 +7,7 @@ class EmptyBufferError(RuntimeError):
 
 class BufferFault(RuntimeError):
     """Raised by `check()` for bad values that only the kernels could see."""
+
+
+class CheckpointError(Exception):
+    """A checkpoint is damaged, is not gpureplay's, or comes from a newer release."""

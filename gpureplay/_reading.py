@@ -54,8 +54,8 @@ class Reading(Core):
             if ring is None or schema is None:
                 raise EmptyBufferError("there is nothing to read: no row has been added yet")
             output = ring.output(count, time_major) if out is None else self._refillable(out, count, time_major)
-            if self._asynchronous:
-                ring.table.streams.follow()
+            if self._asynchronous or ring.unsettled:
+                ring.enter()
             if query.mode == words.DRAW and (self._polled or not self._has_drawn):
                 self._require_something_to_draw(ring)
             if count and ring.read(query, output) & words.NOTHING_TO_DRAW:

@@ -18,8 +18,6 @@ from ._schema import Schema, count_steps
 
 Step = Mapping[Any, Any] | tuple[Any, ...]
 
-CHUNK_ROWS = 1 << 18  # rows of an extend that one write takes, which bounds its scratch memory
-
 
 def _add_discount_copy(schema: Schema, sources: list[Any], path: Path | None) -> None:
     """Kernels read discounts as float32, from a column of their own if the field has another dtype."""
@@ -97,8 +95,8 @@ class Writing(Core):
         if ring.layout.discount == len(sources):
             _add_discount_copy(schema, sources, self._settings.role("discount"))
         ids = torch.empty(lead, dtype=torch.int64, device=self._device) if return_ids else None
-        if self._asynchronous:
-            ring.table.streams.follow()
+        if self._asynchronous or ring.unsettled:
+            ring.enter()
         if steps == 1:
             faults = ring.write(sources, 1, mask, priorities, ids)
         else:
@@ -109,7 +107,7 @@ class Writing(Core):
 
     @staticmethod
     def _write_chunks(ring: Ring, steps: int, sources: Sequence[Source], *per_row: Tensor | None) -> int:
-        size, faults = max(1, min(ring.layout.rows, CHUNK_ROWS // ring.layout.envs)), 0
+        size, faults = ring.layout.most_steps, 0
         for start in range(0, steps, size):
             parts: list[Any] = [*sources, *per_row]
             if size < steps:
@@ -137,7 +135,7 @@ class Writing(Core):
             mask = one_a_row("mask", mask, self._env_axis, torch.bool, self._device)
         with self._lock:
             if self._ring is not None:
-                self._ring.table.streams.follow()
+                self._ring.enter()
                 self._ring.end_episodes(mask)
         return None
 
@@ -166,7 +164,7 @@ class Writing(Core):
             if ring.layout.discount == len(sources):
                 _add_discount_copy(schema, sources, self._settings.role("discount"))
             if given and len(ids):
-                ring.table.streams.follow()
+                ring.enter()
                 ring.overwrite(ids, sources)
         return None
 
@@ -184,8 +182,8 @@ class Writing(Core):
         with self._lock:
             ring = self._ring
             if ring is not None and count:
-                if self._asynchronous:
-                    ring.table.streams.follow()
+                if self._asynchronous or ring.unsettled:
+                    ring.enter()
                 if ring.reweigh(ids, priorities) or self._polled:
                     self._report_faults(ring)
         return None
@@ -198,7 +196,7 @@ class Writing(Core):
             ring = self._ring
             if ring is None or not len(ids):
                 return torch.zeros(len(ids), dtype=torch.float32, device=self._device)
-            ring.table.streams.follow()
+            ring.enter()
             slots = ring.find(ids)
             return ring.priorities[slots].where(slots >= 0, 0)
 

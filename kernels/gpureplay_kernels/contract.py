@@ -30,7 +30,6 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 }
-INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 NO_GAMMA = -1.0  # the caller wants no discounts
 NOTES = ("ids", "steps", "weights", "discounts", "mask", "first")
 
@@ -157,6 +156,8 @@ class Ring(ABC):
         self.reals[words.ALPHA].fill_(layout.alpha)
         self.reals[words.EPS].fill_(layout.eps)
         self.reals[words.LARGEST].fill_(1)
+        # True during an operation of several steps. If Ctrl-C cuts it short, `enter` repairs what it left.
+        self.unsettled = False
         self._next_marks = self.cursors[words.NEXT_MARK].fill_(words.FIRST)
 
     @classmethod
@@ -188,7 +189,7 @@ class Ring(ABC):
     def write(
         self, sources: Sequence[Source], steps: int, mask: Tensor | None, priorities: Tensor | None, ids: Tensor | None
     ) -> int:
-        """Append 1 <= steps <= layout.rows steps: place and scatter the rows, and repair the tree.
+        """Append 1 <= steps <= layout.most_steps steps: place and scatter the rows, and repair the tree.
 
         `mask` (bool), `priorities` (float32) and the result `ids` (int64) are [steps, envs].
         """
@@ -219,25 +220,36 @@ class Ring(ABC):
 
     # What needs no kernel of its own.
 
+    def enter(self) -> None:
+        """Call before any other method."""
+        self.table.streams.follow()
+        if self.unsettled:
+            self.rebuild()
+
     def end_episodes(self, mask: Tensor | None) -> None:
+        self.unsettled = True
         if mask is None:
             self._next_marks.fill_(words.FIRST)
         else:
             self._next_marks.masked_fill_(mask, words.FIRST)
         if self.layout.boundary == words.PAD:
             self.refresh(0)
+        self.unsettled = False
 
     def clear(self) -> None:
-        self.cursors[words.TAIL].copy_(self.cursors[words.HEAD])
-        self.cursors[words.FLOOR].copy_(self.cursors[words.HEAD])
+        self.unsettled = True
         self._next_marks.fill_(words.FIRST)
+        self.cursors[words.TAIL : words.FLOOR + 1].copy_(self.cursors[words.HEAD])
         self._recount()
+        self.unsettled = False
 
     def rebuild(self) -> None:
         """Recompute all derived state: LIVE_SUM, EVEN_ROWS and the trees."""
+        self.unsettled = True
         self._recount()
         if self.layout.has_tree:
             self.refresh(self.layout.rows)
+        self.unsettled = False
 
     def _recount(self) -> None:
         counts = self.cursors[words.HEAD] - self.cursors[words.TAIL]

@@ -19,7 +19,7 @@ ALPHA, EPS, LARGEST, SMALLEST = range(4)
 
 # Ring.cursors, int64 [CURSOR_WORDS, envs]. An env's live rows are TAIL <= t < HEAD; FLOOR is its HEAD at
 # the last clear; NEXT_MARK is the mark due to its next row; LIVE_SUM counts live rows up to and with it.
-HEAD, TAIL, FRAME_HEAD, NEXT_MARK, FLOOR, LIVE_SUM = range(6)
+HEAD, TAIL, FLOOR, FRAME_HEAD, NEXT_MARK, LIVE_SUM = range(6)
 CURSOR_WORDS = 6
 
 # A row's mark is `step << STEP_SHIFT | TERMINAL | FIRST`. Only buffers of windows count steps: from the
@@ -35,6 +35,10 @@ EPISODE_STRIDE = 1 << 62  # a stride that only step 0 is a multiple of
 
 # Query.mode: draw among all rows, read the given ids, or draw among the given ids.
 DRAW, GET, AMONG = range(3)
+
+# Column.decode: what a stored element is, if it is not the output. Floats widen to float32 or float64.
+VERBATIM, LOOKUP, FLOAT16, BFLOAT16, FLOAT32, SIGNED, UNSIGNED = range(7)
+INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 MAX_LOG2_MASS = 900.0  # masses are clamped to 2 ** +-this, so that sums stay finite and nonzero
 
@@ -78,10 +82,21 @@ class Column:
     def batch_shape(self, lead: tuple[int, ...]) -> tuple[int, ...]:
         return self.out_shape[: self.batch_dim] + lead + self.out_shape[self.batch_dim :]
 
-    def levels(self) -> torch.Tensor:
-        """The 256 values that a quantized column decodes to."""
-        assert self.quantize is not None
-        return torch.linspace(*self.quantize, 256, dtype=torch.float64, device="cpu").to(self.dtype)
+    @cached_property
+    def decode(self) -> int:
+        if self.stored == self.dtype:
+            return VERBATIM
+        if self.stored.itemsize == 1:
+            return LOOKUP
+        floats = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.float32: FLOAT32}
+        return floats.get(self.stored, SIGNED if self.stored.is_signed else UNSIGNED)
+
+    def lookup(self) -> torch.Tensor:
+        """On the CPU, the output for each bit pattern of a stored dtype of one or two bytes."""
+        if self.quantize:
+            return torch.linspace(*self.quantize, 256, dtype=torch.float64, device="cpu").to(self.dtype)
+        size = self.stored.itemsize
+        return torch.arange(256**size, device="cpu").to(INT_OF_SIZE[size]).view(self.stored).to(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -127,6 +142,12 @@ class Layout:
     @cached_property
     def frame_slots(self) -> int:
         return self.envs * self.frames.length if self.frames else 0
+
+    @cached_property
+    def most_steps(self) -> int:
+        """The steps that one write takes: no slot twice, and bounded scratch and staging memory."""
+        row_bytes = sum(math.prod(column.shape) * column.stored.itemsize for column in self.columns)
+        return max(1, min(self.rows, min(1 << 18, (1 << 28) // max(row_bytes, 1)) // self.envs))
 
     @cached_property
     def has_tree(self) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..layout import FIRST_ROW, OBS_FRAMES
+from ..layout import FIRST_ROW, FLOAT32, LOOKUP, OBS_FRAMES, SIGNED, VERBATIM
 from .native import (
     acquire_gil,
     atomic_add,
@@ -24,18 +24,7 @@ from .native import (
     uint16s,
     zero,
 )
-from .records import (
-    COLUMN_BYTES,
-    JOB_OPEN,
-    JOB_UNCLAIMED,
-    JOB_UNFINISHED,
-    LOOKUP,
-    VERBATIM,
-    WIDEN_FLOAT,
-    WIDEN_INT,
-    column_at,
-    table_at,
-)
+from .records import COLUMN_BYTES, JOB_OPEN, JOB_UNCLAIMED, JOB_UNFINISHED, column_at, table_at
 
 GROUP_BYTES = 8192  # with the next group prefetched and the outputs, this stays in L1
 SHARE_BYTES = 65536  # what a thread claims at a time
@@ -80,11 +69,11 @@ def _decode(column: Any, target: int, source: int) -> None:
         for i in range(count):
             code = uint8s(source)[i] if size == 1 else uint16s(source)[i]
             move(target + i * out_size, lookup + code * out_size, out_size)
-    elif column.decode == WIDEN_FLOAT:
+    elif column.decode == FLOAT32:
         for i in range(count):
             float64s(target)[i] = float32s(source)[i]
     else:
-        kept_bits = -1 if column.decode == WIDEN_INT else 0xFFFFFFFF
+        kept_bits = -1 if column.decode == SIGNED else 0xFFFFFFFF
         for i in range(count):
             int64s(target)[i] = int32s(source)[i] & kept_bits
 

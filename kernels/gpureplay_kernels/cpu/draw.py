@@ -107,7 +107,7 @@ def _stratify(key: Any, targets: Any, count: int, total: float) -> None:
         stratum = i
         while True:
             for round_ in range(SCRAMBLE_ROUNDS):
-                stratum = (stratum * SCRAMBLE_ODD + (salt >> 20 * round_)) & (1 << bits) - 1
+                stratum = (stratum * SCRAMBLE_ODD + (salt >> 20 * round_ & 0x7FFFFFFF)) & (1 << bits) - 1
                 stratum ^= stratum >> (bits + 1) // 2
             if stratum < count:
                 break

@@ -12,9 +12,6 @@ def _int64_record(names: str) -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in names.split()], align=True)
 
 
-# How a stored element becomes an output element.
-VERBATIM, LOOKUP, WIDEN_FLOAT, WIDEN_INT, WIDEN_UNSIGNED = range(5)
-
 # `width` and `out_width` are the bytes of a piece, `size` and `out_size` those of an element.
 COLUMN = _int64_record("store pitch lane pieces piece_major width out_width size out_size decode lookup")
 COLUMN_BYTES = COLUMN.itemsize

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..contract import INT_OF_SIZE, NUMPY_DTYPES, Output, Query, Ring, Source
-from ..layout import READ_LANES, Layout
+from ..contract import NUMPY_DTYPES, Output, Query, Ring, Source
+from ..layout import INT_OF_SIZE, READ_LANES, Layout
 from . import draw, place, records, rows, tree
 from .table import CpuTable
 

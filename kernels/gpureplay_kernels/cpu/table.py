@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..contract import INT_OF_SIZE, NUMPY_DTYPES, Source, Table
-from ..layout import LAST_ROW, Column
+from ..contract import NUMPY_DTYPES, Source, Table
+from ..layout import LAST_ROW, LOOKUP, VERBATIM, Column
 from . import copy, records
 from .threads import BYTES_A_THREAD, helpers
 
@@ -18,27 +18,13 @@ PACKED_BYTES = 512  # wider columns gain nothing from sharing cache lines with t
 STAGED_BYTES = 16384  # copying a smaller array is quicker than asking NumPy for its address
 
 
-def _decoding(column: Column) -> tuple[int, Tensor | None]:
-    """How the column is decoded, and for LOOKUP the output for each stored bit pattern."""
-    size = column.stored.itemsize
-    if column.quantize:
-        return records.LOOKUP, column.levels()
-    if column.stored == column.dtype:
-        return records.VERBATIM, None
-    if size <= 2:
-        patterns = torch.arange(256**size, device="cpu").to(INT_OF_SIZE[size])
-        return records.LOOKUP, patterns.view(column.stored).to(column.dtype)
-    if column.stored.is_floating_point:
-        return records.WIDEN_FLOAT, None
-    return (records.WIDEN_INT if column.stored.is_signed else records.WIDEN_UNSIGNED), None
-
-
 class CpuTable(Table):
     def __init__(
         self, columns: Sequence[Column], slots: int, frame_slots: int, device: torch.device, memory: Tensor | None
     ) -> None:
         super().__init__(columns, slots, frame_slots, device, memory)
-        self._decodings = [_decoding(column) for column in columns]
+        # Numba has no 16-bit floats, so two-byte dtypes are looked up as well.
+        self._lookups = [c.lookup() if c.decode != VERBATIM and c.stored.itemsize <= 2 else None for c in columns]
         self._columns = records.make_records(records.COLUMN, [self._describe(i) for i in range(len(columns))])
         self._dense = np.zeros(len(columns), np.int64)
         self.dense = self._dense.data  # a memoryview is the quickest to assign to
@@ -61,7 +47,7 @@ class CpuTable(Table):
         self.address = self.record.ctypes.data
 
     def _describe(self, index: int) -> dict[str, int]:
-        column, store, (decode, lookup) = self.columns[index], self.stores[index], self._decodings[index]
+        column, store, lookup = self.columns[index], self.stores[index], self._lookups[index]
         return {
             "store": store.data_ptr(),
             "pitch": store.stride(0),
@@ -72,7 +58,7 @@ class CpuTable(Table):
             "out_width": column.piece_elements * column.dtype.itemsize,
             "size": column.stored.itemsize,
             "out_size": column.dtype.itemsize,
-            "decode": decode,
+            "decode": column.decode if lookup is None else LOOKUP,
             "lookup": 0 if lookup is None else lookup.data_ptr(),
         }
 

@@ -1,0 +1,160 @@
+"""Tiles of the scatter and the gather. One launch copies every column: its programs are numbered through
+the first column's tiles, then the second's, and so on. Widths are compile-time constants, so runs whose
+width and address are multiples of 16 bytes move as 128-bit words.
+"""
+
+import triton
+import triton.language as tl
+
+from .rows import size
+from .words import BFLOAT16, ENVS, FLOAT16, FLOAT32, FRAME_LENGTH, LOOKUP, OBS_FRAMES, OBS_WRITTEN, SIGNED, UNSIGNED
+
+
+@triton.jit
+def _tile_parts(tile: tl.tensor, COLUMN: tl.constexpr) -> tl.tuple:
+    """The tile's rows [rows], its piece, and its words within that piece [1, span]."""
+    row = tile // (COLUMN.spans * COLUMN.pieces) * COLUMN.rows + tl.arange(0, COLUMN.rows)
+    word = tile % COLUMN.spans * COLUMN.span + tl.arange(0, COLUMN.span)
+    return row, tile // COLUMN.spans % COLUMN.pieces, word[None, :]
+
+
+@triton.jit
+def _stored_piece(slot: tl.tensor, piece: tl.tensor, ring: tl.tuple, COLUMN: tl.constexpr) -> tl.tensor:
+    """Where a slot's piece is, counted in pieces. A stack's frames stride over the envs, and wrap."""
+    if COLUMN.lane >= OBS_FRAMES:
+        envs = size(ring, ENVS)
+        at, frame_slots = slot + piece * envs, envs * size(ring, FRAME_LENGTH)
+        at = tl.where(at < frame_slots, at, at - frame_slots)
+    else:
+        at = slot * COLUMN.pieces + piece
+    return at
+
+
+@triton.jit
+def _decode(
+    words: tl.tensor, real: tl.tensor, lookup: tl.tensor, WORD: tl.constexpr, DECODE: tl.constexpr
+) -> tl.tensor:
+    """Stored words as output words, by their bits. Zero stays zero where `real` is false."""
+    if DECODE == LOOKUP:
+        words = tl.load(lookup + words.to(tl.int32), mask=real, other=0)
+    elif DECODE == SIGNED:
+        words = words.to(WORD)
+    elif DECODE == UNSIGNED:
+        words = words.to(WORD) & ((1 << words.dtype.primitive_bitwidth) - 1)
+    elif DECODE >= FLOAT16:
+        if DECODE == FLOAT16:
+            value = words.to(tl.float16, bitcast=True).to(tl.float32)
+        elif DECODE == BFLOAT16:
+            value = (words.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+        else:
+            tl.static_assert(DECODE == FLOAT32)
+            value = words.to(tl.float32, bitcast=True)
+        if WORD.primitive_bitwidth == 64:
+            value = value.to(tl.float64)
+        words = value.to(WORD, bitcast=True)
+    return words
+
+
+@triton.jit
+def _gather_tile(
+    tile: tl.tensor,
+    out: tl.tensor,
+    store: tl.tensor,
+    lookup: tl.tensor,
+    plan: tl.tensor,
+    rows: tl.tensor,
+    ring: tl.tuple,
+    COLUMN: tl.constexpr,
+) -> None:
+    row, piece, word = _tile_parts(tile, COLUMN)
+    slot = tl.load(plan + rows * COLUMN.lane + row, mask=row < rows, other=-1)
+    real = (slot >= 0)[:, None] & (word < COLUMN.width)
+    source = _stored_piece(slot, piece, ring, COLUMN)[:, None] * COLUMN.width + word
+    words = _decode(tl.load(store + source, mask=real, other=0), real, lookup, out.dtype.element_ty, COLUMN.decode)
+    target = piece * rows + row if COLUMN.piece_major else row * COLUMN.pieces + piece
+    tl.store(out + target[:, None] * COLUMN.width + word, words, mask=(row < rows)[:, None] & (word < COLUMN.width))
+
+
+@triton.jit
+def _scatter_tile(
+    tile: tl.tensor,
+    source: tl.tensor,
+    store: tl.tensor,
+    plan: tl.tensor,
+    rows: tl.tensor,
+    ring: tl.tuple,
+    COLUMN: tl.constexpr,
+    KIND: tl.constexpr,
+) -> None:
+    row, piece, word = _tile_parts(tile, COLUMN)
+    given = row * COLUMN.pieces + piece
+    if COLUMN.lane >= OBS_FRAMES:
+        count = tl.load(plan + rows * (OBS_WRITTEN + COLUMN.lane - OBS_FRAMES) + row, mask=row < rows, other=0)
+        slot = tl.load(plan + rows * COLUMN.lane + row, mask=row < rows, other=0)
+        written = (piece >= COLUMN.pieces - count)[:, None] & (word < COLUMN.width)
+        read = written & (piece == COLUMN.pieces - 1) if KIND.zero_padding else written
+        if not KIND.stacked:
+            given = row
+    else:
+        slot = tl.load(plan + row, mask=row < rows, other=-1)
+        written = (slot >= 0)[:, None] & (word < COLUMN.width)
+        read = written
+    words = tl.load(source + given[:, None] * COLUMN.width + word, mask=read, other=0)
+    tl.store(store + _stored_piece(slot, piece, ring, COLUMN)[:, None] * COLUMN.width + word, words, mask=written)
+
+
+@triton.jit
+def _tile_count(rows: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+    return (rows + (COLUMN.rows - 1)) // COLUMN.rows * (COLUMN.spans * COLUMN.pieces)
+
+
+@triton.jit
+def gather_tiles(
+    tile: tl.tensor,
+    outs: tl.tuple,
+    stores: tl.tuple,
+    lookups: tl.tuple,
+    plan: tl.tensor,
+    rows: tl.tensor,
+    ring: tl.tuple,
+    COLUMNS: tl.constexpr,
+) -> None:
+    for i in tl.static_range(len(outs)):
+        if COLUMNS[i].spans > 0:
+            count = _tile_count(rows, COLUMNS[i])
+            if (tile >= 0) & (tile < count):
+                _gather_tile(tile, outs[i], stores[i], lookups[i], plan, rows, ring, COLUMNS[i])
+            tile -= count
+
+
+@triton.jit
+def scatter_tiles(
+    tile: tl.tensor,
+    sources: tl.tuple,
+    stores: tl.tuple,
+    plan: tl.tensor,
+    rows: tl.tensor,
+    ring: tl.tuple,
+    COLUMNS: tl.constexpr,
+    KIND: tl.constexpr,
+) -> None:
+    for i in tl.static_range(len(sources)):
+        if COLUMNS[i].spans > 0:
+            count = _tile_count(rows, COLUMNS[i])
+            if (tile >= 0) & (tile < count):
+                _scatter_tile(tile, sources[i], stores[i], plan, rows, ring, COLUMNS[i], KIND)
+            tile -= count
+
+
+@triton.jit(do_not_specialize=["slots", "rows"])
+def gather_slots(
+    outs: tl.tuple, slots: tl.tensor, rows: tl.int64, stores: tl.tuple, lookups: tl.tuple, COLUMNS: tl.constexpr
+) -> None:
+    """Row i of each of `outs` is slot slots[i], or zeros for -1."""
+    gather_tiles(tl.program_id(0).to(tl.int64), outs, stores, lookups, slots, rows.to(tl.int64), None, COLUMNS)
+
+
+@triton.jit(do_not_specialize=["slots", "rows"])
+def scatter_slots(sources: tl.tuple, slots: tl.tensor, rows: tl.int64, stores: tl.tuple, COLUMNS: tl.constexpr) -> None:
+    """Row i of each of `sources` goes to slot slots[i], or nowhere for -1."""
+    scatter_tiles(tl.program_id(0).to(tl.int64), sources, stores, slots, rows.to(tl.int64), None, COLUMNS, None)

@@ -1,0 +1,277 @@
+"""The two launches of a read: `draw` picks rows and resolves them into a plan, and `gather` copies by it.
+
+A read's scratch is the plan, then the next value of DRAWS, then as float64 each entry's mass and each
+draw program's least mass.
+"""
+
+import triton
+import triton.language as tl
+
+from .choose import choose_by_mass, choose_uniform, random_below, random_key
+from .copy import gather_tiles
+from .rows import cursor, locate, mark_of, size, slot_of
+from .tree import least_positive
+from .words import (
+    AMONG,
+    BLOCK,
+    DRAW,
+    DRAWS,
+    ENVS,
+    FAN,
+    FAULTS,
+    FIRST,
+    FRAME_LENGTH,
+    GET,
+    HEAD,
+    LAST_ROW,
+    LENGTH,
+    NEXT_FRAMES,
+    NO_WINDOWS,
+    NOTHING_TO_DRAW,
+    OBS_FRAMES,
+    READ_LANES,
+    SMALLEST,
+    STEP_SHIFT,
+    TERMINAL,
+)
+
+WINDOW_SPAN = tl.constexpr(16)
+
+
+@triton.jit
+def _scalar(tensor: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """A float64 given as a device tensor, or else as its bits: a float argument would be rounded to 32."""
+    return bits.to(tl.int64).to(tl.float64, bitcast=True) if tensor is None else tl.load(tensor).to(tl.float64)
+
+
+@triton.jit
+def _plan_rows(
+    lanes: tl.tensor,
+    rows: tl.tensor,
+    env: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    real: tl.tensor,
+    valid: tl.tensor,
+    ring: tl.tuple,
+    KIND: tl.constexpr,
+) -> None:
+    tl.store(lanes, tl.where(real, first, -1), mask=valid)
+    tl.store(lanes + rows * LAST_ROW, tl.where(real, last, -1), mask=valid)
+    if KIND.stack > 0:
+        envs, length = size(ring, ENVS), size(ring, FRAME_LENGTH)
+        obs_at = tl.load(ring.stacks + 2 * first, mask=real, other=0)
+        next_at = tl.load(ring.stacks + 2 * last + 1, mask=real, other=0)
+        tl.store(lanes + rows * OBS_FRAMES, tl.where(real, obs_at % length * envs + env, -1), mask=valid)
+        tl.store(lanes + rows * NEXT_FRAMES, tl.where(real, next_at % length * envs + env, -1), mask=valid)
+
+
+@triton.jit
+def _discounted_walk(
+    env: tl.tensor,
+    t: tl.tensor,
+    real: tl.tensor,
+    n_step: tl.tensor,
+    gamma: tl.tensor,
+    element: tl.tensor,
+    rewards: tl.tensor,
+    step_discounts: tl.tensor,
+    ring: tl.tuple,
+    KIND: tl.constexpr,
+    REWARD_WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """Follow each entry for up to n_step rows. Returns the steps taken, the discount, and the sums of
+    the reward's elements `element` [1, span].
+    """
+    reach = tl.minimum(cursor(ring, HEAD, env, real) - t, n_step)
+    steps, scale = tl.zeros(t.shape, tl.int64), real.to(tl.float64)
+    total = tl.zeros((t.shape[0], element.shape[1]), tl.float64)
+    going = real
+    while tl.max(going.to(tl.int32)) > 0:
+        slot = slot_of(ring, env, t + steps, KIND)
+        mark = tl.load(ring.marks + slot, mask=going, other=0)
+        multiplier = gamma
+        if step_discounts is not None:
+            multiplier = gamma * tl.load(step_discounts + slot, mask=going, other=0.0).to(tl.float64)
+        if REWARD_WIDTH > 0:
+            inside = going[:, None] & (element < REWARD_WIDTH)
+            reward = tl.load(rewards + slot[:, None] * REWARD_WIDTH + element, mask=inside, other=0.0)
+        going = going & ((steps == 0) | (mark & FIRST == 0))
+        if REWARD_WIDTH > 0:
+            total += tl.where(going[:, None], scale[:, None] * reward.to(tl.float64), 0.0)
+        scale = tl.where(going, tl.where(mark & TERMINAL != 0, 0.0, scale * multiplier), scale)
+        steps += going.to(tl.int64)
+        going = going & (steps < reach)
+    return steps, scale, total
+
+
+@triton.jit
+def _plan_windows(
+    plan: tl.tensor,
+    mask: tl.tensor,
+    first: tl.tensor,
+    index: tl.tensor,
+    count: tl.tensor,
+    env: tl.tensor,
+    t: tl.tensor,
+    real: tl.tensor,
+    time_major: tl.tensor,
+    ring: tl.tuple,
+    KIND: tl.constexpr,
+) -> tl.tensor:
+    """Returns each window's real steps."""
+    length, step = size(ring, LENGTH), mark_of(ring, env, t, real, KIND) >> STEP_SHIFT
+    reach = tl.where(real, tl.minimum(cursor(ring, HEAD, env, real) - t, length), 0)
+    lengths, start = tl.zeros(t.shape, tl.int64), length * 0
+    while start < length:
+        offset = start + tl.arange(0, WINDOW_SPAN)[None, :]
+        slot, written = slot_of(ring, env[:, None], t[:, None] + offset, KIND), offset < reach[:, None]
+        mark = tl.load(ring.marks + slot, mask=written, other=0)
+        joined = written & (mark >> STEP_SHIFT == step[:, None] + offset)
+        row = tl.where(time_major != 0, offset * count + index[:, None], index[:, None] * length + offset)
+        valid = (index < count)[:, None] & (offset < length)
+        _plan_rows(plan + row, count * length, env[:, None], slot, slot, joined, valid, ring, KIND)
+        tl.store(mask + row, joined, mask=valid)
+        tl.store(first + row, joined & (mark & FIRST != 0), mask=valid)
+        lengths += tl.sum(joined.to(tl.int64), 1)
+        start += WINDOW_SPAN
+    return lengths
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("ids", "steps", "weights", "mask", "extra", "returns", "given", "gamma", "plan"),
+        *("count", "given_count", "n_step", "gamma_bits", "time_major"),
+    ]
+)
+def draw(
+    ids: tl.tensor,
+    steps: tl.tensor,
+    weights: tl.tensor,
+    mask: tl.tensor,
+    extra: tl.tensor,
+    returns: tl.tensor,
+    given: tl.tensor,
+    gamma: tl.tensor,
+    plan: tl.tensor,
+    count: tl.int64,
+    given_count: tl.int64,
+    n_step: tl.int64,
+    gamma_bits: tl.int64,
+    time_major: tl.int64,
+    rewards: tl.tensor,
+    step_discounts: tl.tensor,
+    ring: tl.tuple,
+    KIND: tl.constexpr,
+    MODE: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    REWARD_WIDTH: tl.constexpr,
+    REWARD_SPAN: tl.constexpr,
+) -> None:
+    """A program takes ENTRIES of the batch's `count` entries, and fills their notes and their plan.
+
+    `extra` is the `first` of windows, or the discounts of rows, or None without gamma. `returns` receives
+    n-step sums of rewards, of REWARD_WIDTH elements each; that is 0 if the gather copies the reward.
+    """
+    program, count = tl.program_id(0).to(tl.int64), count.to(tl.int64)
+    index = program * ENTRIES + tl.arange(0, ENTRIES)
+    valid, draws = index < count, tl.load(ring.header + DRAWS)
+    key, after_plan = random_key(ring, draws), plan + count * READ_LANES * size(ring, LENGTH)
+    if MODE == DRAW:
+        if KIND.has_tree:
+            env, t, mass = choose_by_mass(ring, key, index, count, KIND)
+            real = valid & (mass > 0)
+        else:
+            env, t, real = choose_uniform(ring, key, index, valid)
+        chosen = tl.where(real, t * size(ring, ENVS) + env, -1)
+        if KIND.prioritized:
+            masses = (after_plan + 1).to(tl.pointer_type(tl.float64))
+            tl.store(masses + index, mass, mask=valid)
+            if KIND.has_least:
+                tl.store(masses + count + program, least_positive(tl.load(ring.least + tl.arange(0, FAN)), 0))
+            else:
+                tl.store(masses + count + program, least_positive(tl.where(real, mass, 0.0), 0))
+        if program == 0:
+            found = tl.max(real.to(tl.int64))
+            tl.store(after_plan, draws + found)
+            if found == 0:
+                tl.atomic_or(ring.header + FAULTS, NOTHING_TO_DRAW, sem="relaxed")
+    else:
+        pick = index if MODE == GET else random_below(key, index, given_count.to(tl.int64))
+        chosen = tl.load(given + pick, mask=valid, other=-1)
+        env, t, real = locate(ring, chosen, valid, KIND)
+        if program == 0:
+            tl.store(after_plan, draws + (1 if MODE == AMONG else 0))
+
+    if KIND.boundary != NO_WINDOWS:
+        taken = _plan_windows(plan, mask, extra, index, count, env, t, real, time_major, ring, KIND)
+    else:
+        taken = real.to(tl.int64)
+        if extra is not None:
+            rate, scale = _scalar(gamma, gamma_bits), real.to(tl.float64)
+            for start in range(0, max(REWARD_WIDTH, 1), REWARD_SPAN):
+                element = start + tl.arange(0, REWARD_SPAN)[None, :]
+                taken, scale, total = _discounted_walk(
+                    env, t, real, n_step, rate, element, rewards, step_discounts, ring, KIND, REWARD_WIDTH
+                )
+                if REWARD_WIDTH > 0:
+                    inside = valid[:, None] & (element < REWARD_WIDTH)
+                    tl.store(returns + index[:, None] * REWARD_WIDTH + element, total.to(tl.float32), mask=inside)
+            tl.store(extra + index, scale.to(tl.float32), mask=valid)
+        first, last = slot_of(ring, env, t, KIND), slot_of(ring, env, t + tl.maximum(taken - 1, 0), KIND)
+        _plan_rows(plan + index, count, env, first, last, real, valid, ring, KIND)
+        tl.store(mask + index, real, mask=valid)
+    tl.store(ids + index, chosen, mask=valid)
+    tl.store(steps + index, taken, mask=valid)
+    tl.store(weights + index, real.to(tl.float32), mask=valid)
+
+
+@triton.jit
+def _weigh(
+    weights: tl.tensor, masses: tl.tensor, count: tl.tensor, beta: tl.tensor, ring: tl.tuple, ENTRIES: tl.constexpr
+) -> None:
+    """Importance weights for this program's BLOCK entries."""
+    draw_programs, start = (count + (ENTRIES - 1)) // ENTRIES, count * 0
+    least = tl.full((BLOCK,), float("inf"), tl.float64)
+    while start < draw_programs:
+        program = start + tl.arange(0, BLOCK)
+        least = tl.minimum(least, tl.load(masses + count + program, mask=program < draw_programs, other=float("inf")))
+        start += BLOCK
+    smallest, index = tl.min(least), tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mass = tl.load(masses + index, mask=index < count, other=0.0)
+    real = mass > 0
+    exponent = beta * (tl.log2(tl.where(real, smallest, 1.0)) - tl.log2(tl.where(real, mass, 1.0)))
+    tl.store(weights + index, tl.exp2(exponent).to(tl.float32), mask=real)
+    if tl.program_id(0) == 0:
+        tl.store(ring.reals + SMALLEST, smallest)
+
+
+@triton.jit(do_not_specialize=["weights", "beta", "plan", "count", "rows", "beta_bits"])
+def gather(
+    outs: tl.tuple,
+    weights: tl.tensor,
+    beta: tl.tensor,
+    plan: tl.tensor,
+    count: tl.int64,
+    rows: tl.int64,
+    beta_bits: tl.int64,
+    stores: tl.tuple,
+    lookups: tl.tuple,
+    ring: tl.tuple,
+    COLUMNS: tl.constexpr,
+    ENTRIES: tl.constexpr,
+) -> None:
+    """The first programs finish what needed the whole draw, and the rest copy a tile each.
+
+    `weights` is None unless the draw was by priority.
+    """
+    program, count, rows = tl.program_id(0).to(tl.int64), count.to(tl.int64), rows.to(tl.int64)
+    after_plan = plan + rows * READ_LANES
+    finishers = 1 if weights is None else (count + (BLOCK - 1)) // BLOCK
+    if program == 0:
+        tl.store(ring.header + DRAWS, tl.load(after_plan))
+    if program >= finishers:
+        gather_tiles(program - finishers, outs, stores, lookups, plan, rows, ring, COLUMNS)
+    elif weights is not None:
+        masses = (after_plan + 1).to(tl.pointer_type(tl.float64))
+        _weigh(weights, masses, count, _scalar(beta, beta_bits), ring, ENTRIES)

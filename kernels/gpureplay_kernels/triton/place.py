@@ -1,0 +1,215 @@
+"""Decides where a write's rows and frames go. It changes no state: the scatter commits its plan."""
+
+import triton
+import triton.language as tl
+
+from .rows import cursor, size, slot_of
+from .words import (
+    CROSS,
+    DIFFERS,
+    ENVS,
+    FIRST,
+    FRAME_HEAD,
+    FRAME_LENGTH,
+    HEAD,
+    LARGEST,
+    MARK,
+    NEXT_AT,
+    NEXT_DIFFERS,
+    NEXT_FRAMES,
+    NEXT_MARK,
+    NEXT_WRITTEN,
+    NO_WINDOWS,
+    OBS_APPENDED,
+    OBS_AT,
+    OBS_DIFFERS,
+    OBS_FRAMES,
+    OBS_WRITTEN,
+    ROWS,
+    STAGED_WORDS,
+    STEP_SHIFT,
+    TAIL,
+    TERMINAL,
+)
+
+
+@triton.jit
+def _larger(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.maximum(left, right)
+
+
+@triton.jit
+def running_max(values: tl.tensor) -> tl.tensor:
+    """Along the first axis."""
+    if values.shape[0] > 1:
+        values = tl.associative_scan(values, 0, _larger)
+    return values
+
+
+@triton.jit
+def _present(mask: tl.tensor, row: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    if mask is not None:
+        valid = tl.load(mask + row, mask=valid, other=0) != 0
+    return valid
+
+
+@triton.jit
+def _flag(values: tl.tensor, row: tl.tensor, valid: tl.tensor, TRUTH_BITS: tl.constexpr) -> tl.tensor:
+    if TRUTH_BITS == 0:  # there is no such flag
+        raised = row < row
+    else:
+        raised = tl.load(values + row, mask=valid, other=0).to(tl.int64) & TRUTH_BITS != 0
+    return raised
+
+
+@triton.jit
+def _plan_frames(
+    lanes: tl.tensor, rows: tl.tensor, present: tl.tensor, first: tl.tensor, frame_head: tl.tensor, KIND: tl.constexpr
+) -> tl.tuple:
+    """Position the stacks of a tile. Returns the rows that break their stream, and the new frame heads."""
+    differs = tl.zeros(present.shape, tl.int64)
+    for frame in range(KIND.overlap):
+        differs |= tl.load(lanes + rows * (frame + DIFFERS), mask=present, other=0)
+    fresh = first | (differs & OBS_DIFFERS != 0)
+    if KIND.has_next:
+        from_obs = tl.where(fresh, KIND.stack, 0)
+        from_next = tl.where(differs & NEXT_DIFFERS != 0, KIND.stack, 1)
+        breaks = present & fresh & ~first
+    else:
+        from_obs = tl.where(fresh, KIND.stack, 1)
+        from_next = 0
+        breaks = present & ~present
+    appended = tl.where(present, from_obs + from_next, 0).to(tl.int64)
+    next_at = frame_head[None, :] + tl.cumsum(appended, 0) - KIND.stack
+    tl.store(lanes + rows * OBS_AT, next_at - from_next, mask=present)
+    tl.store(lanes + rows * NEXT_AT, next_at, mask=present)
+    tl.store(lanes + rows * OBS_APPENDED, from_obs, mask=present)
+    return breaks, frame_head + tl.sum(appended, 0)
+
+
+@triton.jit
+def _first_intact(
+    ring: tl.tuple, env: tl.tensor, low: tl.tensor, high: tl.tensor, oldest_frame: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    """The first stored row in [low, high) whose frames all survive, else high. Positions only grow with t."""
+    while tl.max(high - low) > 0:
+        middle, searching = (low + high) // 2, low < high
+        lost = tl.load(ring.stacks + 2 * slot_of(ring, env, middle, KIND), mask=searching, other=0) < oldest_frame
+        low = tl.where(searching & lost, middle + 1, low)
+        high = tl.where(searching & ~lost, middle, high)
+    return low
+
+
+@triton.jit
+def _settle_frames(
+    plan: tl.tensor,
+    steps: tl.tensor,
+    env: tl.tensor,
+    oldest_frame: tl.tensor,
+    ring: tl.tuple,
+    KIND: tl.constexpr,
+    STEP_BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Leave out of the plan the frames that this very write overwrites. Returns the new rows that lose one."""
+    envs, length = size(ring, ENVS), size(ring, FRAME_LENGTH)
+    rows, lost, start = steps * envs, tl.zeros(env.shape, tl.int64), steps * 0
+    while start < steps:
+        step = start + tl.arange(0, STEP_BLOCK)[:, None]
+        lanes, valid = plan + step * envs + env[None, :], (step < steps) & (env < envs)[None, :]
+        present = tl.load(lanes, mask=valid, other=-1) >= 0
+        obs_at = tl.load(lanes + rows * OBS_AT, mask=present, other=0)
+        next_at = tl.load(lanes + rows * NEXT_AT, mask=present, other=0)
+        from_obs = tl.load(lanes + rows * OBS_APPENDED, mask=present, other=0)
+        reach = KIND.stack - oldest_frame[None, :]
+        tl.store(lanes + rows * OBS_WRITTEN, tl.minimum(from_obs, obs_at + reach), mask=valid)
+        tl.store(lanes + rows * NEXT_WRITTEN, tl.minimum(next_at - obs_at, next_at + reach), mask=valid)
+        tl.store(lanes + rows * OBS_FRAMES, obs_at % length * envs + env[None, :], mask=valid)
+        tl.store(lanes + rows * NEXT_FRAMES, next_at % length * envs + env[None, :], mask=valid)
+        lost += tl.sum((present & (obs_at < oldest_frame[None, :])).to(tl.int64), 0)
+        start += STEP_BLOCK
+    return lost
+
+
+@triton.jit(do_not_specialize=["mask", "ids", "scratch", "steps", "share"])
+def place(
+    flags: tl.tuple,
+    mask: tl.tensor,
+    ids: tl.tensor,
+    scratch: tl.tensor,
+    steps: tl.int64,
+    share: tl.int64,
+    ring: tl.tuple,
+    KIND: tl.constexpr,
+    TERMINATED_BITS: tl.constexpr,
+    TRUNCATED_BITS: tl.constexpr,
+    STEP_BLOCK: tl.constexpr,
+    ENV_BLOCK: tl.constexpr,
+) -> None:
+    """`flags` (terminated, truncated), `mask` and `ids` are [steps, envs].
+
+    A program takes `share` steps of ENV_BLOCK envs. With a mask, frames or windows a row depends on all
+    before it, and `share` must be all the steps.
+    """
+    program, steps, envs = tl.program_id(0).to(tl.int64), steps.to(tl.int64), size(ring, ENVS)
+    env_blocks, rows, plan = (envs + (ENV_BLOCK - 1)) // ENV_BLOCK, steps * envs, scratch + envs * STAGED_WORDS + 1
+    env, start = program % env_blocks * ENV_BLOCK + tl.arange(0, ENV_BLOCK), program // env_blocks * share
+    is_env, stop = env < envs, tl.minimum(start + share, steps)
+    if KIND.prioritized and program == 0:
+        tl.store(plan - 1, tl.load(ring.reals + LARGEST).to(tl.int64, bitcast=True))
+
+    old_head, due = cursor(ring, HEAD, env, is_env), cursor(ring, NEXT_MARK, env, is_env)
+    head, frame_head = old_head + start, cursor(ring, FRAME_HEAD, env, is_env)
+    begins = tl.where(due & FIRST != 0, old_head, -1)  # the latest t known to begin an episode
+    origin = old_head - (due >> STEP_SHIFT)  # the latest t whose step is 0
+    while start < stop:
+        step = start + tl.arange(0, STEP_BLOCK)[:, None]
+        row, valid = step * envs + env[None, :], (step < stop) & is_env[None, :]
+        present = _present(mask, row, valid)
+        taken = present.to(tl.int64)
+        t = head[None, :] + tl.cumsum(taken, 0) - taken
+        terminated = _flag(flags[0], row, present, TERMINATED_BITS)
+        ended = terminated | _flag(flags[1], row, present, TRUNCATED_BITS)
+
+        first = t == begins[None, :]
+        if STEP_BLOCK > 1:
+            before = _present(mask, row - envs, valid & (step > 0))
+            after_end = _flag(flags[0], row - envs, before, TERMINATED_BITS)
+            after_end |= _flag(flags[1], row - envs, before, TRUNCATED_BITS)
+            if mask is not None:  # an end passes over the masked steps that follow it
+                after_end = running_max(tl.where(after_end, t, -1)) == t
+            first |= after_end
+        restarts = present & first & (KIND.boundary != CROSS)
+        if KIND.stack > 0:
+            breaks, frame_head = _plan_frames(plan + row, rows, present, first, frame_head, KIND)
+            first |= breaks
+            restarts |= breaks
+        mark = first.to(tl.int64) * FIRST + terminated.to(tl.int64) * TERMINAL
+        if KIND.boundary != NO_WINDOWS:
+            origins = tl.maximum(running_max(tl.where(restarts, t, -1)), origin[None, :])
+            mark += (t - origins) << STEP_SHIFT
+            origin = tl.max(origins, 0)
+
+        tl.store(plan + row, tl.where(present, slot_of(ring, env[None, :], t, KIND), -1), mask=valid)
+        tl.store(plan + rows * MARK + row, mark, mask=valid)
+        if ids is not None:
+            tl.store(ids + row, tl.where(present, t * envs + env[None, :], -1), mask=valid)
+        begins = tl.maximum(begins, tl.max(tl.where(ended, t + 1, -1), 0))
+        head += tl.sum(taken, 0)
+        start += STEP_BLOCK
+
+    tail = tl.maximum(cursor(ring, TAIL, env, is_env), head - size(ring, ROWS))
+    if KIND.stack > 0:
+        tl.debug_barrier()
+        oldest_frame = frame_head - size(ring, FRAME_LENGTH)
+        # A new row appends at most two stacks, and each frame evicts at most one row.
+        bound = tl.minimum(old_head, tail + 2 * KIND.stack * (head - old_head))
+        tail = _first_intact(ring, env, tail, bound, oldest_frame, KIND)
+        tail += _settle_frames(plan, steps, env, oldest_frame, ring, KIND, STEP_BLOCK)
+    next_mark = (begins == head).to(tl.int64) * FIRST
+    if KIND.boundary != NO_WINDOWS:
+        next_mark += tl.where((begins != head) | (KIND.boundary == CROSS), head - origin, 0) << STEP_SHIFT
+    last_share = is_env & (stop == steps)
+    tl.store(scratch + envs * HEAD + env, head, mask=last_share)
+    tl.store(scratch + envs * TAIL + env, tail, mask=last_share)
+    tl.store(scratch + envs * FRAME_HEAD + env, frame_head, mask=last_share)
+    tl.store(scratch + envs * NEXT_MARK + env, next_mark, mask=last_share)

@@ -1,0 +1,113 @@
+"""Commits a write in one launch: every field, each row's books, and the cursors."""
+
+import triton
+import triton.language as tl
+
+from .copy import scatter_tiles
+from .place import running_max
+from .rows import cursor, size
+from .tree import checked_priorities, record_largest
+from .words import (
+    BLOCK,
+    CROWDED,
+    ENVS,
+    EVEN_ROWS,
+    FAULTS,
+    FLOOR,
+    FRAME_HEAD,
+    FRAMES_SHORT,
+    HEAD,
+    LIVE_SUM,
+    MARK,
+    NEXT_AT,
+    NEXT_MARK,
+    OBS_AT,
+    ROWS,
+    TAIL,
+)
+
+ENV_SPAN = tl.constexpr(512)
+
+
+@triton.jit
+def _commit_cursors(scratch: tl.tensor, ring: tl.tuple, KIND: tl.constexpr) -> None:
+    envs, kept = size(ring, ENVS), size(ring, ROWS)
+    start, live, lost, most = envs * 0, envs * 0, envs * 0, envs * 0
+    while start < envs:
+        env = start + tl.arange(0, ENV_SPAN)
+        valid, cursors = env < envs, ring.cursors + env
+        head = tl.load(scratch + envs * HEAD + env, mask=valid, other=0)
+        tail = tl.load(scratch + envs * TAIL + env, mask=valid, other=0)
+        next_mark = tl.load(scratch + envs * NEXT_MARK + env, mask=valid, other=0)
+        if KIND.stack > 0:
+            frame_head = tl.load(scratch + envs * FRAME_HEAD + env, mask=valid, other=0)
+            lost += tl.sum(tail - tl.maximum(cursor(ring, FLOOR, env, valid), head - kept))
+            tl.store(cursors + envs * FRAME_HEAD, frame_head, mask=valid)
+        tl.store(cursors + envs * HEAD, head, mask=valid)
+        tl.store(cursors + envs * TAIL, tail, mask=valid)
+        tl.store(cursors + envs * NEXT_MARK, next_mark, mask=valid)
+        tl.store(cursors + envs * LIVE_SUM, live + tl.cumsum(head - tail, 0), mask=valid)
+        live += tl.sum(head - tail)
+        most = tl.maximum(most, tl.max(head - tail))
+        start += ENV_SPAN
+    tl.store(ring.header + EVEN_ROWS, tl.where(live == most * envs, most, 0))
+    if KIND.stack > 0 and 10 * lost >= envs * kept:
+        reported = tl.atomic_xchg(ring.header + CROWDED, 1, sem="relaxed")
+        tl.atomic_or(ring.header + FAULTS, (1 - reported) * FRAMES_SHORT, sem="relaxed")
+
+
+@triton.jit
+def _largest_before(priorities: tl.tensor, plan: tl.tensor, start: tl.tensor, own: tl.tensor) -> tl.tensor:
+    """For each row of the block at `start`, the largest priority of this write up to it."""
+    largest, earlier = running_max(own), start * 0
+    while earlier < start:
+        row = earlier + tl.arange(0, BLOCK)
+        given = tl.abs(tl.load(priorities + row))
+        largest = tl.maximum(largest, tl.max(tl.where((tl.load(plan + row) >= 0) & (given < float("inf")), given, 0.0)))
+        earlier += BLOCK
+    return largest
+
+
+@triton.jit
+def _commit_rows(
+    start: tl.tensor, priorities: tl.tensor, plan: tl.tensor, rows: tl.tensor, ring: tl.tuple, KIND: tl.constexpr
+) -> None:
+    row = start + tl.arange(0, BLOCK)
+    slot = tl.load(plan + row, mask=row < rows, other=-1)
+    present = slot >= 0
+    tl.store(ring.marks + slot, tl.load(plan + rows * MARK + row, mask=present, other=0), mask=present)
+    if KIND.stack > 0:
+        tl.store(ring.stacks + 2 * slot, tl.load(plan + rows * OBS_AT + row, mask=present, other=0), mask=present)
+        tl.store(ring.stacks + 2 * slot + 1, tl.load(plan + rows * NEXT_AT + row, mask=present, other=0), mask=present)
+    if KIND.prioritized:
+        priority = tl.zeros((BLOCK,), tl.float32) + tl.load(plan - 1).to(tl.float64, bitcast=True).to(tl.float32)
+        if priorities is not None:
+            given, finite = checked_priorities(ring, priorities + row, present)
+            record_largest(ring, given)
+            if tl.max((present & ~finite).to(tl.int32)) > 0:
+                priority = tl.maximum(priority, _largest_before(priorities, plan, start, given))
+            priority = tl.where(finite, given, priority)
+        tl.store(ring.priorities + slot, priority, mask=present)
+
+
+@triton.jit(do_not_specialize=["priorities", "scratch", "rows", "plan_at"])
+def scatter(
+    sources: tl.tuple,
+    priorities: tl.tensor,
+    scratch: tl.tensor,
+    rows: tl.int64,
+    plan_at: tl.int64,
+    stores: tl.tuple,
+    ring: tl.tuple,
+    COLUMNS: tl.constexpr,
+    KIND: tl.constexpr,
+) -> None:
+    """Program 0 commits the cursors, the next ones BLOCK rows' books each, and the rest copy a tile each."""
+    program, rows, plan = tl.program_id(0).to(tl.int64), rows.to(tl.int64), scratch + plan_at
+    keepers = 1 + (rows + (BLOCK - 1)) // BLOCK
+    if program == 0:
+        _commit_cursors(scratch, ring, KIND)
+    elif program < keepers:
+        _commit_rows((program - 1) * BLOCK, priorities, plan, rows, ring, KIND)
+    else:
+        scatter_tiles(program - keepers, sources, stores, plan, rows, ring, COLUMNS, KIND)

@@ -1,0 +1,86 @@
+"""The Triton table: cuts each column into tiles, and launches copies by a list of slots."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+import triton
+from torch import Tensor
+
+from ..contract import Source, Table
+from ..gpu import on_device
+from ..layout import INT_OF_SIZE, LOOKUP, Column
+from . import copy
+from .launch import Launcher, as_words
+from .words import Tiling
+
+TILE_BYTES = 8192  # four 128-bit accesses for each thread of four warps
+TILE_WORDS = 1024  # for runs that move word by word, each with its own address
+TILE_ROWS = 256
+
+
+def _tiling(index: int, columns: Sequence[Column]) -> Tiling:
+    column = columns[index]
+    word_bytes = min(column.stored.itemsize, 8)
+    width = column.piece_elements * column.stored.itemsize // word_bytes
+    words = TILE_BYTES // min(column.dtype.itemsize, 8)
+    if width * word_bytes % 16 or column.decode == LOOKUP:
+        words = min(words, TILE_WORDS)
+    span = min(words, triton.next_power_of_2(max(width, 1)))
+    return Tiling(
+        index=index,
+        lane=column.lane,
+        pieces=column.pieces,
+        width=width,
+        rows=min(words // span, TILE_ROWS),
+        span=span,
+        spans=triton.cdiv(width, span) if column.pieces else 0,
+        piece_major=column.batch_dim > 0,
+        decode=column.decode,
+        successor=next((other for other, twin in enumerate(columns) if twin.frames_of == index), index),
+    )
+
+
+def skipping(tilings: tuple[Tiling, ...], skipped: int) -> tuple[Tiling, ...]:
+    """The same tilings, with no tiles for column `skipped`."""
+    return tuple(dataclasses.replace(t, spans=0) if t.index == skipped else t for t in tilings)
+
+
+def count_tiles(tilings: Sequence[Tiling], rows: int) -> int:
+    return sum(-(-rows // tiling.rows) * tiling.spans * tiling.pieces for tiling in tilings)
+
+
+class TritonTable(Table):
+    def __init__(
+        self, columns: Sequence[Column], slots: int, frame_slots: int, device: torch.device, memory: Tensor | None
+    ) -> None:
+        super().__init__(columns, slots, frame_slots, device, memory)
+        self.tilings = tuple(_tiling(index, columns) for index in range(len(columns)))
+        self.words = tuple(
+            store.view(-1).view(INT_OF_SIZE[min(column.stored.itemsize, 8)])
+            for store, column in zip(self.stores, columns, strict=True)
+        )
+        # A column that is not looked up repeats its store, since a tuple of pointers can have no gaps.
+        self.lookups = tuple(
+            as_words(column.lookup()).to(device) if column.decode == LOOKUP else words
+            for column, words in zip(columns, self.words, strict=True)
+        )
+        self.streams.held += [lookup for lookup, c in zip(self.lookups, columns, strict=True) if c.decode == LOOKUP]
+        self._gather = Launcher(copy.gather_slots, device, self.words, self.lookups, self.tilings)
+        self._scatters: dict[tuple[Tiling, ...], Launcher] = {}
+
+    def scatter(self, slots: Tensor, sources: Sequence[Source | None]) -> None:
+        self.scatter_rows(slots, slots.numel(), sources)
+
+    def scatter_rows(self, slots: Tensor, rows: int, sources: Sequence[Source | None]) -> None:
+        tensors = on_device(self, sources, rows)
+        tilings = tuple(tiling for tiling in self.tilings if tensors[tiling.index] is not None)
+        if tilings not in self._scatters:
+            stores = tuple(self.words[tiling.index] for tiling in tilings)
+            self._scatters[tilings] = Launcher(copy.scatter_slots, self.device, stores, tilings)
+        if tiles := count_tiles(tilings, rows):
+            self._scatters[tilings](tiles, [tensor for tensor in tensors if tensor is not None], (slots,), rows)
+
+    def gather(self, slots: Tensor, fields: Sequence[Tensor]) -> None:
+        if tiles := count_tiles(self.tilings, slots.numel()):
+            self._gather(tiles, fields, (slots,), slots.numel())

@@ -1,0 +1,1 @@
+"""What can be proven of the Triton backend without a GPU."""
