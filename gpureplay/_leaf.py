@@ -73,7 +73,7 @@ class Leaf:
         if repeated and isinstance(array, Tensor):
             return filled(lead + self.shape, array, self.stored, device)
         if repeated:
-            return array[()]  # type: ignore[no-any-return]
+            return array[()]
         return to_device(array, self.stored, device) if isinstance(array, Tensor) else array
 
     def _in_row_order(self, array: Array, lead: tuple[int, ...], row_axes: int) -> Array:

@@ -34,9 +34,9 @@ from ..layout import (
     TERMINAL,
 )
 from .copy import begin, column_of, copy, end
-from .native import float32s, float64s, helper, inlined, int64s, kernel, prefetch, uint8s
+from .native import float32s, float64s, helper, inlined, int64s, kernel, prefetch, quotient, remainder, uint8s
 from .records import ring_at, table_at
-from .rows import cursor, drawable, slot_of
+from .rows import cursor, drawable, slot_of, split_id
 from .tree import group_least, group_sum, search
 
 # The notes of a batch are one block. These are byte offsets, in units of the batch's count; `first`
@@ -80,10 +80,15 @@ def _draw_uniform(ring: Any, key: Any, count: int) -> None:
     envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
     sums, heads, even = cursor(ring, LIVE_SUM), cursor(ring, HEAD), int64s(ring.header)[EVEN_ROWS]
     total = sums[ring.envs - 1]
+    if ring.envs == 1:
+        tail = heads[0] - total
+        for i in range(count):
+            envs[i], times[i] = 0, tail + _below(key, i, total)
+        return
     for i in range(count):
         rank, env = _below(key, i, total), 0
-        if ring.envs > 1 and even:
-            env = rank // even
+        if even:
+            env = quotient(rank, even)
         else:
             span = ring.envs
             while span > 1:
@@ -104,7 +109,7 @@ def _stratify(key: Any, targets: Any, count: int, total: float) -> None:
         bits += 1
     salt, turn, segment = np.int64(_word(key, -2) >> np.uint64(1)), _below(key, -1, count), total / count
     for i in range(count):
-        stratum = i
+        stratum: Any = i
         while True:
             for round_ in range(SCRAMBLE_ROUNDS):
                 stratum = (stratum * SCRAMBLE_ODD + (salt >> 20 * round_ & 0x7FFFFFFF)) & (1 << bits) - 1
@@ -135,11 +140,12 @@ def _draw_by_mass(ring: Any, key: Any, count: int, beta: float, weights: Any) ->
             weights[i] = math.pow(smallest / leaves[slots[i]], beta)
     for i in range(count):
         if ring.boundary == NO_WINDOWS:
-            phase, env = divmod(slots[i], ring.envs)
+            env, phase = split_id(ring, slots[i])
         else:
-            env, phase = divmod(slots[i], ring.rows)
+            env, phase = quotient(slots[i], ring.rows), remainder(slots[i], ring.rows)
         tail = cursor(ring, TAIL)[env]
-        envs[i], slots[i] = env, tail + (phase - tail) % ring.rows
+        ahead = phase - remainder(tail, ring.rows)
+        envs[i], slots[i] = env, tail + ahead + (ring.rows & ahead >> 63)
 
 
 @helper
@@ -152,7 +158,7 @@ def _choose(ring: Any, mode: int, ids: int, id_count: int, count: int, beta: flo
     if mode != DRAW:
         for i in range(count):
             chosen[i] = int64s(ids)[_below(key, i, id_count) if mode == AMONG else i]
-            t, envs[i] = divmod(chosen[i], ring.envs)
+            envs[i], t = split_id(ring, chosen[i])
             weights[i] = live = drawable(ring, envs[i], t)
             times[i] = t if live else -1
         return
@@ -178,8 +184,8 @@ def _plan_row(ring: Any, rows: int, row: int, env: int, first: int, last: int) -
     plan[FIRST_ROW * rows + row], plan[LAST_ROW * rows + row] = first, last
     if ring.stack:
         stacks, length = int64s(ring.stacks), ring.frame_length
-        plan[OBS_FRAMES * rows + row] = stacks[2 * first] % length * ring.envs + env if first >= 0 else -1
-        plan[NEXT_FRAMES * rows + row] = stacks[2 * last + 1] % length * ring.envs + env if first >= 0 else -1
+        plan[OBS_FRAMES * rows + row] = remainder(stacks[2 * first], length) * ring.envs + env if first >= 0 else -1
+        plan[NEXT_FRAMES * rows + row] = remainder(stacks[2 * last + 1], length) * ring.envs + env if first >= 0 else -1
 
 
 @helper
@@ -189,8 +195,11 @@ def _plan_transitions(ring: Any, count: int, n_step: int, gamma: float, notes: i
     envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
     steps, mask = int64s(notes + STEPS_AT * count), uint8s(notes + MASK_AT * count)
     for i in range(count):
-        slots[i] = slot_of(ring, envs[i], times[i]) if times[i] >= 0 else -1
+        slots[i] = slots[LAST_ROW * count + i] = slot_of(ring, envs[i], times[i]) if times[i] >= 0 else -1
         steps[i] = mask[i] = times[i] >= 0
+    if gamma < 0 and not ring.stack:
+        return
+    for i in range(count):
         if gamma >= 0:
             prefetch(ring.marks + 8 * slots[i])
         if ring.stack:

@@ -20,6 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _BYTES = ir.IntType(8).as_pointer()
 _WORDS = ir.IntType(64).as_pointer()
+RECORD_COPY = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 6)
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 # Numba's cache notices edits only to the file that defines a kernel, not to the files it calls into.
@@ -45,7 +46,7 @@ def kernel(function: Function) -> Function:
 
 
 def _operation(result: Any, emit: Callable[..., Any], arguments: int) -> Callable[..., Any]:
-    """An intrinsic of up to three int64 arguments, whose code is `emit(context, builder, *arguments)`."""
+    """An intrinsic of int64 arguments, whose code is `emit(context, builder, *arguments)`."""
 
     def typed(*given: Any) -> Any:
         def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -54,12 +55,13 @@ def _operation(result: Any, emit: Callable[..., Any], arguments: int) -> Callabl
 
         return result(*[types.int64] * len(given)), generate
 
-    by_arity = (
-        lambda typing: typed(),
-        lambda typing, a: typed(a),
-        lambda typing, a, b: typed(a, b),
-        lambda typing, a, b, c: typed(a, b, c),
-    )
+    by_arity = {
+        0: lambda typing: typed(),
+        1: lambda typing, a: typed(a),
+        2: lambda typing, a, b: typed(a, b),
+        3: lambda typing, a, b, c: typed(a, b, c),
+        7: lambda typing, a, b, c, d, e, f, g: typed(a, b, c, d, e, f, g),
+    }
     return cast(Callable[..., Any], intrinsic(by_arity[arguments]))
 
 
@@ -99,7 +101,7 @@ def _same(_: Any, builder: Any, left: Any, right: Any, size: Any) -> Any:
     return builder.icmp_signed("==", order, order.type(0))
 
 
-def _prefetch(_: Any, builder: Any, at: Any) -> None:
+def emit_prefetch(_: Any, builder: Any, at: Any) -> None:
     read, keep_close, data = (ir.IntType(32)(option) for option in (0, 3, 1))
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(at, _BYTES), read, keep_close, data)
 
@@ -123,10 +125,18 @@ def _acquire_gil(_: Any, builder: Any, thread: Any) -> None:
     _call(builder, "PyEval_RestoreThread", ir.VoidType(), builder.inttoptr(thread, _BYTES))
 
 
+def _call_record_copy(_: Any, builder: Any, function: Any, *arguments: Any) -> None:
+    builder.call(builder.inttoptr(function, RECORD_COPY.as_pointer()), arguments)
+
+
+# Of numbers that are not negative. Python's operators spend as much again on signs and on zero.
+quotient = _operation(types.int64, lambda _, builder, left, right: builder.udiv(left, right), 2)
+remainder = _operation(types.int64, lambda _, builder, left, right: builder.urem(left, right), 2)
+call_record_copy = _operation(types.void, _call_record_copy, 7)
 memcpy = _operation(types.void, _memcpy, 3)
 zero = _operation(types.void, _zero, 2)
 same_bytes = _operation(types.boolean, _same, 3)
-prefetch = _operation(types.void, _prefetch, 1)
+prefetch = _operation(types.void, emit_prefetch, 1)
 atomic_add, atomic_swap = _atomic("add"), _atomic("xchg")
 atomic_load = _operation(types.int64, _atomic_load, 1)
 release_gil = _operation(types.int64, _release_gil, 0)

@@ -13,14 +13,14 @@ def _int64_record(names: str) -> np.dtype[Any]:
 
 
 # `width` and `out_width` are the bytes of a piece, `size` and `out_size` those of an element.
-COLUMN = _int64_record("store pitch lane pieces piece_major width out_width size out_size decode lookup")
+COLUMN = _int64_record("store pitch lane pieces piece_major width out_width size out_size decode lookup generated")
 COLUMN_BYTES = COLUMN.itemsize
 
 # `dense` points to one address a column: the call's source or output, or 0 to skip the column.
-# `record` and `record_bytes` give the packed columns, and `record_lanes` the plan lanes that read them.
+# `pack` and `unpack` are the loops that copy the `generated` columns to and from `records`, or 0.
 # `plan`, `rows` and `inward` describe the copy under way, and `job` points to its JOB_WORDS.
 TABLE = _int64_record(
-    "columns count dense record record_bytes record_lanes row_bytes frame_slots frame_step plan rows inward job"
+    "columns count dense records pack unpack row_bytes share frame_slots frame_step plan rows inward job"
 )
 
 # Threads share a copy through three atomic words, given as byte offsets.

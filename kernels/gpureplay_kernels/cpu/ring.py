@@ -147,7 +147,8 @@ class CpuRing(Ring):
             fields[index] = fields[index].view(dtype)
         output.addresses, output.sizes = [field.data_ptr() for field in fields], self._batch_sizes
         output.block = block = empty((draw.MASK_AT + 2 * self.layout.length) * count + 1, np.uint8)
-        output.address = ctypes.addressof(ctypes.c_char.from_buffer(block))
+        # Several times quicker than block.ctypes.data.
+        output.address = ctypes.addressof(ctypes.c_char.from_buffer(block))  # type: ignore[arg-type]
         return output
 
     def read(self, query: Query, output: Output) -> int:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..layout import HEAD, NEXT_MARK, NO_WINDOWS, PAD, STEP_SHIFT, TAIL
-from .native import inlined, int64s, kernel
+from .native import inlined, int64s, kernel, quotient, remainder
 from .records import ring_at
 
 
@@ -15,7 +15,8 @@ def cursor(ring: Any, word: int) -> Any:
 
 @inlined
 def slot_of(ring: Any, env: int, t: int) -> int:
-    return int(env * ring.env_stride + t % ring.rows * ring.time_stride)
+    """A slot of the env even for a negative t."""
+    return int(env * ring.env_stride + remainder(t, ring.rows) * ring.time_stride)
 
 
 @inlined
@@ -31,7 +32,7 @@ def drawable(ring: Any, env: int, t: int) -> bool:
     if ring.boundary == NO_WINDOWS:
         return True
     step, rest = step_of(ring, env, t), ring.length - 1
-    if step % ring.stride:
+    if ring.stride > 1 and remainder(step, ring.stride):
         return False
     if ring.boundary == PAD:  # whole, or the row to come is not of this episode
         return bool(t + rest < head or cursor(ring, NEXT_MARK)[env] >> STEP_SHIFT != step + head - t)
@@ -39,8 +40,16 @@ def drawable(ring: Any, env: int, t: int) -> bool:
 
 
 @inlined
+def split_id(ring: Any, row_id: int) -> tuple[int, int]:
+    """Its env and t. A negative id gets a t that is never live."""
+    if row_id < 0 or ring.envs == 1:
+        return 0, row_id
+    return remainder(row_id, ring.envs), quotient(row_id, ring.envs)
+
+
+@inlined
 def slot_of_id(ring: Any, row_id: int) -> int:
-    t, env = divmod(row_id, ring.envs)
+    env, t = split_id(ring, row_id)
     return slot_of(ring, env, t) if drawable(ring, env, t) else -1
 
 

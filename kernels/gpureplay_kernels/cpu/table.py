@@ -12,9 +12,12 @@ from torch import Tensor
 from ..contract import NUMPY_DTYPES, Source, Table
 from ..layout import LAST_ROW, LOOKUP, VERBATIM, Column
 from . import copy, records
+from .packed import Part, record_copy
 from .threads import BYTES_A_THREAD, helpers
 
 PACKED_BYTES = 512  # wider columns gain nothing from sharing cache lines with their neighbours
+MOST_GENERATED = 32  # columns, which bounds the time that a first write spends compiling
+SHARE_BYTES = 131072  # what a thread copies at a time; it stays in L2
 STAGED_BYTES = 16384  # copying a smaller array is quicker than asking NumPy for its address
 
 
@@ -31,20 +34,31 @@ class CpuTable(Table):
         self._job = np.zeros(records.JOB_WORDS, np.int64)
         self.row_bytes = max(1, sum(math.prod(c.out_shape) * c.dtype.itemsize for c in columns))
         self.threaded_rows = 2 * BYTES_A_THREAD // self.row_bytes
-        packed = [columns[index] for index in self.packed(columns)]
         description = {
             "columns": self._columns.ctypes.data,
             "count": len(columns),
             "dense": self._dense.ctypes.data,
-            "record": self.memory.data_ptr(),
-            "record_bytes": sum(column.slot_bytes for column in packed),
-            "record_lanes": 1 + any(column.lane == LAST_ROW for column in packed),
+            "records": self.memory.data_ptr(),
             "row_bytes": self.row_bytes,
+            "share": max(1, SHARE_BYTES // self.row_bytes),
             "frame_slots": frame_slots,
             "job": self._job.ctypes.data,
-        }
+        } | self._generate_loops()
         self.record = records.make_records(records.TABLE, [description])
         self.address = self.record.ctypes.data
+
+    def _generate_loops(self) -> dict[str, int]:
+        parts: list[Part] = []
+        offset = 0
+        for index in self.packed(self.columns):
+            column = self.columns[index]
+            if column.decode == VERBATIM and column.pieces == 1 and column.slot_bytes and len(parts) < MOST_GENERATED:
+                parts.append(Part(index, offset, column.slot_bytes, column.lane == LAST_ROW))
+                self._columns["generated"][index] = True
+            offset += column.slot_bytes
+        if not parts:
+            return {}
+        return {"pack": record_copy(tuple(parts), offset, True), "unpack": record_copy(tuple(parts), offset, False)}
 
     def _describe(self, index: int) -> dict[str, int]:
         column, store, lookup = self.columns[index], self.stores[index], self._lookups[index]

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from ..layout import ALPHA, BAD_PRIORITY, EPS, FAULTS, HEAD, LARGEST, MAX_LOG2_MASS, TAIL
 from .native import float32s, float64s, helper, inlined, int64s, kernel, prefetch
 from .records import ring_at
@@ -30,6 +32,18 @@ def group_least(group: Any) -> float:
     return least if least < math.inf else 0.0
 
 
+@inlined
+def _skip(mass: float, target: float) -> tuple[int, float]:
+    """1 and what is left of `target` if it lies beyond `mass`, else 0 and `target`.
+
+    It compares bits, in which a negative rest is the larger: comparing floats would compile to a branch,
+    mispredicted half the time.
+    """
+    rest = np.float64(target - mass).view(np.uint64)
+    kept = np.uint64(min(rest, np.float64(target).view(np.uint64)))
+    return 1 - int(rest >> np.uint64(63) != 0), float(kept.view(np.float64))
+
+
 @helper
 def search(ring: Any, targets: Any, nodes: Any, count: int) -> None:
     """Set nodes[i] to the slot whose mass covers targets[i].
@@ -43,17 +57,13 @@ def search(ring: Any, targets: Any, nodes: Any, count: int) -> None:
         below = level + 8 * _level_size(ring, height)
         for i in range(count):
             group, target = float64s(level + 8 * FAN * nodes[i]), targets[i]
-            child, prefix, passed = 0, 0.0, 0.0
-            for sibling in range(FAN):
-                prefix += group[sibling]
-                child += prefix <= target
-                passed = max(passed, prefix * (prefix <= target))
-            if child == FAN:  # rounding carried the target past the group: take its last mass
+            half, target = _skip((group[0] + group[1]) + (group[2] + group[3]), target)
+            quarter, target = _skip(group[4 * half] + group[4 * half + 1], target)
+            eighth, targets[i] = _skip(group[4 * half + 2 * quarter], target)
+            child = 4 * half + 2 * quarter + eighth
+            while group[child] == 0 and child:  # rounding carried the target past the group's last mass
                 child -= 1
-                while child and group[child] == 0:
-                    child -= 1
-                passed = 0.0
-            targets[i] = target - passed
+                targets[i] = math.inf
             nodes[i] = nodes[i] * FAN + child
             prefetch(below + 8 * FAN * nodes[i])
         level = below
