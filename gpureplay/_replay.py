@@ -14,10 +14,11 @@ from ._core import check_settings
 from ._eager import outside_graph, tracing
 from ._options import Field, Frames, Keys, Name, Prioritized
 from ._reading import Reading
+from ._saving import Saving
 from ._writing import Writing
 
 
-class ReplayBuffer(Writing, Reading):
+class ReplayBuffer(Writing, Reading, Saving):
     """A ring of transitions for each env, sampled uniformly or by priority.
 
     The first write fixes the fields and allocates storage. Row `t` of env `e` has the id

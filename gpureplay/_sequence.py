@@ -16,12 +16,13 @@ from ._core import check_settings
 from ._eager import outside_graph, tracing
 from ._options import Field, Frames, Keys, Name, Prioritized
 from ._reading import Reading
+from ._saving import Saving
 from ._writing import Writing
 
 BOUNDARIES = {"inside": words.INSIDE, "pad": words.PAD, "cross": words.CROSS}
 
 
-class SequenceBuffer(Writing, Reading):
+class SequenceBuffer(Writing, Reading, Saving):
     """Written like a `ReplayBuffer`, and read as windows of `length` steps. Each step is stored once.
 
     A window's id is its first row's, and a priority belongs to a window.

@@ -1,0 +1,181 @@
+"""Translates between a saved state and a ring. The only checkpoint code that knows slots and marks."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpureplay_kernels import layout as words
+from gpureplay_kernels.contract import Ring
+
+from ._checkpoint_checks import raised
+from ._checkpoint_description import Description
+from ._checkpoint_state import Bytes, Chunk, Part, Runs, State, as_bytes, leaf_name
+from ._leaf import Leaf
+from ._roles import Settings
+from ._schema import Schema
+
+Integers = NDArray[np.int64]
+
+
+def _row_slots(ring: Ring, env: Integers, t: Integers) -> Tensor:
+    layout = ring.layout
+    return torch.from_numpy(env * layout.strides[0] + t % layout.rows * layout.strides[1]).to(ring.device)
+
+
+def _frame_slots(ring: Ring, env: Integers, position: Integers) -> Tensor:
+    layout = ring.layout
+    assert layout.frames is not None
+    return torch.from_numpy(position % layout.frames.length * layout.envs + env).to(ring.device)
+
+
+def _host(tensor: Tensor) -> NDArray[Any]:
+    return tensor.cpu().numpy()
+
+
+def _take(store: Tensor, slots: Tensor) -> Bytes:
+    return as_bytes(store.index_select(0, slots))
+
+
+def _put(store: Tensor, slots: Tensor, items: NDArray[Any]) -> None:
+    if items.size:
+        store.index_copy_(0, slots, torch.from_numpy(items).to(store.device))
+
+
+class RingState(State):
+    """A ring as it is now. The caller holds the buffer's lock for as long as this is read."""
+
+    def __init__(self, ring: Ring, settings: Settings, schema: Schema, faults: int) -> None:
+        self._ring = ring
+        header, cursors = ring.header.tolist(), _host(ring.cursors).copy()
+        self._tails, counts = cursors[words.TAIL], cursors[words.HEAD] - cursors[words.TAIL]
+        self._oldest_frames = frames = np.zeros_like(counts)
+        if ring.layout.frames:
+            oldest_rows = _row_slots(ring, np.arange(len(counts)), self._tails)
+            self._oldest_frames = _host(ring.stacks[oldest_rows, 0])
+            frames = np.where(counts > 0, cursors[words.FRAME_HEAD] - self._oldest_frames, 0)
+        self._rows, self._frames = Runs(counts), Runs(frames)
+        self._envs = {
+            "envs.added": cursors[words.HEAD],
+            "envs.cleared": cursors[words.FLOOR],
+            "envs.rows": counts,
+            "envs.frames": frames,
+            "envs.next_first": cursors[words.NEXT_MARK] & words.FIRST != 0,
+            "envs.next_step": cursors[words.NEXT_MARK] >> words.STEP_SHIFT,
+        }
+        self._stores = {leaf_name(index): ring.table.stores[index] for index in range(len(schema.leaves))}
+        description = Description(
+            settings,
+            header[words.SEED],
+            schema.nest,
+            tuple(schema.leaves),
+            rows=int(counts.sum()),
+            frames=int(frames.sum()),
+            draws=header[words.DRAWS],
+            largest_priority=float(ring.reals[words.LARGEST]),
+            faults=faults,
+            warned_of_spare=bool(header[words.CROWDED]),
+        )
+        super().__init__(description)
+
+    def read(self, part: Part, start: int, stop: int) -> dict[str, Bytes]:
+        if part.name == "envs":
+            return {name: as_bytes(torch.from_numpy(self._envs[name][start:stop])) for name in part.entries}
+        if part.name == "frames":
+            env, place = self._frames.locate(start, stop)
+            slots = _frame_slots(self._ring, env, self._oldest_frames[env] + place)
+            return {name: _take(self._stores[name], slots) for name in part.entries}
+        env, place = self._rows.locate(start, stop)
+        slots = _row_slots(self._ring, env, self._tails[env] + place)
+        notes = self._notes(env, slots)
+        return {
+            name: as_bytes(torch.from_numpy(notes[name])) if name in notes else _take(self._stores[name], slots)
+            for name in part.entries
+        }
+
+    def _notes(self, env: Integers, slots: Tensor) -> dict[str, NDArray[Any]]:
+        ring = self._ring
+        marks = _host(ring.marks.index_select(0, slots))
+        notes = {"rows.first": marks & words.FIRST != 0, "rows.step": marks >> words.STEP_SHIFT}
+        if ring.layout.prioritized:
+            notes["rows.priority"] = _host(ring.priorities.index_select(0, slots))
+        if ring.layout.frames:
+            stacks, shift = _host(ring.stacks.index_select(0, slots)), self._frames.bounds[env]
+            shift = shift - self._oldest_frames[env]
+            notes["rows.obs_at"], notes["rows.next_obs_at"] = stacks[:, 0] + shift, stacks[:, 1] + shift
+        return notes
+
+
+def fill(ring: Ring, leaves: Sequence[Leaf], description: Description, chunks: Iterable[Chunk]) -> None:
+    """Make `ring`, whose `leaves` are the description's in any order, hold the state. Addresses stay.
+
+    The ring is empty until `chunks` has run to its end, so no kernel sees a state that is refused or cut short.
+    """
+    ring.clear()
+    filler = _Filler(ring, leaves, description)
+    for chunk in chunks:
+        {"envs": filler.take_envs, "rows": filler.put_rows, "frames": filler.put_frames}[chunk.part.name](chunk)
+    ring.header[words.SEED].fill_(description.seed)
+    ring.header[words.DRAWS].fill_(description.draws)
+    ring.header[words.FAULTS].zero_()
+    ring.header[words.CROWDED].fill_(description.warned_of_spare)
+    ring.reals[words.LARGEST].fill_(description.largest_priority)
+    ring.unsettled = True
+    ring.cursors.copy_(torch.from_numpy(filler.cursors))
+    ring.rebuild()
+
+
+class _Filler:
+    """Each env's frames are placed from position 0: only the distances between positions have meaning."""
+
+    def __init__(self, ring: Ring, leaves: Sequence[Leaf], description: Description) -> None:
+        self._ring, self._description = ring, description
+        stores = {leaf.path: store for leaf, store in zip(leaves, ring.table.stores, strict=False)}
+        self._stores = {leaf_name(index): stores[leaf.path] for index, leaf in enumerate(description.leaves)}
+        self.cursors = np.zeros(ring.cursors.shape, np.int64)
+        self.cursors[words.NEXT_MARK] = words.FIRST
+
+    def take_envs(self, chunk: Chunk) -> None:
+        cursors, counts = self.cursors, chunk.numbers("envs.rows")
+        cursors[words.HEAD], cursors[words.FLOOR] = chunk.numbers("envs.added"), chunk.numbers("envs.cleared")
+        cursors[words.TAIL] = cursors[words.HEAD] - counts
+        cursors[words.NEXT_MARK] = self._marks(chunk, "envs.next_first", "envs.next_step")
+        if self._ring.layout.frames:
+            cursors[words.FRAME_HEAD] = chunk.numbers("envs.frames")
+        self._rows, self._frames = Runs(counts), Runs(cursors[words.FRAME_HEAD])
+
+    @staticmethod
+    def _marks(chunk: Chunk, first: str, step: str) -> Integers:
+        marks = chunk.numbers(first, np.uint8).astype(np.int64) * words.FIRST
+        return marks | chunk.numbers(step) << words.STEP_SHIFT if step in chunk.data else marks
+
+    def put_rows(self, chunk: Chunk) -> None:
+        ring, saved = self._ring, self._description.layout
+        env, place = self._rows.locate(chunk.start, chunk.stop)
+        slots = _row_slots(ring, env, self.cursors[words.TAIL][env] + place)
+        terminal = raised(chunk, saved, saved.terminated) * words.TERMINAL
+        _put(ring.marks, slots, self._marks(chunk, "rows.first", "rows.step") | terminal)
+        if saved.prioritized:
+            _put(ring.priorities, slots, chunk.numbers("rows.priority", np.float32))
+        if saved.frames:
+            names = ("rows.obs_at", "rows.next_obs_at" if saved.frames.has_next else "rows.obs_at")
+            _put(ring.stacks, slots, np.stack([chunk.numbers(name) - self._frames.bounds[env] for name in names], 1))
+        self._put_leaves(chunk, slots)
+        if saved.discount == len(self._stores):
+            _put(ring.table.stores[ring.layout.discount], slots, self._float32_discounts(chunk))
+
+    def _float32_discounts(self, chunk: Chunk) -> Bytes:
+        path = self._description.settings.role("discount")
+        index, leaf = next((index, leaf) for index, leaf in enumerate(self._description.leaves) if leaf.path == path)
+        return as_bytes(torch.from_numpy(chunk.numbers(leaf_name(index), np.uint8)).view(leaf.dtype).float())
+
+    def put_frames(self, chunk: Chunk) -> None:
+        self._put_leaves(chunk, _frame_slots(self._ring, *self._frames.locate(chunk.start, chunk.stop)))
+
+    def _put_leaves(self, chunk: Chunk, slots: Tensor) -> None:
+        for name, items in chunk.data.items():
+            if name in self._stores:
+                _put(self._stores[name], slots, items)
