@@ -19,11 +19,15 @@ from .words import (
 
 
 @triton.jit
-def _frames_differ(left: tl.tensor, right: tl.tensor, valid: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+def _frames_differ(
+    left: tl.tensor, right: tl.tensor, valid: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr
+) -> tl.tensor:
     """`left` and `right` point to one frame for each row."""
-    changed = tl.zeros((valid.shape[0], COLUMN.span), tl.int1)
+    COLUMN: tl.constexpr = COLUMNS[INDEX]
+    SPAN: tl.constexpr = COLUMN.span
+    changed = tl.zeros((valid.shape[0], SPAN), tl.int1)
     for span in range(COLUMN.spans):
-        word = (span * COLUMN.span + tl.arange(0, COLUMN.span))[None, :]
+        word = (span * SPAN + tl.arange(0, SPAN))[None, :]
         inside = valid[:, None] & (word < COLUMN.width)
         left_words = tl.load(left[:, None] + word, mask=inside, other=0)
         changed |= left_words != tl.load(right[:, None] + word, mask=inside, other=0)
@@ -76,13 +80,13 @@ def compare(
             obs = sources[i] + (row * GIVEN + frame) * COLUMNS[i].width
             successors = sources[COLUMNS[i].successor]
             given = successors + (previous * GIVEN + (GIVEN - KIND.overlap) + frame) * COLUMNS[i].width
-            differs |= _frames_differ(obs, given, present & (previous >= 0), COLUMNS[i]) * OBS_DIFFERS
+            differs |= _frames_differ(obs, given, present & (previous >= 0), COLUMNS, i) * OBS_DIFFERS
             differs |= OBS_DIFFERS * _frames_differ(
-                obs, stores[i] + stored * COLUMNS[i].width, follows_store, COLUMNS[i]
+                obs, stores[i] + stored * COLUMNS[i].width, follows_store, COLUMNS, i
             )
             if KIND.has_next and GIVEN > 1:
                 next_obs = successors + (row * GIVEN + frame) * COLUMNS[i].width
                 shared = present & (frame < GIVEN - 1)
-                differs |= _frames_differ(obs + COLUMNS[i].width, next_obs, shared, COLUMNS[i]) * NEXT_DIFFERS
+                differs |= _frames_differ(obs + COLUMNS[i].width, next_obs, shared, COLUMNS, i) * NEXT_DIFFERS
     plan = scratch + envs * STAGED_WORDS + 1
     tl.store(plan + rows * (frame + DIFFERS) + row, differs, mask=row < rows)

@@ -1,6 +1,8 @@
 """Tiles of the scatter and the gather. One launch copies every column: its programs are numbered through
 the first column's tiles, then the second's, and so on. Widths are compile-time constants, so runs whose
 width and address are multiples of 16 bytes move as 128-bit words.
+
+Helpers take `COLUMNS, INDEX` because Triton 3.6 cannot pass an item of a constant tuple to a function.
 """
 
 import triton
@@ -64,8 +66,10 @@ def _gather_tile(
     plan: tl.tensor,
     rows: tl.tensor,
     ring: tl.tuple,
-    COLUMN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
 ) -> None:
+    COLUMN: tl.constexpr = COLUMNS[INDEX]
     row, piece, word = _tile_parts(tile, COLUMN)
     slot = tl.load(plan + rows * COLUMN.lane + row, mask=row < rows, other=-1)
     real = (slot >= 0)[:, None] & (word < COLUMN.width)
@@ -83,9 +87,11 @@ def _scatter_tile(
     plan: tl.tensor,
     rows: tl.tensor,
     ring: tl.tuple,
-    COLUMN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
     KIND: tl.constexpr,
 ) -> None:
+    COLUMN: tl.constexpr = COLUMNS[INDEX]
     row, piece, word = _tile_parts(tile, COLUMN)
     given = row * COLUMN.pieces + piece
     if COLUMN.lane >= OBS_FRAMES:
@@ -104,7 +110,8 @@ def _scatter_tile(
 
 
 @triton.jit
-def _tile_count(rows: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+def _tile_count(rows: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+    COLUMN: tl.constexpr = COLUMNS[INDEX]
     return (rows + (COLUMN.rows - 1)) // COLUMN.rows * (COLUMN.spans * COLUMN.pieces)
 
 
@@ -121,9 +128,9 @@ def gather_tiles(
 ) -> None:
     for i in tl.static_range(len(outs)):
         if COLUMNS[i].spans > 0:
-            count = _tile_count(rows, COLUMNS[i])
+            count = _tile_count(rows, COLUMNS, i)
             if (tile >= 0) & (tile < count):
-                _gather_tile(tile, outs[i], stores[i], lookups[i], plan, rows, ring, COLUMNS[i])
+                _gather_tile(tile, outs[i], stores[i], lookups[i], plan, rows, ring, COLUMNS, i)
             tile -= count
 
 
@@ -140,9 +147,9 @@ def scatter_tiles(
 ) -> None:
     for i in tl.static_range(len(sources)):
         if COLUMNS[i].spans > 0:
-            count = _tile_count(rows, COLUMNS[i])
+            count = _tile_count(rows, COLUMNS, i)
             if (tile >= 0) & (tile < count):
-                _scatter_tile(tile, sources[i], stores[i], plan, rows, ring, COLUMNS[i], KIND)
+                _scatter_tile(tile, sources[i], stores[i], plan, rows, ring, COLUMNS, i, KIND)
             tile -= count
 
 
