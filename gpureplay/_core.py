@@ -1,6 +1,5 @@
 """What a buffer holds, and the calls that only look at it or reset it."""
 
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,14 +11,13 @@ from gpureplay_kernels.backends import choose
 from gpureplay_kernels.contract import Ring
 from gpureplay_kernels.streams import capturing
 
-from . import _faults, _nest
+from . import _faults, _limits, _nest
 from ._arguments import whole_number
 from ._errors import BufferFault
+from ._locks import fork_safe_lock
 from ._options import Field, Frames, Keys, Name, Prioritized, as_path
 from ._roles import Settings
 from ._schema import Schema
-
-MOST_BATCH_ROWS = 2**31 - 1
 
 
 def check_settings(
@@ -44,6 +42,8 @@ def check_settings(
     for name, value, kind, expected in typed:
         if not isinstance(value, kind):
             raise TypeError(f"{name} must be {expected}, got {value!r}")
+    if frames is not None:
+        whole_number("Frames.stack", frames.stack, 1, _limits.MOST_STACK)
     paths = {as_path("a key of fields", name): field for name, field in (fields or {}).items()}
     return Settings(capacity, num_envs, priority, frames, paths, keys)
 
@@ -59,7 +59,7 @@ class Core:
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         self._seed = (whole_number("seed", seed, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63  # as int64
-        self._lock = threading.RLock()
+        self._lock = fork_safe_lock()
         # Both are None until the first write.
         self._ring: Ring | None = None
         self._schema: Schema | None = None
@@ -68,7 +68,7 @@ class Core:
         # GPU kernels interpreted on the CPU return no faults, but there is no wait in looking for them.
         self._polled = not self._asynchronous and self._backend != "cpu"
         self._has_drawn = False
-        self._most_entries = MOST_BATCH_ROWS // settings.length
+        self._fitting_entries = 0  # the largest batch size that has been found to fit
         self._unchecked = 0  # faults that were warned of, and that check() has yet to raise
 
     @property
@@ -99,6 +99,12 @@ class Core:
         layout = self._settings.layout(schema.leaves)
         if capturing(self._device):
             raise RuntimeError("the first write allocates the buffer, so it must come before a graph is captured")
+        needed = self._ring_type.bytes_needed(layout)
+        repeats = {self._settings.role("obs"), self._settings.role("next_obs")} <= {
+            leaf.path[:depth] for leaf in schema.leaves for depth in range(1, len(leaf.path) + 1)
+        }
+        advice = _limits.ways_to_shrink(layout, needed, self._device, repeats_observations=repeats)
+        _limits.require_memory("the buffer", needed, self._device, advice)
         with torch.inference_mode(False):  # or the state could not be changed outside that mode
             return self._ring_type(layout, self._device, self._seed)
 
@@ -113,8 +119,8 @@ class Core:
     def _take_faults(self, ring: Ring) -> int:
         faults = int(ring.header[words.FAULTS])
         if faults:
+            self._unchecked |= faults  # first, so that Ctrl-C cannot lose them
             ring.header[words.FAULTS].zero_()
-            self._unchecked |= faults
         return faults
 
     def _report_faults(self, ring: Ring) -> None:

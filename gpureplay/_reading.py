@@ -1,6 +1,9 @@
 """Drawing and gathering, shared by every kind of buffer."""
 
+import contextlib
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +13,57 @@ from gpureplay_kernels import layout as words
 from gpureplay_kernels.contract import Output, Query, Ring, Scalar
 from gpureplay_kernels.streams import capturing
 
+from . import _limits
 from ._arguments import id_vector, scalar, whole_number
 from ._batch import Batch
 from ._core import Core
 from ._errors import EmptyBufferError
+from ._prefetch import MOST_PREFETCH, Batches
 
 _mark_changed = torch.autograd.graph.increment_version
 
 
 class Reading(Core):
+    sample: Callable[..., Batch]  # each kind of buffer has options of its own
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        prefetch: int = 2,
+        device: torch.device | str | int | None = None,
+        **sample_options: Any,
+    ) -> Batches:
+        """An endless iterator over `sample(batch_size, **sample_options)`, drawn ahead on a thread.
+
+        Use it in a `with` block or call its `close`; dropping it ends the thread too. An error in
+        sampling is raised by `next`, and the `next` after that tries again.
+
+        Args:
+            prefetch: How many batches to keep ready. They do not see later writes or priorities.
+            device: Where batches arrive; None is the buffer's device. From the CPU to a GPU they go
+                through pinned memory, on a side stream.
+        """
+        prefetch = whole_number("prefetch", prefetch, 1, MOST_PREFETCH)
+        if sample_options.pop("out", None) is not None:
+            raise ValueError("batches takes no out=, since several batches are alive at once")
+        if sample_options.get("among") is not None:
+            sample_options["among"] = id_vector("among", sample_options["among"], self._device)
+        sample = functools.partial(self.sample, batch_size, **sample_options)
+        with contextlib.suppress(EmptyBufferError):  # checks every other option, and draws nothing
+            sample(among=torch.empty(0, dtype=torch.int64, device=self._device))
+        destination = self._device if device is None else torch.empty(0, device=device).device
+        return Batches(sample, self._device, destination, prefetch)
+
+    def _checked_count(self, name: str, count: Any, least: int) -> int:
+        """A batch size whose batch fits. Sizes up to one that has fitted are not looked into again."""
+        entries = whole_number(name, count, least, _limits.MOST_BATCH_ROWS // self._settings.length)
+        if entries > self._fitting_entries and self._ring is not None and not capturing(self._device):
+            needed = _limits.batch_bytes(self._ring.layout, entries)
+            _limits.require_memory(f"a batch of {entries:,}", needed, self._device, f"lower {name}")
+            self._fitting_entries = entries
+        return entries
+
     def _sample(
         self,
         count: int,
@@ -30,8 +75,8 @@ class Reading(Core):
         out: Batch | None,
         names: tuple[str, ...],
     ) -> Batch:
-        if type(count) is not int or not 0 < count <= self._most_entries:
-            count = whole_number("batch_size", count, 1, self._most_entries)
+        if type(count) is not int or not 0 < count <= self._fitting_entries:
+            count = self._checked_count("batch_size", count, 1)
         if type(beta) is not float or not 0 <= beta <= 1:
             beta = scalar("beta", beta, math.inf, self._device)
         if among is None:
@@ -45,7 +90,9 @@ class Reading(Core):
 
     def _get(self, ids: Any, n_step: int, gamma: Scalar, time_major: bool, names: tuple[str, ...]) -> Batch:
         ids = id_vector("ids", ids, self._device)
-        count = whole_number("the number of ids", ids.numel(), 0, self._most_entries)
+        count = ids.numel()
+        if count > self._fitting_entries:
+            self._checked_count("the number of ids", count, 0)
         return self._read(Query(words.GET, ids, n_step, gamma, 0.0), count, time_major, None, names)
 
     def _read(self, query: Query, count: int, time_major: bool, out: Batch | None, names: tuple[str, ...]) -> Batch:

@@ -13,6 +13,7 @@ from . import _nest
 from ._arguments import id_vector, one_a_row
 from ._core import Core
 from ._eager import outside_graph, tracing
+from ._limits import refuse_sprawl
 from ._options import Path
 from ._schema import Schema, count_steps
 
@@ -69,6 +70,7 @@ class Writing(Core):
     def _count_steps(self, steps: Step, mask: Any, priorities: Any) -> int:
         if self._schema is None:
             given: list[tuple[Path, Any]] = []
+            refuse_sprawl(_nest.as_step(steps))
             _nest.outline(_nest.as_step(steps), given)
             values = [(path, value, self._settings.field(path).batch_dim) for path, value in given]
         else:
@@ -119,6 +121,7 @@ class Writing(Core):
         """Fix the schema and allocate, once the step is known to be good."""
         settings, fields = self._settings, _nest.as_step(step)
         given: list[tuple[Path, Any]] = []
+        refuse_sprawl(fields)
         _nest.outline(fields, [])  # refuses absurd steps before anything else walks them
         nest = _nest.outline(settings.without_nones(fields, fields), given)
         schema = Schema(nest, [settings.first_leaf(path, value, lead) for path, value in given], self._device)

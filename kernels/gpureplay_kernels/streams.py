@@ -20,17 +20,23 @@ class StreamOrder:
         # Everything that kernels touch. It is never freed early, since a captured graph may point into it.
         self.held = held
         self._latest = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._recorded: dict[int, int] = {}  # for each stream's handle, how much of `held` is known to be used on it
 
     def follow(self) -> None:
-        """Make the current stream wait for the previous call's. The host does not wait."""
+        """Make the current stream wait for the previous call's. The host does not wait.
+
+        It waits for all that is queued there by now, so calls that stay on one stream need no event.
+        """
         latest = self._latest
         # The raw handle, as Triton reads it: torch.cuda.current_stream() costs as much as a launch.
         if latest is None or torch._C._cuda_getCurrentRawStream(self.device.index) == latest.cuda_stream:
             return
-        if capturing(self.device):  # a graph cannot wait for work outside it; who replays it orders it
-            return
+        with torch.cuda.device(self.device):  # torch only tells whether the current device is capturing
+            if capturing(self.device):  # a graph cannot wait for work outside it; who replays it orders it
+                return
         current = torch.cuda.current_stream(self.device)
         current.wait_stream(latest)
-        for tensor in self.held:
-            tensor.record_stream(current)
+        for tensor in self.held[self._recorded.get(current.cuda_stream, 0) :]:
+            tensor.record_stream(current)  # lasts until the tensor is freed, and delays its reuse
+        self._recorded[current.cuda_stream] = len(self.held)
         self._latest = current
