@@ -45,7 +45,7 @@ def raised(chunk: Chunk, layout: Layout, flag: int) -> NDArray[np.bool_]:
     if flag < 0:
         return np.zeros(chunk.stop - chunk.start, bool)
     bits = chunk.numbers(leaf_name(flag), f"i{layout.columns[flag].stored.itemsize}").astype(np.int64)
-    return np.not_equal(bits & layout.truth_bits(flag), 0)
+    return (bits & layout.truth_bits(flag)).astype(np.bool_)
 
 
 def _require(holds: Any, otherwise: str) -> None:

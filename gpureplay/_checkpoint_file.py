@@ -66,6 +66,7 @@ def write(file: BinaryIO, state: State, chunks: Iterable[Chunk]) -> None:
             file.write(data.data)
     file.seek(0)
     file.write(_header(description, table, checksums))
+    file.flush()  # while the caller's lock holds forks back: a child would flush its copy of these bytes too
 
 
 class FileState(State):

@@ -4,6 +4,7 @@ import collections
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -69,11 +70,12 @@ def _imported_namedtuple(module: str, name: str, fields: tuple[str, ...]) -> Any
     """The user's own class, or None. A file can cause no import, and no call of a constructor of its choice."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
+        found = vars(found).get(part) if isinstance(found, ModuleType | type) else None
     if not (isinstance(found, type) and issubclass(found, tuple) and type(found) is type):
         return None
-    subclasses = [vars(base) for base in found.__mro__ if base not in (tuple, object) and "_fields" not in vars(base)]
-    plain = not any("__new__" in members or "__init__" in members for members in subclasses)
+    bases = [vars(base) for base in found.__mro__ if base not in (tuple, object)]
+    # Only the class that `collections.namedtuple` generated has its own `_field_defaults`.
+    plain = all("_field_defaults" in base or not base.keys() & {"__new__", "__init__"} for base in bases)
     same = (found.__module__, found.__qualname__, getattr(found, "_fields", None)) == (module, name, fields)
     return found if plain and same else None
 

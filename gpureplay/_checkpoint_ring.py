@@ -32,17 +32,29 @@ def _frame_slots(ring: Ring, env: Integers, position: Integers) -> Tensor:
     return torch.from_numpy(position % layout.frames.length * layout.envs + env).to(ring.device)
 
 
-def _host(tensor: Tensor) -> NDArray[Any]:
-    return tensor.cpu().numpy()
+def _records(store: Tensor) -> NDArray[Any] | None:
+    """A host store with each slot as one opaque element: NumPy moves those many times quicker than torch."""
+    if not store.is_cpu:
+        return None
+    array = store.numpy().reshape(len(store), -1)
+    return array.view(f"V{array[0].nbytes}")[:, 0]
 
 
 def _take(store: Tensor, slots: Tensor) -> Bytes:
-    return as_bytes(store.index_select(0, slots))
+    if not store.numel():
+        return np.empty((len(slots), 0), np.uint8)
+    if (records := _records(store)) is None:
+        return as_bytes(store.index_select(0, slots))
+    return records[slots.numpy()].view(np.uint8).reshape(len(slots), -1)
 
 
 def _put(store: Tensor, slots: Tensor, items: NDArray[Any]) -> None:
-    if items.size:
+    if not store.numel():
+        return
+    if (records := _records(store)) is None:
         store.index_copy_(0, slots, torch.from_numpy(items).to(store.device))
+    else:
+        records[slots.numpy()] = items.reshape(-1).view(records.dtype)
 
 
 class RingState(State):
@@ -50,12 +62,12 @@ class RingState(State):
 
     def __init__(self, ring: Ring, settings: Settings, schema: Schema, faults: int) -> None:
         self._ring = ring
-        header, cursors = ring.header.tolist(), _host(ring.cursors).copy()
+        header, cursors = ring.header.tolist(), ring.cursors.cpu().numpy().copy()
         self._tails, counts = cursors[words.TAIL], cursors[words.HEAD] - cursors[words.TAIL]
         self._oldest_frames = frames = np.zeros_like(counts)
         if ring.layout.frames:
             oldest_rows = _row_slots(ring, np.arange(len(counts)), self._tails)
-            self._oldest_frames = _host(ring.stacks[oldest_rows, 0])
+            self._oldest_frames = _take(ring.stacks, oldest_rows).view(np.int64)[:, 0]
             frames = np.where(counts > 0, cursors[words.FRAME_HEAD] - self._oldest_frames, 0)
         self._rows, self._frames = Runs(counts), Runs(frames)
         self._envs = {
@@ -98,13 +110,13 @@ class RingState(State):
 
     def _notes(self, env: Integers, slots: Tensor) -> dict[str, NDArray[Any]]:
         ring = self._ring
-        marks = _host(ring.marks.index_select(0, slots))
+        marks = _take(ring.marks, slots).view(np.int64)[:, 0]
         notes = {"rows.first": marks & words.FIRST != 0, "rows.step": marks >> words.STEP_SHIFT}
         if ring.layout.prioritized:
-            notes["rows.priority"] = _host(ring.priorities.index_select(0, slots))
+            notes["rows.priority"] = _take(ring.priorities, slots)
         if ring.layout.frames:
-            stacks, shift = _host(ring.stacks.index_select(0, slots)), self._frames.bounds[env]
-            shift = shift - self._oldest_frames[env]
+            stacks = _take(ring.stacks, slots).view(np.int64)
+            shift = self._frames.bounds[env] - self._oldest_frames[env]
             notes["rows.obs_at"], notes["rows.next_obs_at"] = stacks[:, 0] + shift, stacks[:, 1] + shift
         return notes
 

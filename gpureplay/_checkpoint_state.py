@@ -63,7 +63,8 @@ class Chunk(NamedTuple):
 
     def numbers(self, name: str, dtype: Any = np.int64) -> NDArray[Any]:
         """A tensor that has one number an item."""
-        return self.data[name].reshape(-1).view(dtype)
+        numbers: NDArray[Any] = self.data[name].reshape(-1).view(dtype)
+        return numbers
 
 
 def parts_of(description: Description) -> list[Part]:
