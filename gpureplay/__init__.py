@@ -3,6 +3,7 @@
 from ._batch import Batch
 from ._errors import BufferFault, CheckpointError, EmptyBufferError
 from ._options import Field, Frames, Keys, Prioritized
+from ._pool import SlotPool
 from ._replay import ReplayBuffer
 from ._sequence import SequenceBuffer
 
@@ -17,4 +18,5 @@ __all__ = [
     "Prioritized",
     "ReplayBuffer",
     "SequenceBuffer",
+    "SlotPool",
 ]
