@@ -1,0 +1,52 @@
+"""Runs each block of docs/integrations.md as a script, and checks what it leaves behind."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import gpureplay.sb3
+
+PAGE = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
+BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+
+
+def sac(model, **_):
+    assert (type(model.replay_buffer), model.replay_buffer.size()) == (gpureplay.sb3.ReplayBuffer, 110)
+
+
+def stacked_dqn(model, **_):
+    samples = model.replay_buffer.sample(64)
+    assert samples.observations.shape == (64, 16)
+    assert samples.discounts.min().item() == pytest.approx(0.99**3)
+
+
+def torchrl(buffer, **_):
+    assert len(buffer) == 48
+    assert buffer.sample()["priority_weight"].std() > 0
+
+
+def record(buffer, batch, **_):
+    assert 350 < len(buffer) < 400  # less the steps that only reset
+    assert set(batch) == {"obs", "action", "reward", "next_obs", "terminated", "truncated"}
+
+
+def dropped_final_observation(buffer, **_):
+    rows = buffer.get(buffer.ids(), n_step=3, gamma=0.5)
+    assert [rows[name].tolist() for name in ("obs", "next_obs", "reward")] == [[10, 20], [11, 21], [1, 1]]
+    assert rows.discounts.tolist() == [0.5, 0.5]
+
+
+def cleanrl(td_target, old_val, **_):
+    assert td_target.shape == old_val.shape == (32,)
+
+
+CHECKS = [sac, stacked_dqn, torchrl, record, dropped_final_observation, cleanrl]
+
+
+@pytest.mark.filterwarnings("ignore:Creating .* inherits from WeightUpdaterBase:DeprecationWarning")
+@pytest.mark.parametrize(("code", "check"), list(zip(BLOCKS, CHECKS, strict=True)), ids=[c.__name__ for c in CHECKS])
+def test_block(code, check):
+    variables = {"__name__": "__main__"}
+    exec(code, variables)
+    check(**variables)
