@@ -25,7 +25,8 @@ class _Courier:
         self._sample, self._destination = sample, destination
         self._uploads = source.type == "cpu" and destination.type == "cuda"
         self._refilled: Batch | None = None
-        self._streams = {device: torch.cuda.Stream(device) for device in {source, destination} if device.type == "cuda"}
+        gpus = {device for device in (source, destination) if device.type == "cuda"}
+        self._streams = {device: torch.cuda.Stream(device) for device in gpus}  # type: ignore[no-untyped-call]
         for device, stream in self._streams.items():
             stream.wait_stream(torch.cuda.current_stream(device))  # which made the tensors among the options
 

@@ -1,0 +1,1 @@
+"""What a week-long run relies on: threads, prefetching, limits and ranks."""
