@@ -21,7 +21,7 @@ PRIORITY = Prioritized(alpha=1, eps=0, normalize="buffer")
 PACKAGES = tuple(os.path.dirname(package.__file__) + os.sep for package in (gpureplay, gpureplay_kernels))
 # These change nothing, so an interrupt in them is one at their caller's line.
 PURE = ("_arguments.py", "_arrays.py", "_leaf.py", "_limits.py", "_nest.py", "_options.py", "_roles.py", "layout.py")
-LAUNCH_POINTS = {("Launcher.__call__", "return"), ("Ring.end_episodes", "line")}
+LAUNCH_POINTS = {("Launcher.__call__", "return"), ("Ring.clear", "line"), ("Ring.end_episodes", "line")}
 
 
 def steps(start, count, width=1):
@@ -126,14 +126,14 @@ def test_an_interrupt_at_every_point_of_a_call(target, kind, name):
     seen = []
     for point in itertools.count():
         buffer = fresh()
-        if not interrupted(lambda buffer=buffer: call(buffer), point, by_launch=target.is_slow):
+        if not interrupted(lambda buffer=buffer: call(buffer), point, by_launch=target.backend != "cpu"):
             break
         seen.append(contents(buffer))
         assert seen[-1] in allowed, f"point {point}"
         if not target.is_slow or name == "update_priorities":  # whose launch must leave no claim behind
             assert_usable(buffer)
     assert allowed[1] in seen
-    assert before in seen or target.is_slow
+    assert before in seen or target.backend != "cpu"
 
 
 def test_an_interrupt_in_the_first_write(target):
