@@ -136,6 +136,7 @@ class State(ABC):
         self.description = description
         self.parts = parts_of(description)
         self.entries = {name: entry for part in self.parts for name, entry in part.entries.items()}
+        self.nbytes = sum(entry.nbytes for entry in self.entries.values())
 
     @abstractmethod
     def read(self, part: Part, start: int, stop: int) -> dict[str, Bytes]:

@@ -12,7 +12,8 @@ import torch
 
 from gpureplay_kernels.backends import choose
 
-from . import _checkpoint_file, _nest
+from . import _checkpoint_file, _limits, _nest
+from ._arrays import CPU
 from ._checkpoint_checks import checked_chunks
 from ._checkpoint_description import Description, encode_options, kind_of
 from ._checkpoint_replace import replacing
@@ -69,6 +70,7 @@ class Saving(Core):
         """A copy of the whole state: a string and CPU tensors, which `torch.load(weights_only=True)` takes."""
         with _refusing("cannot copy the buffer's state"), self._lock:
             state = self._state()
+            _limits.require_memory("a copy of the state", state.nbytes, CPU, "call save() instead, which streams")
             return as_dict(state, checked_chunks(state))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -198,8 +200,7 @@ def _refusing(action: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _progress(state: State, action: str) -> Iterator[Iterator[Chunk]]:
     """The state's chunks, counted by a bar if they are many and there is a terminal to show it."""
-    total = sum(entry.nbytes for entry in state.entries.values())
-    if total < _PROGRESS_BYTES or sys.stderr is None or not sys.stderr.isatty():
+    if state.nbytes < _PROGRESS_BYTES or sys.stderr is None or not sys.stderr.isatty():
         yield checked_chunks(state)
         return
     from tqdm import tqdm
@@ -209,5 +210,5 @@ def _progress(state: State, action: str) -> Iterator[Iterator[Chunk]]:
             yield chunk
             bar.update(sum(data.size for data in chunk.data.values()))
 
-    with tqdm(desc=f"{action} the buffer", total=total, unit="B", unit_scale=True, leave=False) as bar:
+    with tqdm(desc=f"{action} the buffer", total=state.nbytes, unit="B", unit_scale=True, leave=False) as bar:
         yield counted()

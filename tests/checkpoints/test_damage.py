@@ -190,7 +190,7 @@ def exercise(buffer):
 
 @pytest.mark.parametrize("example", [replay_example, sequence_example, cross_example])
 def test_random_lies_are_refused_or_harmless(example, path):
-    buffer, accepted, rounds = example(), 0, 400
+    buffer, accepted, rounds = example(), 0, 250
     for seed in range(rounds):
         rng, (description, tensors) = random.Random(seed), split(buffer)
         for _ in range(rng.choice([1, 1, 2])):

@@ -94,3 +94,13 @@ def test_ctrl_c_while_rows_are_copied_in_leaves_an_empty_usable_buffer(monkeypat
         buffer.sample(1)
     steps = stacked_steps(7, 8)
     assert_same(buffer.get(buffer.extend(steps, return_ids=True)[0])["obs"], steps["obs"][0])
+
+
+def test_a_copy_that_the_host_cannot_hold_is_refused_and_save_still_works(path, monkeypatch):
+    buffer = counting(1000)
+    monkeypatch.setattr("gpureplay._limits.UNCHECKED_BYTES", 0)
+    monkeypatch.setattr("gpureplay._limits._free_on_host", lambda: 5000)
+    with pytest.raises(MemoryError, match="save"):
+        buffer.state_dict()
+    buffer.save(path)
+    assert path.stat().st_size > 5000
