@@ -13,6 +13,7 @@ from gpureplay_kernels.streams import capturing
 
 from . import _faults, _limits, _nest
 from ._arguments import whole_number
+from ._eager import between_graphs
 from ._errors import BufferFault
 from ._locks import fork_safe_lock
 from ._options import Field, Frames, Keys, Name, Prioritized, as_path
@@ -126,6 +127,7 @@ class Core:
     def _report_faults(self, ring: Ring) -> None:
         _faults.warn_of(self._take_faults(ring))
 
+    @between_graphs
     def check(self) -> None:
         """Raise the faults recorded since the last check as `BufferFault`, and clear them. Waits."""
         with self._lock:
@@ -136,12 +138,14 @@ class Core:
         if message:
             raise BufferFault(message)
 
+    @between_graphs
     def __len__(self) -> int:
         """The number of live rows. Waits for the device."""
         with self._lock:
             ring = self._waited_ring()
             return 0 if ring is None else int(ring.live_rows())
 
+    @between_graphs
     def ids(self) -> Tensor:
         """The ids of the live rows, or of the drawable windows, ascending. Waits for the device."""
         with self._lock:
@@ -153,6 +157,7 @@ class Core:
                 ids = ids[ring.find(ids) >= 0]
         return ids.sort().values
 
+    @between_graphs
     def clear(self) -> None:
         """Drop every row. The schema and the memory stay, and ids are not reused."""
         with self._lock:

@@ -1,25 +1,18 @@
-"""Keeps buffer calls out of torch.compile's graphs.
-
-A call changes state that the compiler cannot see, so it runs between graphs, exactly as it does eagerly.
-"""
+"""Keeps buffer calls out of torch.compile's graphs, since they change state that the compiler cannot see."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
-from ._batch import Batch
-
-Result = TypeVar("Result")
-
-tracing = torch.compiler.is_dynamo_compiling
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-# torch.compiler.disable, but without importing the compiler, which takes seconds, until it is in use.
-@torch._disable_dynamo
-def outside_graph(method: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
-    result = method(*arguments, **options)
-    if isinstance(result, Batch):
-        for name in result._names:  # so that the compiler sees plain attributes
-            getattr(result, name)
-    return result
+def between_graphs(function: Function) -> Function:
+    """Marks `function` itself as `torch.compiler.disable` marks its wrapper.
+
+    That decorator would import the compiler, which takes seconds, and add a microsecond to every call.
+    """
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return function

@@ -2,17 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import torch
 
 from gpureplay_kernels.layout import READ_LANES, Layout
 
-from . import _nest
-
 MOST_BATCH_ROWS = 2**31 - 1
 MOST_STACK = 1024
-MOST_NODES = _nest.MOST_LEAVES * (_nest.MOST_LEVELS + 2)  # room for every leaf to nest alone to full depth
 UNCHECKED_BYTES = 1 << 24  # asking what is free costs more than allocating this
 
 MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -94,19 +90,3 @@ def batch_bytes(layout: Layout, count: int) -> int:
     """The fields of `count` rows or windows, their plan, and about 64 bytes each of notes and scratch."""
     row = sum(column.pieces * column.piece_elements * column.dtype.itemsize for column in layout.columns)
     return count * (layout.length * (row + 8 * READ_LANES) + 64)
-
-
-def refuse_sprawl(step: dict[Any, Any]) -> None:
-    """Bounds the walk over a first step: containers shared among branches can hide billions of empty ones."""
-    level: list[Any] = [step]
-    nodes = 0
-    for _ in range(_nest.MOST_LEVELS + 1):
-        below: list[Any] = []
-        for node in level:
-            below += (_nest.children(node) or {}).values()
-            if nodes + len(below) > MOST_NODES:
-                raise ValueError(
-                    f"a step may have at most {_nest.MOST_LEAVES} leaves, at most {_nest.MOST_LEVELS} levels deep, "
-                    f"got more than {MOST_NODES} items"
-                )
-        level, nodes = below, nodes + len(below)

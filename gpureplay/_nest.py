@@ -10,6 +10,7 @@ Nest: TypeAlias = Any
 
 MOST_LEVELS = 16
 MOST_LEAVES = 1024
+MOST_NODES = MOST_LEAVES * (MOST_LEVELS + 2)  # room for every leaf to nest alone to full depth
 
 
 def label(path: Path) -> str:
@@ -58,6 +59,25 @@ def outline(node: Any, leaves: list[tuple[Path, Any]], path: Path = ()) -> Nest:
         if not isinstance(key, str | int):
             raise TypeError(f"the keys of {label(path)} must be strings or integers, got {key!r}")
     return like(node, {key: outline(child, leaves, (*path, key)) for key, child in items.items()})
+
+
+def first_leaves(step: dict[Any, Any]) -> list[tuple[Path, Any]]:
+    """The leaves of a step that no schema has vetted. One of absurd size is refused before it is walked."""
+    level: list[Any] = [step]
+    nodes = 0  # containers shared among branches can hide billions of empty ones
+    for _ in range(MOST_LEVELS + 1):
+        below: list[Any] = []
+        for node in level:
+            below += (children(node) or {}).values()
+            if nodes + len(below) > MOST_NODES:
+                raise ValueError(
+                    f"a step may have at most {MOST_LEAVES} leaves, at most {MOST_LEVELS} levels deep, "
+                    f"got more than {MOST_NODES} items"
+                )
+        level, nodes = below, nodes + len(below)
+    leaves: list[tuple[Path, Any]] = []
+    outline(step, leaves)
+    return leaves
 
 
 def indices(nest: Nest) -> Iterator[int]:

@@ -1,14 +1,12 @@
 """Paged storage for trajectories of unknown length."""
 
-import functools
 import math
 import os
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -21,25 +19,13 @@ from . import _nest, _pool_processes
 from ._arguments import id_vector, real_number, whole_number
 from ._arrays import CPU
 from ._batch import Batch
-from ._eager import outside_graph, tracing
+from ._core import check_settings
+from ._eager import between_graphs
+from ._options import Keys
 from ._pool_ledger import Ints, Ledger
-from ._pool_storage import Storage, allocate, schema_of
+from ._pool_storage import Storage, allocate
 from ._schema import Schema
 from ._writing import Step
-
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def _never_compiled(method: Method) -> Method:
-    """`tracing` alone is not enough: torch.compile skips a frame that has no tensors, yet compiles those it calls."""
-
-    @functools.wraps(method)
-    def call(*arguments: Any, **options: Any) -> Any:
-        if tracing() or "torch._dynamo" in sys.modules:
-            return outside_graph(method, *arguments, **options)
-        return method(*arguments, **options)
-
-    return cast(Method, call)
 
 
 class SlotPool:
@@ -76,7 +62,7 @@ class SlotPool:
     ) -> None:
         num_slots, slot_length = whole_number("num_slots", num_slots, 1), whole_number("slot_length", slot_length, 1)
         choice = choose(device, backend)
-        schema = schema_of(example, choice.device)
+        schema = check_settings(1, None, None, None, None, Keys()).first_schema(example, (), choice.device)
         lock = _pool_processes.create() if shared else None
         memory, words = allocate(choice.ring_type.table_type, schema, num_slots, slot_length, bool(shared))
         ledger = Ledger(words, lock)
@@ -109,7 +95,7 @@ class SlotPool:
     def slot_length(self) -> int:
         return self._storage.slot_length
 
-    @_never_compiled
+    @between_graphs
     def acquire(self, k: int, timeout: float | None = None) -> list[int]:
         """Take `k` empty slots, all or none, waiting up to `timeout` seconds for them.
 
@@ -125,7 +111,7 @@ class SlotPool:
             timeout = real_number("timeout", timeout, 0)
         return _as_list(self._ledger.acquire(k, timeout))
 
-    @_never_compiled
+    @between_graphs
     def write(self, slots: Any, step: Step) -> None:
         """Append row `i` of `step` to `slots[i]`. Leaves are [len(slots), ...]."""
         self._refuse_capture()
@@ -139,12 +125,12 @@ class SlotPool:
                 self._storage.append(slots, lengths, sources)
                 self._ledger.grow(slots)
 
-    @_never_compiled
+    @between_graphs
     def lengths(self, slots: Any) -> list[int]:
         """The rows in each slot. A free slot has none."""
         return _as_list(self._ledger.lengths(self._existing(slots)))
 
-    @_never_compiled
+    @between_graphs
     def gather(self, trajectories: Iterable[Any], *, release: bool = True) -> Batch:
         """Join each list of slots into one trajectory, and free the slots unless `release` is false.
 
@@ -167,14 +153,14 @@ class SlotPool:
                 self._ledger.release(slots)
         return batch
 
-    @_never_compiled
+    @between_graphs
     def release(self, slots: Any) -> None:
         """Free the slots, and drop their rows."""
         slots = self._distinct(slots)
         with self._ledger.claim(slots):
             self._ledger.release(slots)
 
-    @_never_compiled
+    @between_graphs
     def abandoned(self) -> list[int]:
         """The taken slots that were last acquired or written by a process that has ended, ascending.
 
@@ -182,7 +168,7 @@ class SlotPool:
         """
         return _as_list(self._ledger.abandoned())
 
-    @_never_compiled
+    @between_graphs
     def close(self) -> None:
         """Make `acquire` and `write` raise in every process, waiting calls too. Rows can still be gathered."""
         self._ledger.close()

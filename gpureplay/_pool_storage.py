@@ -12,27 +12,13 @@ from torch import Tensor
 
 from gpureplay_kernels.contract import Source, Table
 
-from . import _limits, _nest
+from . import _limits
 from ._batch import Batch, assemble
-from ._core import check_settings
-from ._options import Keys, Path
 from ._pool_ledger import Ints, words_needed
 from ._roles import plain_column
 from ._schema import Schema
 
 SHARED_MEMORY = "/dev/shm"  # where Linux keeps it; a container's is often just 64 MB
-
-
-def schema_of(example: Any, device: torch.device) -> Schema:
-    """The schema that a buffer with default options would take from `example`."""
-    settings, fields = check_settings(1, None, None, None, None, Keys()), _nest.as_step(example)
-    given: list[tuple[Path, Any]] = []
-    _limits.refuse_sprawl(fields)
-    _nest.outline(fields, [])  # refuses absurd steps before anything else walks them
-    nest = _nest.outline(settings.without_nones(fields, fields), given)
-    if not given:
-        raise ValueError("example must have at least one field")
-    return Schema(nest, [settings.first_leaf(path, value, ()) for path, value in given], device)
 
 
 def allocate(

@@ -17,10 +17,20 @@ from . import _limits
 from ._arguments import id_vector, scalar, whole_number
 from ._batch import Batch
 from ._core import Core
+from ._eager import between_graphs
 from ._errors import EmptyBufferError
 from ._prefetch import MOST_PREFETCH, Batches
 
 _mark_changed = torch.autograd.graph.increment_version
+
+
+@between_graphs
+def read_in_full(read: Callable[..., Batch], *arguments: Any, **options: Any) -> Batch:
+    """A read for torch.compile, which cannot trace the making of an attribute on first use."""
+    batch = read(*arguments, **options)
+    for name in batch._names:
+        getattr(batch, name)
+    return batch
 
 
 class Reading(Core):
@@ -64,6 +74,7 @@ class Reading(Core):
             self._fitting_entries = entries
         return entries
 
+    @between_graphs
     def _sample(
         self,
         count: int,
@@ -88,6 +99,7 @@ class Reading(Core):
             among = among.clone()
         return self._read(Query(words.AMONG, among, n_step, gamma, beta), count, time_major, out, names)
 
+    @between_graphs
     def _get(self, ids: Any, n_step: int, gamma: Scalar, time_major: bool, names: tuple[str, ...]) -> Batch:
         ids = id_vector("ids", ids, self._device)
         count = ids.numel()

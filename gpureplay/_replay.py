@@ -11,9 +11,8 @@ from gpureplay_kernels.contract import NO_GAMMA, Scalar
 from ._arguments import scalar, whole_number
 from ._batch import DISCOUNTED, TRANSITION, Batch
 from ._core import check_settings
-from ._eager import outside_graph, tracing
 from ._options import Field, Frames, Keys, Name, Prioritized
-from ._reading import Reading
+from ._reading import Reading, read_in_full
 from ._saving import Saving
 from ._writing import Writing
 
@@ -80,8 +79,8 @@ class ReplayBuffer(Writing, Reading, Saving):
             EmptyBufferError: There is nothing to draw. On a GPU that has drawn before, the batch has
                 `mask` false instead, and a fault is recorded.
         """
-        if tracing():
-            return outside_graph(self.sample, batch_size, n_step=n_step, gamma=gamma, beta=beta, among=among, out=out)
+        if torch.compiler.is_dynamo_compiling():
+            return read_in_full(self.sample, batch_size, n_step=n_step, gamma=gamma, beta=beta, among=among, out=out)
         if gamma is None and type(n_step) is int and n_step == 1:
             return self._sample(batch_size, 1, NO_GAMMA, beta, False, among, out, TRANSITION)
         steps, rate, names = self._horizon(n_step, gamma)
@@ -89,8 +88,8 @@ class ReplayBuffer(Writing, Reading, Saving):
 
     def get(self, ids: Any, *, n_step: int = 1, gamma: float | Tensor | None = None) -> Batch:
         """The given rows, with weight 1. An id that is not live gives zeros, `mask` false and weight 0."""
-        if tracing():
-            return outside_graph(self.get, ids, n_step=n_step, gamma=gamma)
+        if torch.compiler.is_dynamo_compiling():
+            return read_in_full(self.get, ids, n_step=n_step, gamma=gamma)
         steps, rate, names = self._horizon(n_step, gamma)
         return self._get(ids, steps, rate, False, names)
 

@@ -17,7 +17,7 @@ from . import _nest
 from ._leaf import Leaf
 from ._nest import label
 from ._options import ROLES, Field, Frames, Keys, Path, Prioritized, as_path, is_default
-from ._schema import first_row
+from ._schema import Schema, first_row
 
 _PLAIN = Field()
 
@@ -86,7 +86,16 @@ class Settings:
                     return self.fields[candidate[:depth]]
         return _PLAIN
 
-    def without_nones(self, step: dict[Any, Any], node: Any, path: Path = ()) -> Any:
+    def first_schema(self, step: Any, lead: tuple[int, ...], device: torch.device) -> Schema:
+        """The schema that `step`, whose leaves are [*lead, ...], fixes."""
+        fields = _nest.as_step(step)
+        if not _nest.first_leaves(fields):
+            raise ValueError("a step must have at least one field")
+        given: list[tuple[Path, Any]] = []
+        nest = _nest.outline(self._without_nones(fields, fields), given)
+        return Schema(nest, [self._first_leaf(path, value, lead) for path, value in given], device)
+
+    def _without_nones(self, step: dict[Any, Any], node: Any, path: Path = ()) -> Any:
         """`node` with each None in a next_x replaced by x, which shows its shape."""
         if node is None and (present := self.present_of(path)):
             node = step
@@ -94,11 +103,11 @@ class Settings:
                 node = (_nest.children(node) or {}).get(key)
             return node
         items = _nest.children(node)
-        if items is None or len(path) > _nest.MOST_LEVELS:
+        if items is None:
             return node
-        return _nest.like(node, {key: self.without_nones(step, item, (*path, key)) for key, item in items.items()})
+        return _nest.like(node, {key: self._without_nones(step, item, (*path, key)) for key, item in items.items()})
 
-    def first_leaf(self, path: Path, value: Any, lead: tuple[int, ...]) -> Leaf:
+    def _first_leaf(self, path: Path, value: Any, lead: tuple[int, ...]) -> Leaf:
         field = self.field(path)
         shape, dtype = first_row(path, value, lead, field.batch_dim)
         if (

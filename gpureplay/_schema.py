@@ -1,10 +1,11 @@
 """The schema that a first write fixes: the nesting of a step, and each leaf's shape and dtype."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from gpureplay_kernels.contract import NUMPY_DTYPES, Source
@@ -52,14 +53,15 @@ class Schema:
         self.device = device
         # The names of a step with no nesting, which is read and rebuilt without recursion.
         self.flat_names = list(nest) if all(isinstance(node, int) for node in nest.values()) else None
+        self._flat_count = len(nest) if self.flat_names and len(nest) > 1 else -1
+        self._flat_values = operator.itemgetter(*nest or [None])
         self._expected: tuple[Any, list[Any]] = (None, [])
 
     def values(self, step: Any) -> list[Any]:
         """The step's leaves, in the schema's order."""
-        names = self.flat_names
-        if names is not None and type(step) is dict and len(step) == len(names):
+        if type(step) is dict and len(step) == self._flat_count:
             try:
-                return [step[name] for name in names]
+                return [*self._flat_values(step)]
             except KeyError:
                 pass  # match() says what is missing
         found: dict[int, Any] = {}
@@ -70,23 +72,21 @@ class Schema:
         """Convert `values` in place. Clean data passes with a few comparisons."""
         known_lead, expected = self._expected
         if lead != known_lead:
-            expected = [self._expect(leaf, lead) for leaf in self.leaves]
+            expected = [(index, *self._expect(leaf, lead)) for index, leaf in enumerate(self.leaves)]
             self._expected = (lead, expected)
-        device, index = self.device, -1
-        for shape, numpy_dtype, dtype, numbers in expected:
-            index += 1
+        for index, shape, numpy_dtype, dtype, numbers in expected:
             value = values[index]
             kind = type(value)
-            if kind is np.ndarray:
+            if kind is ndarray:
                 if value.dtype is numpy_dtype and value.shape == shape:
-                    continue
-            elif kind is Tensor:
-                fits = value.dtype is dtype and value.shape == shape and value.device == device
-                if fits and value.is_contiguous() and not value.is_neg():
                     continue
             elif kind in numbers:
                 continue
-            values[index] = self.leaves[index].convert(value, lead, device)
+            elif kind is Tensor:
+                fits = value.dtype is dtype and value.shape == shape and value.device == self.device
+                if fits and value.is_contiguous() and not value.is_neg():
+                    continue
+            values[index] = self.leaves[index].convert(value, lead, self.device)
         return values
 
     @staticmethod

@@ -13,9 +13,8 @@ from gpureplay_kernels.contract import NO_GAMMA
 from ._arguments import whole_number
 from ._batch import WINDOW, Batch
 from ._core import check_settings
-from ._eager import outside_graph, tracing
 from ._options import Field, Frames, Keys, Name, Prioritized
-from ._reading import Reading
+from ._reading import Reading, read_in_full
 from ._saving import Saving
 from ._writing import Writing
 
@@ -84,14 +83,14 @@ class SequenceBuffer(Writing, Reading, Saving):
         Leaves, `batch.mask` and `batch.first` are [B, L, ...], or [L, B, ...] with `time_major`. The other
         arguments are those of `ReplayBuffer.sample`.
         """
-        if tracing():
-            return outside_graph(self.sample, batch_size, time_major=time_major, beta=beta, among=among, out=out)
+        if torch.compiler.is_dynamo_compiling():
+            return read_in_full(self.sample, batch_size, time_major=time_major, beta=beta, among=among, out=out)
         return self._sample(batch_size, 1, NO_GAMMA, beta, bool(time_major), among, out, WINDOW)
 
     def get(self, ids: Any, *, time_major: bool = False) -> Batch:
         """The given windows, with weight 1. One that is not drawable gives zeros, `mask` false and weight 0."""
-        if tracing():
-            return outside_graph(self.get, ids, time_major=time_major)
+        if torch.compiler.is_dynamo_compiling():
+            return read_in_full(self.get, ids, time_major=time_major)
         return self._get(ids, 1, NO_GAMMA, bool(time_major), WINDOW)
 
     def _options(self) -> dict[str, Any]:

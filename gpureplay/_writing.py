@@ -12,8 +12,7 @@ from gpureplay_kernels.contract import Ring, Source
 from . import _nest
 from ._arguments import id_vector, one_a_row
 from ._core import Core
-from ._eager import outside_graph, tracing
-from ._limits import refuse_sprawl
+from ._eager import between_graphs
 from ._options import Path
 from ._schema import Schema, count_steps
 
@@ -38,14 +37,13 @@ class Writing(Core):
     def add(self, step: Step, *, mask: Any = None, priorities: Any = None, return_ids: Literal[True]) -> Tensor: ...
     @overload
     def add(self, step: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool) -> Tensor | None: ...
+    @between_graphs
     def add(self, step: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool = False) -> Tensor | None:
         """Append one row for each env. Leaves are [num_envs, ...], or have no env axis if that is None.
 
         Envs where `mask` is false add nothing, and their id is -1. A row without a priority gets the
         largest so far. Bad input raises, and changes nothing.
         """
-        if tracing():
-            return outside_graph(self.add, step, mask=mask, priorities=priorities, return_ids=return_ids)
         with self._lock:
             return self._write(step, self._env_axis, 1, mask, priorities, return_ids)
 
@@ -57,21 +55,18 @@ class Writing(Core):
     def extend(self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: Literal[True]) -> Tensor: ...
     @overload
     def extend(self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool) -> Tensor | None: ...
+    @between_graphs
     def extend(
         self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool = False
     ) -> Tensor | None:
         """As T calls of `add`. Leaves, `mask` and `priorities` are [T, num_envs, ...], or [T, ...]."""
-        if tracing():
-            return outside_graph(self.extend, steps, mask=mask, priorities=priorities, return_ids=return_ids)
         with self._lock:
             count = self._count_steps(steps, mask, priorities)
             return self._write(steps, (count, *self._env_axis), count, mask, priorities, return_ids)
 
     def _count_steps(self, steps: Step, mask: Any, priorities: Any) -> int:
         if self._schema is None:
-            given: list[tuple[Path, Any]] = []
-            refuse_sprawl(_nest.as_step(steps))
-            _nest.outline(_nest.as_step(steps), given)
+            given = _nest.first_leaves(_nest.as_step(steps))
             values = [(path, value, self._settings.field(path).batch_dim) for path, value in given]
         else:
             pairs = zip(self._schema.leaves, self._schema.values(steps), strict=True)
@@ -119,36 +114,28 @@ class Writing(Core):
 
     def _first_write(self, step: Step, lead: tuple[int, ...]) -> tuple[Ring, Schema, list[Source]]:
         """Fix the schema and allocate, once the step is known to be good."""
-        settings, fields = self._settings, _nest.as_step(step)
-        given: list[tuple[Path, Any]] = []
-        refuse_sprawl(fields)
-        _nest.outline(fields, [])  # refuses absurd steps before anything else walks them
-        nest = _nest.outline(settings.without_nones(fields, fields), given)
-        schema = Schema(nest, [settings.first_leaf(path, value, lead) for path, value in given], self._device)
+        schema = self._settings.first_schema(step, lead, self._device)
         sources = schema.sources(schema.values(step), lead)
         ring = self._allocate(schema)
         self._schema, self._ring = schema, ring
         return ring, schema, sources
 
+    @between_graphs
     def end_episodes(self, mask: Any = None) -> None:
         """Break the streams of the envs in `mask`, or of all: no stack or window reaches across."""
-        if tracing():
-            return outside_graph(self.end_episodes, mask)
         if mask is not None:
             mask = one_a_row("mask", mask, self._env_axis, torch.bool, self._device)
         with self._lock:
             if self._ring is not None:
                 self._ring.enter()
                 self._ring.end_episodes(mask)
-        return None
 
+    @between_graphs
     def update(self, ids: Any, values: Step) -> None:
         """Overwrite some fields of the live rows among `ids`. The last duplicate wins.
 
         `values` is shaped like a batch (batch-major, for windows). Flags and frames cannot be changed.
         """
-        if tracing():
-            return outside_graph(self.update, ids, values)
         ids = id_vector("ids", ids, self._device)
         with self._lock:
             ring, schema = self._ring, self._schema
@@ -169,15 +156,13 @@ class Writing(Core):
             if given and len(ids):
                 ring.enter()
                 ring.overwrite(ids, sources)
-        return None
 
+    @between_graphs
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the priorities of the live rows among `ids` to `|priorities|`. The last duplicate wins.
 
         A NaN or infinite priority is ignored, and recorded as a fault.
         """
-        if tracing():
-            return outside_graph(self.update_priorities, ids, priorities)
         self._require_priorities("update_priorities")
         ids = id_vector("ids", ids, self._device)
         count = ids.numel()
@@ -189,8 +174,8 @@ class Writing(Core):
                     ring.enter()
                 if ring.reweigh(ids, priorities) or self._polled:
                     self._report_faults(ring)
-        return None
 
+    @between_graphs
     def priorities(self, ids: Any) -> Tensor:
         """float32 [N]: the absolute priority of each id, or 0 if it is not live."""
         self._require_priorities("priorities")

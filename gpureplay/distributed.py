@@ -14,10 +14,11 @@ from gpureplay_kernels.contract import Ring, Scalar
 from ._arguments import scalar
 from ._batch import Batch
 from ._checkpoint_nest import decode_nest, encode_nest
-from ._eager import outside_graph, tracing
+from ._eager import between_graphs
 from ._errors import EmptyBufferError
 from ._leaf import Leaf
 from ._options import Path
+from ._reading import read_in_full
 from ._replay import ReplayBuffer
 from ._schema import Schema
 from ._sequence import SequenceBuffer
@@ -92,8 +93,12 @@ class Sharded:
             EmptyBufferError: On every rank, if none has anything to draw. GPUs that have drawn before
                 record a fault instead.
         """
-        if tracing():
-            return outside_graph(self.sample, batch_size, beta=beta, **options)
+        if torch.compiler.is_dynamo_compiling():
+            return read_in_full(self._sample, batch_size, beta, options)
+        return self._sample(batch_size, beta, options)
+
+    @between_graphs
+    def _sample(self, batch_size: int, beta: float | Tensor, options: dict[str, Any]) -> Batch:
         buffer = self._buffer
         census = torch.zeros(self._ranks, 3, dtype=torch.float64, device=buffer.device)
         try:

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ..contract import NUMPY_DTYPES, Output, Query, Ring, Source
-from ..layout import INT_OF_SIZE, READ_LANES, Layout
+from ..layout import READ_LANES, Layout
 from . import draw, place, records, rows, tree
-from .table import CpuTable
+from .table import CpuTable, numpy_dtype
 
 _BOOL, _INT64, _FLOAT32 = (NUMPY_DTYPES[dtype] for dtype in (torch.bool, torch.int64, torch.float32))
 _NOTES = {
@@ -23,10 +24,6 @@ _NOTES = {
     "weights": (draw.WEIGHTS_AT, _FLOAT32),
     "discounts": (draw.DISCOUNTS_AT, _FLOAT32),
 }
-
-
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    return NUMPY_DTYPES[dtype if dtype in NUMPY_DTYPES else INT_OF_SIZE[dtype.itemsize]]
 
 
 class CpuOutput(Output):
@@ -64,7 +61,8 @@ class CpuRing(Ring):
         self._record = records.make_records(records.RING, [self._describe()])
         self._address = self._record.ctypes.data
         self._scratch_words = 0
-        self._stages = self.table.stages(layout.envs)
+        self._stages, self._no_stages = self.table.stages(layout.envs), self.table.stages(0)
+        self._stage_addresses = np.array([0 if s[1] is None else s[1].ctypes.data for s in self._stages], np.int64).data
         self._batch_key = (-1, False)
         self._batch_arrays: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
         # NumPy lacks these dtypes, so their outputs are made as integers and viewed.
@@ -112,17 +110,18 @@ class CpuRing(Ring):
         table, count = self.table, steps * self.layout.envs
         if steps > 1 or self._scratch_words < self._words_a_step:
             self._reserve(self._refresh_words(steps))
-        dense, held, index = table.dense, [], 0
-        for source in sources:
-            stage, address = self._stages[index]
+        table.dense[:] = self._stage_addresses
+        held = []
+        for index, stage, elements, key in self._stages if steps == 1 else self._no_stages:
+            source = sources[index]
             if type(source) is Tensor:
-                dense[index] = source.data_ptr()
-            elif stage is None or steps > 1:
+                table.dense[index] = source.data_ptr()
+            elif stage is None:
                 held.append(table.point_at(index, source, count))
-            else:
+            elif type(source) is ndarray:
                 stage[...] = source
-                dense[index] = address
-            index += 1  # noqa: SIM113 - enumerate() shows in the time of a one-row add
+            else:
+                elements[key] = source
         if count >= table.threaded_rows:
             table.invite_helpers(count)
         return place.write(
@@ -138,7 +137,7 @@ class CpuRing(Ring):
         output.count, output.time_major, output.layout = count, time_major, self.layout
         if self._batch_key != (count, time_major):
             lead = self.layout.lead(count, time_major)
-            arrays = [(column.batch_shape(lead), _numpy_dtype(column.dtype)) for column in self.layout.columns]
+            arrays = [(column.batch_shape(lead), numpy_dtype(column.dtype)) for column in self.layout.columns]
             sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in arrays]
             self._batch_key, self._batch_arrays, self._batch_sizes = (count, time_major), arrays, sizes
         empty, wrap = np.empty, torch.from_numpy  # twice as quick as torch.empty

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..contract import NUMPY_DTYPES, Source, Table
-from ..layout import LAST_ROW, LOOKUP, VERBATIM, Column
+from ..layout import INT_OF_SIZE, LAST_ROW, LOOKUP, VERBATIM, Column
 from . import copy, records
 from .packed import Part, record_copy
 from .threads import BYTES_A_THREAD, helpers
@@ -19,6 +18,15 @@ PACKED_BYTES = 512  # wider columns gain nothing from sharing cache lines with t
 MOST_GENERATED = 32  # columns, which bounds the time that a first write spends compiling
 SHARE_BYTES = 131072  # what a thread copies at a time; it stays in L2
 STAGED_BYTES = 16384  # copying a smaller array is quicker than asking NumPy for its address
+
+
+# A column's index, an array shaped like its source, and a view and key that set all of it to one number.
+Stage = tuple[int, Any, Any, Any]
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """Integers of the same size stand in for a dtype that NumPy lacks."""
+    return NUMPY_DTYPES[dtype if dtype in NUMPY_DTYPES else INT_OF_SIZE[dtype.itemsize]]
 
 
 class CpuTable(Table):
@@ -87,16 +95,16 @@ class CpuTable(Table):
         start = -block.ctypes.data % 64
         return torch.from_numpy(block[start : start + size])
 
-    def stages(self, rows: int) -> list[tuple[NDArray[Any] | None, int]]:
-        """For each small column, an array of `rows` rows to copy host values into, and its address."""
-        stages: list[tuple[NDArray[Any] | None, int]] = []
-        for column in self.columns:
-            size = rows * math.prod(column.shape) * column.stored.itemsize
-            if size <= STAGED_BYTES and column.stored in NUMPY_DTYPES:
-                stage = np.empty((rows, *column.shape), NUMPY_DTYPES[column.stored])
-                stages.append((stage, stage.ctypes.data))
-            else:
-                stages.append((None, 0))
+    def stages(self, rows: int) -> list[Stage]:
+        """For each column, room to copy `rows` rows of host values into, unless that would be large."""
+        stages: list[Stage] = []
+        for index, column in enumerate(self.columns):
+            if not 0 < rows * math.prod(column.shape) * column.stored.itemsize <= STAGED_BYTES:
+                stages.append((index, None, None, 0))
+                continue
+            array = np.empty((rows, *column.shape), numpy_dtype(column.stored))
+            # One element is several times quicker to set by its index.
+            stages.append((index, array, array.reshape(-1), 0 if array.size == 1 else ...))
         return stages
 
     def point_at(self, index: int, source: Source | None, rows: int) -> object:

@@ -1,0 +1,43 @@
+"""A training step that calls the buffer works under torch.compile."""
+
+import operator
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from gpureplay import Prioritized
+
+# The compiler trips its own deprecation warnings, and reads .grad of every tensor that crosses a break.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+
+
+def run(target, wrap, refill):
+    buffer = target.replay(64, num_envs=4, priority=Prioritized())
+    weight = torch.full((3,), 0.5, device=target.device, requires_grad=True)
+    generator = torch.Generator().manual_seed(0)
+
+    def step(obs, beta, out):
+        buffer.add({"obs": obs, "reward": obs.sum(1), "next_obs": obs + 1, "terminated": obs[:, 0] > 6})
+        batch = buffer.sample(16, n_step=2, gamma=0.5, beta=beta, out=out)
+        error = batch["reward"] + batch.discounts * (batch["next_obs"] @ weight) - batch["obs"] @ weight
+        buffer.update_priorities(batch.ids, error)
+        return (batch.weights * error**2).mean(), batch
+
+    step, batch = wrap(step), None
+    for index in range(30):
+        obs = torch.randint(8, (4, 3), generator=generator).float().to(target.device)
+        loss, batch = step(obs, 0.4 + index / 100, batch if refill else None)
+        yield loss.detach(), torch.autograd.grad(loss, weight)[0], batch.ids.clone(), buffer.priorities(buffer.ids())
+
+
+@pytest.mark.parametrize("refill", [False, True], ids=["fresh", "out"])
+def test_a_compiled_step_matches_eager_and_stops_compiling(target, refill):
+    torch.compiler.reset()
+    compiler = CompileCounterWithBackend("aot_eager" if target.device == "cpu" else "inductor")
+    compiled = run(target, torch.compile(backend=compiler), refill)
+    for index, expected in enumerate(run(target, lambda step: step, refill)):
+        with torch.compiler.set_stance("default" if index < 3 else "fail_on_recompile"):
+            torch.testing.assert_close(next(compiled), expected)
+    compiled_operations = {node.target for graph in compiler.graphs for node in graph.graph.nodes}
+    assert {"sum", operator.matmul, "mean"} <= compiled_operations  # all that lies between the buffer's calls
