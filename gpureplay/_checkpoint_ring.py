@@ -45,7 +45,8 @@ def _take(store: Tensor, slots: Tensor) -> Bytes:
         return np.empty((len(slots), 0), np.uint8)
     if (records := _records(store)) is None:
         return as_bytes(store.index_select(0, slots))
-    return records[slots.numpy()].view(np.uint8).reshape(len(slots), -1)
+    items: Bytes = records[slots.numpy()].view(np.uint8)
+    return items.reshape(len(slots), -1)
 
 
 def _put(store: Tensor, slots: Tensor, items: NDArray[Any]) -> None:
