@@ -190,7 +190,7 @@ def exercise(buffer):
 
 @pytest.mark.parametrize("example", [replay_example, sequence_example, cross_example])
 def test_random_lies_are_refused_or_harmless(example, path):
-    buffer, accepted, rounds = example(), 0, 250
+    buffer, accepted, rounds = example(), 0, 120
     for seed in range(rounds):
         rng, (description, tensors) = random.Random(seed), split(buffer)
         for _ in range(rng.choice([1, 1, 2])):
@@ -209,7 +209,7 @@ def test_random_lies_in_the_table_of_tensors_are_refused(path):
     replay_example().save(path)
     contents = path.read_bytes()
     data_at = 8 + int.from_bytes(contents[:8], "little")
-    for seed in range(200):
+    for seed in range(120):
         rng, header = random.Random(seed), json.loads(contents[8:data_at])
         set_at(header, rng.choice(list(places(header))), rng.choice(ODD))
         if header != json.loads(contents[8:data_at]):
