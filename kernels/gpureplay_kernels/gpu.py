@@ -1,17 +1,64 @@
-"""The host side that GPU backends share: uploads, scratch memory and outputs."""
+"""The host side that GPU backends share: uploads, scratch memory, outputs, and each operation's launches."""
 
 import math
-from collections.abc import Sequence
+import struct
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .contract import NUMPY_DTYPES, Output, Source, Table
-from .layout import NO_WINDOWS, Layout
+from .contract import NO_GAMMA, NUMPY_DTYPES, Output, Query, Ring, Scalar, Source, Table
+from .layout import DRAW, GET, NEXT_MARK, NO_WINDOWS, READ_LANES, Column, Layout
 from .streams import refuse_capture
 
 KEPT_SCRATCH_WORDS = 1 << 20  # a larger call can afford to allocate its own
+BLOCK = 256  # rows or envs that a program keeps books for at a time
+FAN_BITS = 5
+ONE_PROGRAM_ROWS = 1024  # up to here a repair is quicker in one program than in a launch for each level
+PLACED_ENVS = 16  # in a program of `place` that has several steps and many envs
+
+# A write's scratch is a copy of the first STAGED_WORDS cursors, the largest priority before the write, and
+# the plan. That ends at lane MARK, or with frames has a lane from DIFFERS on for each that is compared.
+# A read's is the plan, the next value of DRAWS, and as float64 each entry's mass and each program's least.
+STAGED_WORDS, MARK, DIFFERS = NEXT_MARK + 1, 1, 9
+
+_FLOAT64, _INT64 = struct.Struct("d"), struct.Struct("q")
+
+
+class Launch(Protocol):
+    """Runs a kernel on torch's current stream. `dense` holds rows that come in or go out, a tensor a column."""
+
+    def __call__(
+        self, programs: int, dense: Sequence[Tensor] | None, tensors: Sequence[Tensor | None], *numbers: int
+    ) -> None: ...
+
+
+# A draw, a gather, and the gather's count of tiles for a count of rows.
+Reader: TypeAlias = tuple[Launch, Launch, Callable[[int], int]]
+
+
+def blocks(count: int, block: int = BLOCK) -> int:
+    return -(-count // block)
+
+
+def gpu_to_select(device: torch.device) -> int | None:
+    """The GPU that a launch must make current, or None if no other can be."""
+    return device.index if device.type == "cuda" and torch.cuda.device_count() > 1 else None
+
+
+def successor_of(index: int, columns: Sequence[Column]) -> int:
+    """For frames of obs, the column whose stack the next row's obs should repeat."""
+    if not columns[index].framed:
+        return index
+    return next((other for other, twin in enumerate(columns) if twin.frames_of == index), index)
+
+
+def _split(scalar: Scalar) -> tuple[Tensor | None, int]:
+    """A scalar as kernels take it: a tensor and its itemsize, or else None and the bits of a float64."""
+    return (scalar, scalar.itemsize) if isinstance(scalar, Tensor) else (None, _INT64.unpack(_FLOAT64.pack(scalar))[0])
 
 
 def on_device(table: Table, sources: Sequence[Source | None], rows: int) -> list[Tensor | None]:
@@ -89,3 +136,174 @@ class GpuOutput(Output):
 
     def note(self, name: str) -> Tensor:
         return self.tensors[self._NOTE_PLACES[name]]
+
+
+class GpuTable(Table):
+    def scatter(self, slots: Tensor, sources: Sequence[Source | None]) -> None:
+        self.scatter_rows(slots, slots.numel(), sources)
+
+    @abstractmethod
+    def scatter_rows(self, slots: Tensor, rows: int, sources: Sequence[Source | None]) -> None:
+        """As `scatter`, by the first `rows` of `slots`."""
+
+
+class GpuRing(Ring):
+    """Which kernels each operation launches, and on what grids. A backend supplies the launches.
+
+    An interrupt between launches tears nothing: `compare`, `place` and `draw` change no rows or cursors,
+    `scatter` commits a whole write, and what follows it only derives state, under `unsettled`.
+    """
+
+    fan_bits = FAN_BITS
+    table: GpuTable
+    _one_step_tile: ClassVar[tuple[int, int]]  # the steps and envs that a program of `place` takes in an add
+    _entries: int  # that a program of `draw` takes
+    _compare_rows: int  # that a program of `compare` takes
+    _cursor_programs: int  # of `scatter`, that commit the cursors
+    _count_tiles: Callable[[int], int]  # of `scatter`, for a count of rows
+    _compare: Launch
+    _scatter: Launch
+    _find: Launch
+    _repair: Launch
+    _place: Callable[[int, int], Launch]  # for a tile's steps and envs
+    _reweigh: Callable[[bool, bool, bool], Launch]  # for whether it claims, settles and repairs
+    _refresh: Callable[[bool], Launch]  # for whether it repairs
+    _keep_last: Callable[[bool], Launch]  # for whether it claims
+
+    def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
+        super().__init__(layout, device, seed)
+        self._stack, self._overlap = (layout.frames.stack, layout.frames.overlap) if layout.frames else (0, 0)
+        self._scratch = Scratch(self.table)
+        self._plan_at = STAGED_WORDS * layout.envs + 1
+        self._write_lanes = DIFFERS + self._overlap if layout.frames else MARK + 1
+        self._steps_tile = (BLOCK, 1) if layout.envs < PLACED_ENVS else (BLOCK // PLACED_ENVS, PLACED_ENVS)
+        self._readers: dict[tuple[int, bool], Reader] = {}
+
+    @classmethod
+    def _state_shapes(cls, layout: Layout) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        # Stamps are 0 between calls. Within one, they say which duplicate of an id came last.
+        return super()._state_shapes(layout) | {"stamps": ((layout.slots,), torch.int32)}
+
+    @abstractmethod
+    def _make_reader(
+        self, mode: int, reward: int, reward_width: int, rewards: Tensor | None, discounts: Tensor | None
+    ) -> Reader:
+        """Unless `reward` is -1, the draw sums that column from its store `rewards`, and the gather skips it."""
+
+    def write(
+        self, sources: Sequence[Source], steps: int, mask: Tensor | None, priorities: Tensor | None, ids: Tensor | None
+    ) -> int:
+        layout, count = self.layout, steps * self.layout.envs
+        dense: list[Any] = on_device(self.table, sources, count)
+        scratch = self._scratch(self._plan_at + self._write_lanes * count)
+        if self._overlap:
+            self._compare(blocks(count, self._compare_rows) * self._overlap, dense, (mask, scratch), count)
+        step_block, env_block = self._one_step_tile if steps == 1 else self._steps_tile
+        independent = mask is None and not self._stack and layout.boundary == NO_WINDOWS
+        share = step_block if independent else steps
+        programs = blocks(layout.envs, env_block) * blocks(steps, share)
+        flags = [dense[index] if index >= 0 else scratch for index in (layout.terminated, layout.truncated)]
+        self._place(step_block, env_block)(programs, flags, (mask, ids, scratch), steps, share)
+        self.unsettled = True
+        programs = self._cursor_programs + blocks(count) + self._count_tiles(count)
+        self._scatter(programs, dense, (priorities, scratch), count, self._plan_at)
+        if layout.has_tree:
+            self.refresh(steps)
+        self.unsettled = False
+        return 0
+
+    def output(self, count: int, time_major: bool) -> GpuOutput:
+        return GpuOutput(self.layout, count, time_major, self.device)
+
+    def _reader(self, mode: int, summed: bool) -> Reader:
+        reader = self._readers.get((mode, summed))
+        if reader is None:
+            layout = self.layout
+            reward = layout.reward if summed else -1
+            rewards, discounts = (
+                self.table.stores[index].view(-1).view(torch.float32) if index >= 0 else None
+                for index in (reward, layout.discount)
+            )
+            width = math.prod(layout.columns[reward].shape) if summed else 0
+            reader = self._readers[mode, summed] = self._make_reader(mode, reward, width, rewards, discounts)
+        return reader
+
+    def _draw(
+        self, query: Query, count: int, time_major: bool, notes: list[Any], returns: Tensor | None = None
+    ) -> Tensor:
+        """Fill the notes, and return the plan."""
+        mode, given, n_step, gamma, _ = query
+        programs = blocks(count, self._entries)
+        plan = self._scratch(READ_LANES * count * self.layout.length + 1 + count + programs)
+        if gamma is NO_GAMMA and self.layout.boundary == NO_WINDOWS:
+            notes = [*notes[:-1], None]
+        gamma_tensor, gamma_bits = _split(gamma)
+        given_count = 0 if given is None else given.numel()
+        launch = self._reader(mode, returns is not None)[0]
+        tensors = (*notes, returns, given, gamma_tensor, plan)
+        launch(programs, None, tensors, count, given_count, n_step, gamma_bits, int(time_major))
+        return plan
+
+    def read(self, query: Query, output: Output) -> int:
+        layout, count = self.layout, output.count
+        fields, notes = output.tensors[:-5], output.tensors[-5:]
+        summed = query.n_step > 1 and layout.reward >= 0
+        plan = self._draw(query, count, output.time_major, notes, fields[layout.reward] if summed else None)
+        _, gather, tiles = self._reader(query.mode, summed)
+        weights, beta, beta_bits, finishers = None, None, 0, 1
+        if query.mode == DRAW and layout.prioritized:
+            weights, (beta, beta_bits), finishers = output.note("weights"), _split(query.beta), blocks(count)
+        planned = count * layout.length
+        gather(finishers + tiles(planned), fields, (weights, beta, plan), count, planned, beta_bits)
+        return 0
+
+    def find(self, ids: Tensor) -> Tensor:
+        slots = torch.empty_like(ids)
+        self._find(blocks(ids.numel()), None, (ids, slots), ids.numel())
+        return slots
+
+    def reweigh(self, ids: Tensor, priorities: Tensor) -> int:
+        count = ids.numel()
+        slots = self._scratch(count)
+        self.unsettled = True
+        if count <= ONE_PROGRAM_ROWS:
+            self._reweigh(True, True, True)(1, None, (ids, priorities, slots), count)
+        else:
+            for claim in (True, False):
+                self._reweigh(claim, not claim, False)(blocks(count), None, (ids, priorities, slots), count)
+            self._repair_by_level(slots, count)
+        self.unsettled = False
+        return 0
+
+    def refresh(self, steps: int) -> None:
+        layout = self.layout
+        newest = min(layout.rows, steps + layout.length - 1)
+        evicted = min(layout.rows, 2 * self._stack * steps)
+        count = layout.envs * (newest + evicted)
+        slots = self._scratch(count)
+        if count <= ONE_PROGRAM_ROWS:
+            self._refresh(True)(1, None, (slots,), count, newest)
+            return
+        self._refresh(False)(blocks(count), None, (slots,), count, newest)
+        if layout.envs * newest <= ONE_PROGRAM_ROWS:  # few of the other candidates will have changed
+            self._repair(1, None, (slots,), count, 1, len(self.levels))
+        else:
+            self._repair_by_level(slots, count)
+
+    def _repair_by_level(self, slots: Tensor, count: int) -> None:
+        for height in range(1, len(self.levels)):
+            self._repair(blocks(count), None, (slots,), count, height, height + 1)
+
+    def overwrite(self, ids: Tensor, sources: Sequence[Source | None]) -> None:
+        count, planned = ids.numel(), ids.numel() * self.layout.length
+        notes = empty_notes(self.layout, count, False, self.device)
+        slots = self._draw(Query(GET, ids, 1, NO_GAMMA, 0.0), count, False, notes)
+        self.unsettled = True
+        for claim in (True, False):
+            self._keep_last(claim)(blocks(planned), None, (slots,), planned)
+        self.unsettled = False
+        self.table.scatter_rows(slots, planned, sources)
+
+    def rebuild(self) -> None:
+        self.state["stamps"].zero_()
+        super().rebuild()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..gpu import gpu_to_select
 from ..layout import INT_OF_SIZE
 
 
@@ -30,8 +31,7 @@ class Launcher:
     def __init__(self, kernel: Any, device: torch.device, *fixed: Any, warps: int = 4) -> None:
         self._kernel, self._fixed, self._warps = kernel, fixed, warps
         self._fixed_addresses = _addresses(fixed)
-        # Only a machine with several GPUs can have another one current.
-        self._gpu = device.index if device.type == "cuda" and torch.cuda.device_count() > 1 else None
+        self._gpu = gpu_to_select(device)
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(

@@ -7,8 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ..contract import Source, Table
-from ..gpu import on_device
+from ..contract import Source
+from ..gpu import GpuTable, on_device, successor_of
 from ..layout import INT_OF_SIZE, LOOKUP, Column
 from . import copy
 from .launch import Launcher, as_words
@@ -37,7 +37,7 @@ def _tiling(index: int, columns: Sequence[Column]) -> Tiling:
         spans=triton.cdiv(width, span) if column.pieces else 0,
         piece_major=column.batch_dim > 0,
         decode=column.decode,
-        successor=next((other for other, twin in enumerate(columns) if twin.frames_of == index), index),
+        successor=successor_of(index, columns),
     )
 
 
@@ -50,7 +50,7 @@ def count_tiles(tilings: Sequence[Tiling], rows: int) -> int:
     return sum(-(-rows // tiling.rows) * tiling.spans * tiling.pieces for tiling in tilings)
 
 
-class TritonTable(Table):
+class TritonTable(GpuTable):
     def __init__(
         self, columns: Sequence[Column], slots: int, frame_slots: int, device: torch.device, memory: Tensor | None
     ) -> None:
@@ -68,9 +68,6 @@ class TritonTable(Table):
         self.streams.held += [lookup for lookup, c in zip(self.lookups, columns, strict=True) if c.decode == LOOKUP]
         self._gather = Launcher(copy.gather_slots, device, self.words, self.lookups, self.tilings)
         self._scatters: dict[tuple[Tiling, ...], Launcher] = {}
-
-    def scatter(self, slots: Tensor, sources: Sequence[Source | None]) -> None:
-        self.scatter_rows(slots, slots.numel(), sources)
 
     def scatter_rows(self, slots: Tensor, rows: int, sources: Sequence[Source | None]) -> None:
         tensors = on_device(self, sources, rows)
