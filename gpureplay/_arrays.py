@@ -6,9 +6,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from gpureplay_kernels.contract import NUMPY_DTYPES
 from gpureplay_kernels.streams import refuse_capture
+
+from . import _cupy
 
 Array: TypeAlias = Tensor | NDArray[Any]
 
@@ -28,8 +31,10 @@ def as_array(name: str, value: Any) -> Array:
         array = np.asarray(value)
     elif isinstance(value, list):
         array = _from_list(name, value)
+    elif _cupy.is_array(value):
+        return _cupy.as_tensor(name, value)
     elif hasattr(value, "__dlpack__"):
-        return as_array(name, _from_dlpack(value))
+        return as_array(name, _from_dlpack(name, value))
     elif hasattr(value, "__array__"):
         array = np.asarray(value)
     else:
@@ -51,17 +56,20 @@ def _from_list(name: str, value: list[Any]) -> NDArray[Any]:
         raise TypeError(f"{name} must be a list of numbers, got a list of arrays: stack them, or nest them in a tuple")
     try:
         return np.array(value)
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, RuntimeError, TypeError) as error:
         raise ValueError(f"{name} must be a rectangular list of numbers: {error}") from None
 
 
-def _from_dlpack(value: Any) -> Array:
+def _from_dlpack(name: str, value: Any) -> Array:
     if value.__dlpack_device__()[0] == _DLPACK_CPU:
         try:
             return np.from_dlpack(value)  # torch cannot take negative strides
         except (BufferError, RuntimeError):
             pass  # and NumPy cannot take bfloat16
-    return torch.from_dlpack(value)
+    strides = getattr(value, "strides", None)
+    if isinstance(strides, tuple) and any(stride < 0 for stride in strides):
+        raise ValueError(f"{name} has negative strides, which torch cannot read; pass a copy")
+    return from_dlpack(value)
 
 
 def dtype_of(array: Array) -> torch.dtype:

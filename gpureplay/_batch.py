@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpureplay_kernels.contract import Output
 
-from . import _nest
+from . import _cupy, _nest
 
 TRANSITION = ("ids", "weights", "mask", "steps")
 DISCOUNTED = (*TRANSITION, "discounts")
@@ -65,6 +65,13 @@ class Batch(Mapping[Any, Any]):
         device = torch.device(device)
         moved = self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
         return self if moved.mask is self.mask else moved
+
+    def to_cupy(self) -> "Batch":
+        """The batch as CuPy arrays that share its memory, attributes included, ready on CuPy's current stream.
+
+        Refilling this batch with `out=` changes them too.
+        """
+        return self._map(_cupy.viewer(self.mask.device))
 
     def _map(self, function: Callable[[Tensor], Any]) -> "Batch":
         leaves: list[Any] = []

@@ -21,6 +21,12 @@ def checked_interpreter():
     return checked()
 
 
+def cuda_on_host():
+    from tests.cupy_checks.host import on_host
+
+    return on_host()
+
+
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -59,6 +65,8 @@ TARGETS = {
         Target("cpu", backend="cpu", device="cpu", effort=1),
         Target("interpreter", backend="triton", device="cpu", effort=0.01, context=checked_interpreter),
         Target("triton", backend="triton", device="cuda", effort=0.5),
+        Target("cupy-host", backend="cupy", device="cpu", effort=0.1, context=cuda_on_host),
+        Target("cupy", backend="cupy", device="cuda", effort=0.5),
     ]
 }
 

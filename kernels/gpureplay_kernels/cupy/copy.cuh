@@ -1,0 +1,267 @@
+// Tiles of the scatter and the gather. One launch copies every column: its blocks are numbered through
+// the first column's tiles, then the second's, and so on. A table of columns steers them, so the same
+// code serves every schema.
+#pragma once
+
+#include "words.cuh"
+
+#ifndef CARRIED
+#define CARRIED FEW_COLUMNS
+#endif
+
+constexpr int PARTS = (1 << TILE_BITS) / BLOCK;  // words that a thread has in flight
+
+// A word is what a thread moves at once: the most bytes, up to 16, that divide a piece. A tile is
+// 2 ** TILE_BITS words of one piece: a span of 2 ** span_bits words from each of several rows.
+struct alignas(16) Column {
+    char* store;
+    const char* lookup;
+    i64 width;  // words in a piece
+    int word_bytes, out_word_bytes, element_bytes;
+    int lane, pieces, spans, span_bits, piece_major, decode;
+    int successor;  // for frames of obs, the column whose stack the next row's obs should repeat
+};
+
+// A column's cut is `spans * pieces << SPAN_BITS_WIDTH | span_bits`: enough to count its tiles.
+struct Table {
+    const Column* columns;
+    const unsigned* cuts;
+    char* const* pointed;  // the dense addresses beyond CARRIED, as `point` left them
+    unsigned first_cuts[FEW_COLUMNS];  // again, where they cost no load
+};
+
+// For each column, the rows that come in or go out. A null address leaves the column out.
+struct Dense {
+    char* carried[CARRIED];
+};
+
+DEVICE char* dense_of(const Dense& dense, const Table& table, int index) {
+    return index < CARRIED ? dense.carried[index] : table.pointed[index - CARRIED];
+}
+
+struct alignas(16) Bytes16 {
+    u64 low, high;
+};
+
+// The compiler cannot tell that an address read from a table is in global memory.
+template <class Word>
+DEVICE Word& word_at(const char* address) {
+    __builtin_assume(__isGlobal(address));
+    return *(Word*)address;
+}
+
+// A thread's `row` and `word` count from the tile's first, so that they take 32 bits.
+struct Tile {
+    Column column;
+    char* dense;
+    i64 first_row, first_word, piece;
+    unsigned rows, words;  // that are inside the column
+
+    __device__ unsigned row(int part) const { return (part * BLOCK + threadIdx.x) >> column.span_bits; }
+    __device__ unsigned word(int part) const { return (part * BLOCK + threadIdx.x) & ((1 << column.span_bits) - 1); }
+    __device__ bool inside(int part) const { return row(part) < rows && word(part) < words; }
+};
+
+DEVICE Tile find_tile(unsigned tile, const Dense& dense, const Table& table, i64 rows) {
+    int index = 0;
+    for (;; ++index) {
+        const unsigned cut = index < FEW_COLUMNS ? table.first_cuts[index] : table.cuts[index];
+        const int row_bits = TILE_BITS - cut % (1 << SPAN_BITS_WIDTH);
+        const unsigned count = (unsigned)(((rows - 1) >> row_bits) + 1) * (cut >> SPAN_BITS_WIDTH);
+        if (!dense_of(dense, table, index)) continue;
+        if (tile < count) break;
+        tile -= count;
+    }
+    const Column column = table.columns[index];
+    const unsigned run = tile / column.spans, band = run / column.pieces;
+    const i64 first_row = (i64)band << (TILE_BITS - column.span_bits);
+    const i64 first_word = (i64)(tile - run * column.spans) << column.span_bits;
+    const unsigned height = lesser(rows - first_row, 1 << TILE_BITS);
+    const unsigned words = lesser(column.width - first_word, 1 << TILE_BITS);
+    return {column, dense_of(dense, table, index), first_row, first_word, run - band * column.pieces, height, words};
+}
+
+// One side of a tile's copy: runs of words, `pitch` bytes apart. All that is the same for a thread's
+// parts is worked out once, since narrow words leave few instructions to spare.
+struct Side {
+    char* start;
+    i64 pitch;
+    unsigned word_bytes;
+
+    __device__ char* at(i64 run, unsigned word) const { return start + run * pitch + word * word_bytes; }
+};
+
+// Run i is piece `first + i * step` of `memory`.
+DEVICE Side side_of(const Tile& tile, char* memory, unsigned word_bytes, i64 first, i64 step) {
+    const i64 width = tile.column.width;
+    return {memory + (first * width + tile.first_word) * word_bytes, step * width * word_bytes, word_bytes};
+}
+
+// The store's side, by slot. A stack's frames stride over the envs, and from slot `wraps_at` on they wrap.
+struct Stored {
+    Side side;
+    i64 wraps_at, frame_slots;
+
+    __device__ char* at(i64 slot, unsigned word) const {
+        return side.at(slot < wraps_at ? slot : slot - frame_slots, word);
+    }
+};
+
+// `ring` is null for a table without frames.
+DEVICE Stored stored_side(const Tile& tile, const Ring* ring) {
+    const Column& column = tile.column;
+    const bool framed = ring && column.lane >= OBS_FRAMES;
+    const i64 first = framed ? tile.piece * ring->envs : tile.piece;
+    const i64 frame_slots = framed ? ring->envs * ring->frame_length : 0;
+    const Side side = side_of(tile, column.store, column.word_bytes, first, framed ? 1 : column.pieces);
+    return {side, frame_slots - first, frame_slots};
+}
+
+// A thread's share of a tile. A word that is not read is zeros. Addresses are worked out whether or not
+// they are used, which spares a branch for each.
+struct Moves {
+    const char* from[PARTS];
+    char* to[PARTS];
+    bool read[PARTS], written[PARTS];
+};
+
+template <class Word>
+DEVICE void move_words(const Moves& moves, int offset = 0) {
+    Word words[PARTS];
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+        words[part] = Word{};
+        if (moves.read[part]) words[part] = word_at<Word>(moves.from[part] + offset);
+    }
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part)
+        if (moves.written[part]) word_at<Word>(moves.to[part] + offset) = words[part];
+}
+
+DEVICE void move(const Moves& moves, const Tile& tile) {
+    const int bytes = tile.column.word_bytes;
+    if (bytes == 1 || (u64)tile.dense & (bytes - 1)) {  // only a user's view can be misaligned
+#pragma unroll 1
+        for (int offset = 0; offset < bytes; ++offset) move_words<unsigned char>(moves, offset);
+    } else if (bytes == 16) {
+        move_words<Bytes16>(moves);
+    } else if (bytes == 8) {
+        move_words<u64>(moves);
+    } else if (bytes == 4) {
+        move_words<unsigned>(moves);
+    } else {
+        move_words<unsigned short>(moves);
+    }
+}
+
+DEVICE u64 load_bits(const char* address, int bytes) {
+    if (bytes == 1) return word_at<unsigned char>(address);
+    if (bytes == 2) return word_at<unsigned short>(address);
+    return bytes == 4 ? word_at<unsigned>(address) : word_at<u64>(address);
+}
+
+DEVICE float float_of_half(unsigned half) {
+    const unsigned sign = (half & 0x8000) << 16, rest = (half & 0x7FFF) << 13;
+    if (rest >= 0x7C00 << 13) return __uint_as_float(sign | 0x7F800000 | rest);
+    return __uint_as_float(sign | rest) * 0x1p112f;  // moves the exponent's bias, and is exact for subnormals
+}
+
+// A stored element as an output element, by their bits.
+DEVICE u64 decode_element(u64 bits, const Column& column, int out_bytes) {
+    if (column.decode == LOOKUP) return load_bits(column.lookup + bits * out_bytes, out_bytes);
+    if (column.decode == UNSIGNED) return bits;
+    if (column.decode == SIGNED) {
+        const u64 sign = 1ull << (8 * column.element_bytes - 1);
+        return ((bits ^ sign) - sign) & ~0ull >> (64 - 8 * out_bytes);
+    }
+    const float value = column.decode == FLOAT16 ? float_of_half(bits)
+                                                 : __uint_as_float(column.decode == BFLOAT16 ? bits << 16 : bits);
+    return out_bytes == 8 ? __double_as_longlong(value) : __float_as_uint(value);
+}
+
+// A stored word of up to 8 bytes widens to an output word of up to 16.
+DEVICE void decode(const Moves& moves, const Tile& tile) {
+    const Column& column = tile.column;
+    const int bytes = column.out_word_bytes, out_bytes = bytes * column.element_bytes / column.word_bytes;
+    u64 stored[PARTS];
+    Bytes16 words[PARTS] = {};
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part)
+        stored[part] = moves.read[part] ? load_bits(moves.from[part], column.word_bytes) : 0;
+#pragma unroll 1
+    for (int offset = 0; offset < bytes; offset += out_bytes) {
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+            const u64 element = stored[part] & ((1ull << 8 * column.element_bytes) - 1);
+            const u64 bits = moves.read[part] ? decode_element(element, column, out_bytes) << offset % 8 * 8 : 0;
+            words[part].low |= offset < 8 ? bits : 0;
+            words[part].high |= offset < 8 ? 0 : bits;
+            stored[part] >>= 8 * column.element_bytes;
+        }
+    }
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+        char* to = moves.to[part];
+        if (!moves.written[part]) continue;
+        if (bytes == 2 || (u64)to & (bytes - 1)) {
+#pragma unroll 1
+            for (int at = 0; at < bytes; at += 2)
+                word_at<unsigned short>(to + at) = (at < 8 ? words[part].low : words[part].high) >> at % 8 * 8;
+        } else if (bytes == 16) {
+            word_at<Bytes16>(to) = words[part];
+        } else if (bytes == 8) {
+            word_at<u64>(to) = words[part].low;
+        } else {
+            word_at<unsigned>(to) = words[part].low;
+        }
+    }
+}
+
+// Copies out by a plan [lanes, rows], with zeros for slot -1. Without a ring there is one lane.
+DEVICE void gather_tile(const Tile& tile, const i64* plan, i64 rows, const Ring* ring) {
+    const Column& column = tile.column;
+    const i64* lane = plan + (ring ? column.lane : 0) * rows + tile.first_row;
+    i64 slots[PARTS];
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) slots[part] = tile.inside(part) ? lane[tile.row(part)] : -1;
+    const i64 step = column.piece_major ? 1 : column.pieces;
+    const i64 first = tile.first_row * step + (column.piece_major ? tile.piece * rows : tile.piece);
+    const Side out = side_of(tile, tile.dense, column.out_word_bytes, first, step);
+    const Stored stored = stored_side(tile, ring);
+    Moves moves;
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+        moves.from[part] = stored.at(slots[part], tile.word(part));
+        moves.to[part] = out.at(tile.row(part), tile.word(part));
+        moves.read[part] = slots[part] >= 0;
+        moves.written[part] = tile.inside(part);
+    }
+    if (column.decode == VERBATIM) move(moves, tile);
+    else decode(moves, tile);
+}
+
+DEVICE void scatter_tile(const Tile& tile, const i64* plan, i64 rows, const Ring* ring) {
+    const Column& column = tile.column;
+    const bool framed = ring && column.lane >= OBS_FRAMES, single = framed && !ring->stacked;
+    const bool padding = framed && ring->zero_padding && tile.piece < column.pieces - 1;
+    const i64* lane = plan + (framed ? column.lane : 0) * rows + tile.first_row;
+    const int counts = column.lane == OBS_FRAMES ? OBS_WRITTEN - OBS_FRAMES : NEXT_WRITTEN - NEXT_FRAMES;
+    i64 slots[PARTS], fresh[PARTS];  // how many of the row's last pieces to write
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+        slots[part] = tile.inside(part) ? lane[tile.row(part)] : -1;
+        fresh[part] = tile.inside(part) && framed ? lane[counts * rows + tile.row(part)] : column.pieces;
+    }
+    const i64 step = single ? 1 : column.pieces, first = tile.first_row * step + (single ? 0 : tile.piece);
+    const Side given = side_of(tile, tile.dense, column.word_bytes, first, step);
+    const Stored stored = stored_side(tile, ring);
+    Moves moves;
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+        moves.from[part] = given.at(tile.row(part), tile.word(part));
+        moves.to[part] = stored.at(slots[part], tile.word(part));
+        moves.written[part] = slots[part] >= 0 && tile.piece >= column.pieces - fresh[part];
+        moves.read[part] = moves.written[part] && !padding;
+    }
+    move(moves, tile);
+}

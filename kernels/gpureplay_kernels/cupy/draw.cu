@@ -1,0 +1,132 @@
+// The first launch of a read: picks rows, and resolves them into a plan.
+#include "choose.cuh"
+
+struct Draw {
+    i64 *ids, *steps;
+    float* weights;
+    bool* mask;
+    void* extra;     // the `first` of windows, or the discounts of rows, or null without gamma
+    float* returns;  // [count, reward_width] n-step sums, or null if the gather copies the reward
+    const i64* given;
+    const void* gamma;
+    i64* plan;
+    i64 count, given_count, n_step, gamma_bits, time_major;
+    const float *rewards, *step_discounts;
+    i64 mode, reward_width;
+    Ring ring;
+};
+
+// `first` and `last` are slots, or both -1.
+DEVICE void plan_row(const Draw& call, i64 row, i64 env, i64 first, i64 last) {
+    const Ring& ring = call.ring;
+    const i64 rows = call.count * ring.length;
+    i64* lanes = call.plan + row;
+    if (ring.stack) {
+        const i64 obs_at = first < 0 ? 0 : ring.stacks[2 * first], next_at = first < 0 ? 0 : ring.stacks[2 * last + 1];
+        lanes[OBS_FRAMES * rows] = first < 0 ? -1 : frame_slot(ring, env, obs_at);
+        lanes[NEXT_FRAMES * rows] = first < 0 ? -1 : frame_slot(ring, env, next_at);
+    }
+    lanes[FIRST_ROW * rows] = first;
+    lanes[LAST_ROW * rows] = last;
+    call.mask[row] = first >= 0;
+}
+
+struct Walk {
+    i64 steps, last;
+    double discount, total;
+};
+
+// Follows a row for up to n_step rows, and sums one element of their rewards, if there is such an element.
+DEVICE Walk discounted_walk(const Draw& call, const Row& row, i64 slot, i64 element) {
+    const Ring& ring = call.ring;
+    if (!row.real) return {0, -1, 0, 0};
+    const i64 reach = lesser(cursor(ring, HEAD, row.env) - row.t, call.n_step), slots = ring.envs * ring.rows;
+    const double gamma = scalar(call.gamma, call.gamma_bits);
+    Walk walk = {0, slot, 1, 0};
+    while (walk.steps < reach) {
+        const i64 mark = ring.marks[slot];
+        const float reward = element < call.reward_width ? call.rewards[slot * call.reward_width + element] : 0;
+        const double multiplier = call.step_discounts ? gamma * call.step_discounts[slot] : gamma;
+        if (walk.steps && mark & FIRST) break;
+        const double discount = mark & TERMINAL ? 0 : walk.discount * multiplier;
+        walk = {walk.steps + 1, slot, discount, walk.total + walk.discount * reward};
+        slot += slot + ring.envs < slots ? ring.envs : ring.envs - slots;
+    }
+    return walk;
+}
+
+// The entry's threads share out the reward's elements. Returns the steps taken, to member 0.
+DEVICE i64 plan_transition(const Draw& call, i64 index, const Row& row, int member, int members) {
+    const i64 first = row.real ? slot_of(call.ring, row.env, row.t) : -1;
+    Walk walk = {row.real, first, 0, 0};
+    for (i64 element = member; call.extra && element < greater(call.reward_width, 1); element += members) {
+        walk = discounted_walk(call, row, first, element);
+        if (element < call.reward_width) call.returns[index * call.reward_width + element] = walk.total;
+    }
+    if (member == 0) {
+        plan_row(call, index, row.env, first, walk.last);
+        if (call.extra) ((float*)call.extra)[index] = walk.discount;
+    }
+    return walk.steps;
+}
+
+// A team shares out the window's steps. Returns how many of this member's are real.
+DEVICE i64 plan_window(const Draw& call, i64 index, const Row& row) {
+    const Ring& ring = call.ring;
+    const i64 reach = row.real ? lesser(cursor(ring, HEAD, row.env) - row.t, ring.length) : 0;
+    const i64 base = row.env * ring.rows, phase = row.real ? row.t % ring.rows : 0;
+    const i64 step = ring.marks[base + phase] >> STEP_SHIFT;
+    i64 length = 0;
+    for (i64 offset = team_member(); offset < ring.length; offset += TEAM) {
+        const i64 slot = base + phase + offset - (phase + offset < ring.rows ? 0 : ring.rows);
+        const i64 mark = offset < reach ? ring.marks[slot] : -1;
+        const i64 at = call.time_major ? offset * call.count + index : index * ring.length + offset;
+        const bool joined = mark >> STEP_SHIFT == step + offset;
+        plan_row(call, at, row.env, joined ? slot : -1, joined ? slot : -1);
+        ((bool*)call.extra)[at] = joined && mark & FIRST;
+        length += joined;
+    }
+    return length;
+}
+
+// Leaves for the gather each entry's mass, and the least that this block knows of.
+DEVICE void note_masses(const Draw& call, double* masses, i64 index, bool leads, double mass) {
+    if (leads) masses[index] = mass;
+    if (call.ring.normalize_by_buffer) mass = call.ring.least[threadIdx.x % FAN];
+    const i64 least = scan<Min>(mass > 0 ? __double_as_longlong(mass) : Min::NONE).total;
+    if (threadIdx.x == 0) masses[call.count + blockIdx.x] = __longlong_as_double(least);
+}
+
+// Fills the notes and the plan of `count` entries. With a tree a team takes an entry, and else a thread.
+KERNEL draw(const Draw call) {
+    const Ring& ring = call.ring;
+    const int members = ring.has_tree ? TEAM : 1, member = ring.has_tree ? team_member() : 0;
+    const i64 thread = (i64)blockIdx.x * BLOCK + threadIdx.x, own = ring.has_tree ? thread / TEAM : thread;
+    // Threads past the end repeat the last entry and store nothing, so that warps stay whole.
+    const i64 index = lesser(own, call.count - 1), draws = ring.header[DRAWS];
+    const bool valid = own < call.count, leads = valid && member == 0;
+    const u64 key = random_key(ring, draws);
+    i64* after_plan = call.plan + call.count * READ_LANES * ring.length;
+    Row row;
+    i64 id;
+    if (call.mode == DRAW) {
+        double mass = 0;
+        row = ring.has_tree ? choose_by_mass(ring, key, index, call.count, mass) : choose_uniform(ring, key, index);
+        id = row.real ? row.t * ring.envs + row.env : -1;
+        if (ring.prioritized) note_masses(call, (double*)after_plan + 1, index, leads, mass);
+        if (thread == 0 && !row.real) record_fault(ring, NOTHING_TO_DRAW);
+    } else {
+        id = call.given[call.mode == GET ? index : random_below(key, index, call.given_count)];
+        row = locate(ring, id);
+    }
+    if (thread == 0) *after_plan = draws + (call.mode == DRAW ? row.real : call.mode == AMONG);
+
+    i64 taken = 0;
+    if (ring.boundary != NO_WINDOWS) taken = team_sum(valid ? plan_window(call, index, row) : 0);
+    else if (valid) taken = plan_transition(call, index, row, member, members);
+    if (leads) {
+        call.ids[index] = id;
+        call.steps[index] = taken;
+        call.weights[index] = row.real;
+    }
+}

@@ -1,0 +1,150 @@
+// Decides where a write's rows and frames go. It changes no state: the scatter commits its plan.
+#include "block.cuh"
+#include "tally.cuh"
+
+// The flags, `mask` and `ids` are [steps, envs].
+struct Place {
+    const char *terminated, *truncated;
+    const bool* mask;
+    i64* ids;
+    i64* scratch;
+    i64 steps, share;
+    i64 step_block, env_block;
+    i64 terminated_bytes, terminated_bits, truncated_bytes, truncated_bits;
+    Ring ring;
+};
+
+DEVICE bool flag(const char* values, i64 bytes, i64 truth_bits, i64 row) {
+    if (!truth_bits) return false;  // there is no such flag
+    if (bytes == 1) return values[row] & truth_bits;
+    if (bytes == 2) return ((const short*)values)[row] & truth_bits;
+    return (bytes == 4 ? ((const int*)values)[row] : ((const i64*)values)[row]) & truth_bits;
+}
+
+DEVICE bool terminates(const Place& call, i64 row) {
+    return flag(call.terminated, call.terminated_bytes, call.terminated_bits, row);
+}
+
+DEVICE bool truncates(const Place& call, i64 row) {
+    return flag(call.truncated, call.truncated_bytes, call.truncated_bits, row);
+}
+
+// Positions a row's stacks, and advances `frame_head` past the tile. Returns whether the row breaks its stream.
+DEVICE bool plan_frames(const Place& call, i64* lanes, bool present, bool first, i64& frame_head) {
+    const Ring& ring = call.ring;
+    const i64 rows = call.steps * ring.envs;
+    i64 differs = 0;
+    for (i64 frame = 0; present && frame < ring.overlap; ++frame) differs |= lanes[(DIFFERS + frame) * rows];
+    const bool fresh = first || differs & OBS_DIFFERS;
+    const i64 from_obs = fresh ? ring.stack : !ring.has_next;
+    const i64 from_next = differs & NEXT_DIFFERS ? ring.stack : ring.has_next;
+    const Scanned appended = scan<Sum>(present ? from_obs + from_next : 0, call.env_block);
+    if (present) {
+        const i64 obs_at = frame_head + appended.before + from_obs - ring.stack;
+        lanes[OBS_AT * rows] = obs_at;
+        lanes[NEXT_AT * rows] = obs_at + from_next;
+        lanes[OBS_APPENDED * rows] = from_obs;
+    }
+    frame_head += appended.total;
+    return present && ring.has_next && fresh && !first;
+}
+
+// The first stored row in [low, high) whose frames all survive, else high. Positions only grow with t.
+DEVICE i64 first_intact(const Ring& ring, i64 env, i64 low, i64 high, i64 oldest_frame) {
+    while (low < high) {
+        const i64 middle = (low + high) / 2;
+        if (ring.stacks[2 * slot_of(ring, env, middle)] < oldest_frame) low = middle + 1;
+        else high = middle;
+    }
+    return low;
+}
+
+// Leaves out of the plan the frames that this very write overwrites, and counts the new rows that lose one.
+// A thread revisits only the rows that it planned.
+DEVICE i64 settle_frames(const Place& call, i64* plan, i64 env, i64 own_step, i64 oldest_frame) {
+    const Ring& ring = call.ring;
+    const i64 rows = call.steps * ring.envs, reach = ring.stack - oldest_frame;
+    i64 lost = 0;
+    for (i64 step = own_step; step < call.steps; step += call.step_block) {
+        i64* lanes = plan + step * ring.envs + env;
+        const bool present = lanes[FIRST_ROW * rows] >= 0;
+        const i64 obs_at = present ? lanes[OBS_AT * rows] : 0, next_at = present ? lanes[NEXT_AT * rows] : 0;
+        lanes[OBS_WRITTEN * rows] = present ? lesser(lanes[OBS_APPENDED * rows], obs_at + reach) : 0;
+        lanes[NEXT_WRITTEN * rows] = lesser(next_at - obs_at, next_at + reach);
+        lanes[OBS_FRAMES * rows] = frame_slot(ring, env, obs_at);
+        lanes[NEXT_FRAMES * rows] = frame_slot(ring, env, next_at);
+        lost += present && obs_at < oldest_frame;
+    }
+    return lost;
+}
+
+// A block takes `share` steps of `env_block` envs, a tile of `step_block` steps at a time, with a thread for
+// each row. With a mask, frames or windows a row depends on all before it, and `share` must be all the steps.
+KERNEL place(const Place call) {
+    const Ring& ring = call.ring;
+    const int width = call.env_block, own_step = threadIdx.x / width;
+    const unsigned env_blocks = (ring.envs + width - 1) / width, band = blockIdx.x % env_blocks;
+    const i64 envs = ring.envs, rows = call.steps * envs, env = (i64)band * width + threadIdx.x % width;
+    const i64 start = blockIdx.x / env_blocks * call.share, stop = lesser(start + call.share, call.steps);
+    const bool is_env = env < envs, windows = ring.boundary != NO_WINDOWS;
+    i64* plan = call.scratch + envs * STAGED_WORDS + 1;
+    if (ring.prioritized && blockIdx.x == 0 && threadIdx.x == 0) plan[-1] = __double_as_longlong(ring.reals[LARGEST]);
+
+    const i64 known = is_env ? env : 0;
+    const i64 old_head = cursor(ring, HEAD, known), due = cursor(ring, NEXT_MARK, known);
+    i64 head = old_head + start, tail = cursor(ring, TAIL, known), frame_head = cursor(ring, FRAME_HEAD, known);
+    const i64 above = (start - 1) * envs + known;
+    const bool opens = start ? terminates(call, above) || truncates(call, above) : due & FIRST;
+    i64 begins = opens ? head : -1;               // the latest t known to begin an episode
+    i64 origin = old_head - (due >> STEP_SHIFT);  // the latest t whose step is 0
+    for (i64 top = start; top < stop; top += call.step_block) {
+        const i64 row = (top + own_step) * envs + env;
+        const bool valid = is_env && top + own_step < stop, present = valid && (!call.mask || call.mask[row]);
+        const bool terminated = present && terminates(call, row), truncated = present && truncates(call, row);
+        Scanned taken = {own_step, lesser(call.step_block, stop - top)};
+        if (call.mask) taken = scan<Sum>(present, width);
+        const i64 t = head + taken.before;
+        const Scanned ends = scan<Max>(terminated || truncated ? t + 1 : -1, width);
+        const bool first = t == greater(begins, ends.before);
+        const bool breaks = ring.stack && plan_frames(call, plan + row, present, first, frame_head);
+        i64 mark = (first || breaks) * FIRST + terminated * TERMINAL;
+        if (windows) {
+            const bool restarts = breaks || (present && first && ring.boundary != CROSS);
+            const Scanned origins = scan<Max>(restarts ? t : -1, width);
+            if (!restarts) mark += (t - greater(origin, origins.before)) << STEP_SHIFT;
+            origin = greater(origin, origins.total);
+        }
+        if (valid) {
+            plan[row] = present ? slot_of(ring, env, t) : -1;
+            plan[MARK * rows + row] = mark;
+            if (call.ids) call.ids[row] = present ? t * envs + env : -1;
+        }
+        begins = greater(begins, ends.total);
+        head += taken.total;
+    }
+    if (stop < call.steps) return;
+
+    const bool stages = is_env && own_step == 0;
+    tail = greater(tail, head - ring.rows);
+    if (ring.stack) {
+        const i64 oldest_frame = frame_head - ring.frame_length;
+        // A new row appends at most two stacks, and each frame evicts at most one row.
+        const i64 bound = lesser(old_head, tail + 2 * ring.stack * (head - old_head));
+        if (stages) tail = first_intact(ring, env, tail, bound, oldest_frame);
+        tail += scan<Sum>(is_env ? settle_frames(call, plan, env, own_step, oldest_frame) : 0, width).total;
+    }
+    if (stages) {
+        const bool counts_on = windows && (begins != head || ring.boundary == CROSS);
+        const i64 next_mark = (begins == head) * FIRST + (counts_on ? (head - origin) << STEP_SHIFT : 0);
+        call.scratch[HEAD * envs + env] = head;
+        call.scratch[TAIL * envs + env] = tail;
+        call.scratch[FRAME_HEAD * envs + env] = frame_head;
+        call.scratch[NEXT_MARK * envs + env] = next_mark;
+    }
+    if (envs > BLOCK) {
+        const Tally own = stages ? tally_of(ring, env, head, tail) : Tally{};
+        const i64 lost = ring.stack ? scan<Sum>(own.lost).total : 0;
+        const Tally all = {scan<Sum>(own.live).total, scan<Max>(own.most).total, lost};
+        if (threadIdx.x == 0) tallies(ring, call.scratch)[band] = all;
+    }
+}

@@ -1,0 +1,1 @@
+"""Proves the CuPy backend without a GPU."""
