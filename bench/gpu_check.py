@@ -22,6 +22,7 @@ import torch
 
 from bench import ROOT, machine
 from bench.report import markdown
+from gpureplay_kernels.backends import OBSTACLES
 
 Record = dict[str, Any]
 
@@ -50,10 +51,13 @@ class Benchmarks:
 Stage = Tests | Benchmarks
 
 STAGES: tuple[Stage, ...] = (
-    Tests("behaviour", ("tests/behaviour",), core_share=0.65),
-    Tests("gpu", ("tests/gpu",), core_share=0.2),
+    Tests("behaviour", ("tests/behaviour",), core_share=0.6),
+    Tests("gpu", ("tests/gpu",), core_share=0.15),
     Tests("memcheck", ("tests/gpu/test_small.py",), sanitizer="memcheck"),
     Tests("racecheck", ("tests/gpu/test_small.py",), sanitizer="racecheck"),
+    Tests("cupy", ("tests/behaviour", "tests/gpu"), "cupy", core_share=0.15),
+    Tests("cupy-memcheck", ("tests/gpu/test_small.py",), "cupy", sanitizer="memcheck"),
+    Tests("cupy-racecheck", ("tests/gpu/test_small.py",), "cupy", sanitizer="racecheck"),
     Benchmarks("benchmarks", ("--rounds", "11")),
 )
 GRACE_S = 10  # for an interrupted stage to write what it has
@@ -90,6 +94,8 @@ def run_stage(stage: Stage, rehearse: bool) -> Record:
             command += [*stage.args, "--device=cpu" if rehearse else "--device=cuda"]
             command += ["--tiny", "--rehearse-gpu", "--rounds=2"] if rehearse else []
         else:
+            if not rehearse and (obstacle := _obstacle(stage.target)):
+                return {"status": "skipped", "reason": machine.without_paths(obstacle)}
             command = _pytest(stage, report, rehearse)
             env["OMP_NUM_THREADS"] = "1"
             if stage.sanitizer and not rehearse:
@@ -113,6 +119,10 @@ def _pytest(stage: Tests, report: Path, rehearse: bool) -> list[str]:
     if workers > 1 and importlib.util.find_spec("xdist"):
         command += ["-n", str(workers)]
     return command
+
+
+def _obstacle(backend: str) -> str | None:
+    return OBSTACLES[backend](torch.device("cuda", 0)) if torch.cuda.is_available() else None
 
 
 def _find_sanitizer() -> str | None:

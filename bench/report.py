@@ -10,6 +10,7 @@ from bench.contenders import CONTENDERS
 from bench.verdicts import fastest_library, speedup
 from bench.workloads import (
     COPY,
+    CUPY,
     GRAPH,
     LIBRARY,
     MAX_FRAMES_A_ROW,
@@ -80,7 +81,7 @@ def _trains(case: Record) -> bool:
 def _in_order(names: Iterable[str]) -> list[str]:
     """Labels by contender, each followed by its variants."""
     found = sorted(set(names), key=lambda name: (len(name), name))
-    return [name for contender in CONTENDERS for name in found if name.startswith(contender)]
+    return list(dict.fromkeys(name for contender in CONTENDERS for name in found if name.startswith(contender)))
 
 
 def _speed(cases: list[tuple[str, Record]]) -> str:
@@ -92,7 +93,7 @@ def _speed(cases: list[tuple[str, Record]]) -> str:
             targets = (f"{v['target']}: {VERDICT[v['met']]}" for v in case["verdicts"] if v["of"] == name)
             rows.append(
                 [
-                    title + name.removeprefix(OURS).replace(" ", ", "),
+                    ", ".join([title, *name.replace(CUPY, "CuPy").removeprefix(OURS).split()]),
                     _time(timings[name]),
                     f"{_times(speedup(timings, name, LIBRARY))} {library}" if library else "",
                     _times(speedup(timings, name, RING_GRAPH if name.endswith(GRAPH) else RING)),

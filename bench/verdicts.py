@@ -3,7 +3,7 @@
 from typing import Any
 
 from bench.contenders import LIBRARIES
-from bench.workloads import FRESH, GRAPH, LIBRARY, OURS, Case, Setup
+from bench.workloads import CUPY, FRESH, GRAPH, LIBRARY, MAX_CUPY_OVER_TRITON, OURS, OUT, Case, Setup
 
 Timings = dict[str, dict[str, float]]
 
@@ -36,4 +36,10 @@ def verdicts(case: Case, timings: Timings, setup: Setup) -> list[dict[str, Any]]
         name = label(OURS, GRAPH)
         met = timings[name]["median_us"] <= case.graph_limit_us if name in timings else None
         found.append({"of": name, "target": f"{case.graph_limit_us:g} us on an H100", "met": met})
+    for variant in (FRESH, OUT, GRAPH):
+        name = label(CUPY, variant)
+        if name in timings:
+            ratio = speedup(timings, label(OURS, variant), name)
+            met = None if ratio is None else ratio <= MAX_CUPY_OVER_TRITON
+            found.append({"of": name, "target": f"within {MAX_CUPY_OVER_TRITON:g}x of Triton's time", "met": met})
     return found

@@ -9,6 +9,7 @@ ALPHA, BETA, GAMMA = 0.6, 0.4, 0.99
 
 FRESH, OUT, GRAPH = "fresh", "out=", "graph"  # new tensors; a refilled batch; a CUDA graph replay
 OURS, RING, COPY = "gpureplay", "plain torch", "plain copy"
+CUPY = f"{OURS} on CuPy"  # timed beside ours where that is Triton
 RING_GRAPH = f"{RING} {GRAPH}"
 LIBRARY = "fastest library"
 
@@ -110,6 +111,7 @@ BULK = Workload(2**20, obs=(256,), action=16, envs=2**16)  # a call moves 139 MB
 
 _FUSED = (Target(FRESH, 4, RING), Target(GRAPH, 2, RING_GRAPH), Target(FRESH, 10, "TorchRL"))
 MAX_GPU_GROWTH = 2
+MAX_CUPY_OVER_TRITON = 1.2
 MAX_FRAMES_A_ROW = 1.05
 MAX_WARM_START_S = 1.5
 

@@ -21,6 +21,7 @@ from bench.workloads import (
     BETA,
     CONTROL,
     COPY,
+    CUPY,
     FRESH,
     GAMMA,
     GRAPH,
@@ -48,7 +49,7 @@ WORKLOADS = {
     "rainbow": replace(RAINBOW.tiny(), obs=(6, 6)),
     "sequences": SEQUENCES.tiny(),
 }
-every_buffer = pytest.mark.parametrize("name", [name for name in CONTENDERS if name != COPY])
+every_buffer = pytest.mark.parametrize("name", [name for name in CONTENDERS if name not in (COPY, CUPY)])
 
 
 @pytest.fixture(autouse=True)
@@ -181,6 +182,15 @@ def test_verdicts_compare_with_the_fastest_library_only():
     assert [verdict["met"] for verdict in verdicts(case, {OURS: timings[OURS]}, on_cpu)] == [None, None]
 
 
+def test_the_cupy_backend_is_held_to_tritons_time():
+    (case, _), on_gpu = GROUPS["parallel"].cases, Setup(CPU, rehearse_gpu=True)
+    medians = {OURS: 10, CUPY: 11.9, f"{OURS} {GRAPH}": 5, f"{CUPY} {GRAPH}": 6.1}
+    timings = {name: {"median_us": median} for name, median in medians.items()}
+    assert {v["of"]: v["met"] for v in verdicts(case, timings, on_gpu)} == {CUPY: True, f"{CUPY} {GRAPH}": False}
+    assert variants(CUPY, case, on_gpu) == variants(OURS, case, on_gpu)
+    assert variants(CUPY, case, Setup(CPU)) == []
+
+
 def run_suite(tmp_path, *args):
     threads = f"--threads={torch.get_num_threads()}"
     return main(["--tiny", "--device=cpu", threads, f"--out={tmp_path / 'run.json'}", "--workloads", *args])
@@ -225,6 +235,7 @@ def test_the_rehearsal_runs_every_stage_and_carries_on_past_a_failure(tmp_path):
         "gpu": ("-k", "ring_wraps"),
         "memcheck": ("--version",),  # their tests are among the gpu stage's, and a process costs seconds
         "racecheck": ("--version",),
+        **dict.fromkeys(("cupy", "cupy-memcheck", "cupy-racecheck"), ("--version",)),
         "benchmarks": ("--workloads", "prioritized", "growth-control", "--peers", RING),
     }
     stages = [replace(stage, args=stage.args + narrowed[stage.name]) for stage in gpu_check.STAGES]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from bench.contenders.base import Absent, Contender
 from bench.data import chunks
-from bench.workloads import COPY, FRESH, GRAPH, OURS, OUT, RING, Case, Group, Op, Setup, Workload
+from bench.workloads import COPY, CUPY, FRESH, GRAPH, OURS, OUT, RING, Case, Group, Op, Setup, Workload
 
 LIBRARIES = {
     "SB3": "sb3.StableBaselines",
@@ -13,7 +13,7 @@ LIBRARIES = {
     "TorchRL": "torchrl.TorchRL",
     "Flashbax": "flashbax.Flashbax",
 }
-CONTENDERS = {OURS: "ours.Ours", **LIBRARIES, RING: "ring.Ring", COPY: "copy.Copy"}
+CONTENDERS = {OURS: "ours.Ours", CUPY: "ours.OursOnCupy", **LIBRARIES, RING: "ring.Ring", COPY: "copy.Copy"}
 
 
 def entrants(group: Group, names: Iterable[str]) -> list[str]:
@@ -24,6 +24,8 @@ def variants(name: str, case: Case, setup: Setup) -> list[str]:
     """The ways in which a contender is timed on a case."""
     if name == COPY:
         return [FRESH] if case.op in (Op.ADD, Op.SAMPLE) else []
+    if name == CUPY:
+        return variants(OURS, case, setup) if setup.gpu_plan else []
     found = [FRESH]
     if name == OURS and case.op is not Op.ADD:
         found.append(OUT)

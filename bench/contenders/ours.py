@@ -1,14 +1,16 @@
 """gpureplay, through its public API."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 import gpureplay
-from bench.contenders.base import Batch, Contender, first_row, to_numpy
+from bench.contenders.base import Absent, Batch, Contender, first_row, to_numpy
 from bench.data import Fields
 from bench.workloads import ALPHA, BETA, FRESH, GAMMA, Setup, Workload
+from gpureplay_kernels.backends import OBSTACLES, choose
 
 
 class Ours(Contender):
@@ -57,3 +59,12 @@ class Ours(Contender):
 
     def nbytes(self) -> int:
         return self.buffer.nbytes
+
+
+class OursOnCupy(Ours):
+    def __init__(self, workload: Workload, setup: Setup) -> None:
+        if obstacle := OBSTACLES["cupy"](setup.device):
+            raise Absent(obstacle)
+        if choose(setup.device, setup.backend).backend != "triton":
+            raise Absent("it is only compared with the Triton backend")
+        super().__init__(workload, replace(setup, backend="cupy"))
