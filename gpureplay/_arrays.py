@@ -16,6 +16,7 @@ from . import _cupy
 Array: TypeAlias = Tensor | NDArray[Any]
 
 CPU = torch.device("cpu")
+_MOST_AXES = 32
 _TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 _DLPACK_CPU = 1
 
@@ -50,8 +51,12 @@ def as_array(name: str, value: Any) -> Array:
 
 def _from_list(name: str, value: list[Any]) -> NDArray[Any]:
     first: Any = value
-    while isinstance(first, list) and first:
+    for _ in range(_MOST_AXES):
+        if not (isinstance(first, list) and first):
+            break
         first = first[0]
+    else:  # it may even hold itself
+        raise ValueError(f"{name} must be a list of numbers, got lists nested more than {_MOST_AXES} deep")
     if getattr(first, "ndim", 0):  # [h, c] and [row, row] would look alike
         raise TypeError(f"{name} must be a list of numbers, got a list of arrays: stack them, or nest them in a tuple")
     try:

@@ -43,7 +43,7 @@ def _free_on_gpu(device: torch.device) -> int:
 
 def _free_on_host() -> int:
     """Swap does not count: random reads from it would crawl."""
-    import psutil  # type: ignore[import-untyped, unused-ignore]
+    import psutil
 
     return max(0, min([int(psutil.virtual_memory().available), *_free_in_cgroups()]))
 

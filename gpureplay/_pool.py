@@ -117,7 +117,7 @@ class SlotPool:
         self._refuse_capture()
         self._ledger.require_open()
         slots, schema = self._distinct(slots), self._storage.schema
-        sources = schema.sources(schema.values(step), (len(slots),))
+        sources = schema.sources(step, (len(slots),))
         with self._ledger.claim(slots) as lengths:
             if np.count_nonzero(full := lengths == self.slot_length):
                 raise ValueError(f"slot {slots[full][0]} is full, with {self.slot_length} rows; acquire another")

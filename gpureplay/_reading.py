@@ -91,13 +91,13 @@ class Reading(Core):
         if type(beta) is not float or not 0 <= beta <= 1:
             beta = scalar("beta", beta, math.inf, self._device)
         if among is None:
-            return self._read(Query(words.DRAW, None, n_step, gamma, beta), count, time_major, out, names)
+            return self._read((words.DRAW, None, n_step, gamma, beta), count, time_major, out, names)
         among = id_vector("among", among, self._device)
         if not among.numel():
             raise EmptyBufferError("there is nothing to draw: among is empty")
         if isinstance(out, Batch) and out._owner is self._lock and _overlap(among, out.ids):
             among = among.clone()
-        return self._read(Query(words.AMONG, among, n_step, gamma, beta), count, time_major, out, names)
+        return self._read((words.AMONG, among, n_step, gamma, beta), count, time_major, out, names)
 
     @between_graphs
     def _get(self, ids: Any, n_step: int, gamma: Scalar, time_major: bool, names: tuple[str, ...]) -> Batch:
@@ -105,7 +105,7 @@ class Reading(Core):
         count = ids.numel()
         if count > self._fitting_entries:
             self._checked_count("the number of ids", count, 0)
-        return self._read(Query(words.GET, ids, n_step, gamma, 0.0), count, time_major, None, names)
+        return self._read((words.GET, ids, n_step, gamma, 0.0), count, time_major, None, names)
 
     def _read(self, query: Query, count: int, time_major: bool, out: Batch | None, names: tuple[str, ...]) -> Batch:
         with self._lock:
@@ -115,7 +115,7 @@ class Reading(Core):
             output = ring.output(count, time_major) if out is None else self._refillable(out, count, time_major)
             if self._asynchronous or ring.unsettled:
                 ring.enter()
-            if query.mode == words.DRAW and (self._polled or not self._has_drawn):
+            if (self._polled or not self._has_drawn) and query[0] == words.DRAW:
                 self._require_something_to_draw(ring)
             if count and ring.read(query, output) & words.NOTHING_TO_DRAW:
                 ring.header[words.FAULTS].bitwise_and_(~words.NOTHING_TO_DRAW)

@@ -44,11 +44,7 @@ class Saving(Core):
 
     @classmethod
     def load(
-        cls,
-        path: str | os.PathLike[str],
-        device: torch.device | str | int | None = None,
-        *,
-        backend: str | None = None,
+        cls, path: str | os.PathLike[str], device: torch.device | str | int | None = None, *, backend: str | None = None
     ) -> Self:
         """The buffer that `save` wrote. It continues exactly as that one would have, on any device.
 

@@ -88,7 +88,7 @@ class Writing(Core):
         if ring is None or schema is None:
             ring, schema, sources = self._first_write(step, lead)
         else:
-            sources = schema.sources(schema.values(step), lead)
+            sources = schema.sources(step, lead)
         if ring.layout.discount == len(sources):
             _add_discount_copy(schema, sources, self._settings.role("discount"))
         ids = torch.empty(lead, dtype=torch.int64, device=self._device) if return_ids else None
@@ -115,7 +115,7 @@ class Writing(Core):
     def _first_write(self, step: Step, lead: tuple[int, ...]) -> tuple[Ring, Schema, list[Source]]:
         """Fix the schema and allocate, once the step is known to be good."""
         schema = self._settings.first_schema(step, lead, self._device)
-        sources = schema.sources(schema.values(step), lead)
+        sources = schema.sources(step, lead)
         ring = self._allocate(schema)
         self._schema, self._ring = schema, ring
         return ring, schema, sources

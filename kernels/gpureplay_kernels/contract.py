@@ -6,7 +6,7 @@ Callers validate every argument but ids, which kernels check, and serialize call
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
@@ -34,14 +34,9 @@ NO_GAMMA = -1.0  # the caller wants no discounts
 NOTES = ("ids", "steps", "weights", "discounts", "mask", "first")
 
 
-class Query(NamedTuple):
-    """What to read. `ids` is int64 on the device, and None for DRAW. `gamma` is NO_GAMMA or >= 0."""
-
-    mode: int
-    ids: Tensor | None
-    n_step: int
-    gamma: Scalar
-    beta: Scalar
+# What to read: (mode, ids, n_step, gamma, beta). `ids` is int64 on the device, or None for DRAW. `gamma` is
+# NO_GAMMA or at least 0. A plain tuple, since making a named one shows in the time of a small sample.
+Query: TypeAlias = tuple[int, Tensor | None, int, Scalar, Scalar]
 
 
 class Output(ABC):

@@ -247,12 +247,13 @@ class GpuRing(Ring):
     def read(self, query: Query, output: Output) -> int:
         layout, count = self.layout, output.count
         fields, notes = output.tensors[:-5], output.tensors[-5:]
-        summed = query.n_step > 1 and layout.reward >= 0
+        mode, _, n_step, _, exponent = query
+        summed = n_step > 1 and layout.reward >= 0
         plan = self._draw(query, count, output.time_major, notes, fields[layout.reward] if summed else None)
-        _, gather, tiles = self._reader(query.mode, summed)
+        _, gather, tiles = self._reader(mode, summed)
         weights, beta, beta_bits, finishers = None, None, 0, 1
-        if query.mode == DRAW and layout.prioritized:
-            weights, (beta, beta_bits), finishers = output.note("weights"), _split(query.beta), blocks(count)
+        if mode == DRAW and layout.prioritized:
+            weights, (beta, beta_bits), finishers = output.note("weights"), _split(exponent), blocks(count)
         planned = count * layout.length
         gather(finishers + tiles(planned), fields, (weights, beta, plan), count, planned, beta_bits)
         return 0
@@ -297,7 +298,7 @@ class GpuRing(Ring):
     def overwrite(self, ids: Tensor, sources: Sequence[Source | None]) -> None:
         count, planned = ids.numel(), ids.numel() * self.layout.length
         notes = empty_notes(self.layout, count, False, self.device)
-        slots = self._draw(Query(GET, ids, 1, NO_GAMMA, 0.0), count, False, notes)
+        slots = self._draw((GET, ids, 1, NO_GAMMA, 0.0), count, False, notes)
         self.unsettled = True
         for claim in (True, False):
             self._keep_last(claim)(blocks(planned), None, (slots,), planned)

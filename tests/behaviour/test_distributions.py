@@ -85,8 +85,7 @@ def test_draws_follow_the_masses(target, size):
 
 
 @pytest.mark.parametrize(
-    ("boundary", "stride", "priority"),
-    [("inside", 1, None), ("pad", 2, PROPORTIONAL), ("cross", 2, None)],
+    ("boundary", "stride", "priority"), [("inside", 1, None), ("pad", 2, PROPORTIONAL), ("cross", 2, None)]
 )
 def test_draws_are_fair_over_exactly_the_drawable_windows(target, size, boundary, stride, priority):
     t = np.arange(24).reshape(12, 2)

@@ -24,9 +24,7 @@ def awkward(dtype, rows, width):
 
 
 @pytest.mark.parametrize(
-    "dtypes",
-    [[torch.bool, *INTEGERS], UNSIGNED, FLOATS, COMPLEX],
-    ids=["integers", "unsigned", "floats", "complex"],
+    "dtypes", [[torch.bool, *INTEGERS], UNSIGNED, FLOATS, COMPLEX], ids=["integers", "unsigned", "floats", "complex"]
 )
 def test_every_dtype_comes_back_bit_for_bit(target, dtypes):
     steps = {f"{dtype} x {width}": awkward(dtype, 3, width) for dtype in dtypes for width in (1, 19)}

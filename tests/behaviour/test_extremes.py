@@ -1,5 +1,7 @@
 """States that no test could reach by adding rows or by chance. These set the ring's words directly."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -149,3 +151,30 @@ def test_many_fields_and_large_copies_on_several_threads(target):
             assert all(torch.equal(batch[name].cpu(), step[name][batch.ids.cpu() % count]) for name in step)
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_batch_too_large_for_the_cache(target):
+    if target.is_slow:
+        pytest.skip("copies 10 MB")
+    rows = torch.randint(256, (50, 4099), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    buffer = target.replay(50)
+    buffer.extend({"obs": rows})
+    batch = buffer.sample(2500)
+    assert torch.equal(batch["obs"].cpu(), rows[batch.ids.cpu()])
+
+
+def test_a_large_tree_is_rebuilt_whole(target):
+    if target.is_slow:
+        pytest.skip("has 150,000 rows")
+    buffer = target.replay(150_000, priority=Prioritized(alpha=1, eps=0))
+    buffer.extend({"obs": np.arange(150_000)}, priorities=np.arange(150_000) % 7)
+    twin = copy.deepcopy(buffer)
+    assert twin._ring.total_mass().item() == (np.arange(150_000) % 7).sum()
+    assert torch.equal(twin.sample(1000).ids, buffer.sample(1000).ids)
+
+
+def test_a_list_that_holds_itself_is_refused(target):
+    endless = []
+    endless.append(endless)
+    with pytest.raises(ValueError, match=r"'x'.*nested"):
+        target.replay(4).add({"x": endless})

@@ -4,13 +4,7 @@ import numpy as np
 import pytest
 
 from gpureplay import BufferFault, EmptyBufferError
-from tests.behaviour.helpers import (
-    PROPORTIONAL,
-    assert_nothing_to_draw,
-    filled,
-    numbered,
-    records_a_fault,
-)
+from tests.behaviour.helpers import PROPORTIONAL, assert_nothing_to_draw, filled, numbered, records_a_fault
 
 
 def test_sampling_before_the_first_write_raises(target):

@@ -90,10 +90,7 @@ def test_a_tour_of_every_call_follows_the_model(target, setup):
 
 @pytest.mark.parametrize(
     "setup",
-    [
-        Setup(actor.SHARED, 2, 300, PROPORTIONAL),
-        Setup(actor.PLAIN, 700, None, OVER_BUFFER, 0.02, windows(5, "pad", 2)),
-    ],
+    [Setup(actor.SHARED, 2, 300, PROPORTIONAL), Setup(actor.PLAIN, 700, None, OVER_BUFFER, 0.02, windows(5, "pad", 2))],
     ids=["many-envs", "many-rows"],
 )
 def test_writes_of_hundreds_of_rows_follow_the_model(target, setup):

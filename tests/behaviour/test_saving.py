@@ -9,15 +9,7 @@ import pytest
 import torch
 
 from gpureplay import BufferFault, EmptyBufferError, Frames, Prioritized, ReplayBuffer
-from tests.behaviour.helpers import (
-    PROPORTIONAL,
-    assert_close,
-    assert_same,
-    everything,
-    filled,
-    numbered,
-    transitions,
-)
+from tests.behaviour.helpers import PROPORTIONAL, assert_close, assert_same, everything, filled, numbered, transitions
 from tests.behaviour.history import History
 from tests.behaviour.test_histories import TOURS, describe
 

@@ -14,7 +14,6 @@ import torch
 
 from gpureplay_kernels import gpu, layout
 from gpureplay_kernels.cupy import launch, program, ring, table
-from gpureplay_kernels.triton import words as triton_words
 from tests.triton_checks.stub_driver import disassemble
 
 FILES = sorted(set(program.FILES.values()))
@@ -145,8 +144,3 @@ def test_the_constants_of_the_sources_are_pythons():
         known = {k: v for file in re.findall(r"\w+\.py", files) for k, v in vars(modules[file]).items()}
         found = {name: int(value, 0) for name, value in re.findall(r"(\w+) = (\w+)", lines)}
         assert found == {name: known[name] for name in found}
-
-
-@pytest.mark.parametrize("name", ["BLOCK", "FAN_BITS", "STAGED_WORDS", "MARK", "DIFFERS"])
-def test_so_are_tritons(name):
-    assert getattr(triton_words, name).value == getattr(gpu, name)

@@ -20,6 +20,7 @@ from .native import (
     prefetch,
     quotient,
     release_gil,
+    stream_line,
     uint8s,
     uint16s,
     zero,
@@ -28,6 +29,9 @@ from .records import COLUMN_BYTES, JOB_OPEN, JOB_UNCLAIMED, JOB_UNFINISHED, colu
 
 # Giving up the GIL can cost a whole switch interval to get it back, so small calls keep it.
 GIL_FREE_BYTES = 262144
+# An output this large would not stay in cache, so its long pieces bypass it, which saves reading each line
+# before it is written. The atomic that ends each share also orders such stores.
+STREAMING_BYTES, STREAMING_PIECE_BYTES = 1 << 23, 2048
 
 
 @inlined
@@ -67,17 +71,38 @@ def _stored_piece(table: Any, column: Any, slot: int, piece: int) -> int:
 
 
 @inlined
+def _move_piece(target: int, source: int, size: int, upcoming: int, streaming: bool) -> None:
+    """Copy a line at a time while fetching the piece at `upcoming`, which the hardware cannot foresee."""
+    if size < 128:
+        prefetch(upcoming)
+        memcpy(target, source, size)
+        return
+    start = -target & 63
+    stop = size - (size - start & 63)
+    for offset in range(start, stop, 64):
+        prefetch(upcoming + offset)
+        if streaming:
+            stream_line(target + offset, source + offset)
+        else:
+            memcpy(target + offset, source + offset, 64)
+    memcpy(target, source, start)
+    memcpy(target + stop, source + stop, size - stop)
+
+
+@inlined
 def _gather_column(table: Any, column: Any, dense: int, start: int, stop: int) -> None:
     slots, pieces, out_width = int64s(table.plan + 8 * column.lane * table.rows), column.pieces, column.out_width
+    streaming = table.rows * table.row_bytes >= STREAMING_BYTES and out_width >= STREAMING_PIECE_BYTES
     for row in range(start, stop):
         for piece in range(pieces):
-            prefetch(_stored_piece(table, column, slots[min(row + 2, table.rows - 1)], piece))
+            upcoming = _stored_piece(table, column, slots[min(row + 1, table.rows - 1)], piece)
             target = dense + (piece * table.rows + row if column.piece_major else row * pieces + piece) * out_width
             if slots[row] < 0:
                 zero(target, out_width)
             elif column.decode == VERBATIM:
-                memcpy(target, _stored_piece(table, column, slots[row], piece), out_width)
+                _move_piece(target, _stored_piece(table, column, slots[row], piece), out_width, upcoming, streaming)
             else:
+                prefetch(upcoming)
                 _decode(column, target, _stored_piece(table, column, slots[row], piece))
 
 

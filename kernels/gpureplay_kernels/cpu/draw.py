@@ -247,18 +247,21 @@ def _plan_windows(ring: Any, count: int, time_major: bool, notes: int) -> None:
     for i in range(count):
         for offset in range(0, length + 7, 8):
             prefetch(ring.marks + 8 * (slot_of(ring, envs[i], times[i]) + offset))
+    firsts, lasts = int64s(ring.scratch), int64s(ring.scratch + 8 * LAST_ROW * rows)
+    kept, row_step = ring.rows, count if time_major else 1
     for i in range(count):
-        env, slot = envs[i], slot_of(ring, envs[i], times[i])
+        env, slot, row = envs[i], slot_of(ring, envs[i], times[i]), i if time_major else i * length
         available = cursor(ring, HEAD)[env] - times[i] if times[i] >= 0 else 0
-        step, real = marks[slot] >> STEP_SHIFT, 0
+        step, wrap, real = marks[slot] >> STEP_SHIFT, (env + 1) * kept, 0  # an env's slots are consecutive
         for offset in range(length):
-            row = offset * count + i if time_major else i * length + offset
-            joined = offset < available and marks[slot] >> STEP_SHIFT == step + offset
-            mask[row], first[row] = joined, joined and marks[slot] & FIRST != 0
-            _plan_row(ring, rows, row, env, slot if joined else -1, slot if joined else -1)
-            real += joined
-            slot = _next_slot(ring, env, slot)
+            mark = marks[slot]
+            joined = (offset < available) & (mark >> STEP_SHIFT == step + offset)
+            mask[row], first[row] = joined, joined & mark & FIRST
+            firsts[row] = lasts[row] = slot if joined else -1
+            real, row, slot = real + joined, row + row_step, slot + 1 if slot + 1 < wrap else wrap - kept
         int64s(notes + STEPS_AT * count)[i] = real
+    for row in range(rows if ring.stack else 0):
+        _plan_row(ring, rows, row, quotient(firsts[row], kept), firsts[row], firsts[row])
 
 
 @helper

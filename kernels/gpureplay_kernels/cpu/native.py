@@ -45,6 +45,12 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
 
 
+def direct(function: Function, *kinds: type) -> Function:
+    """A kernel compiled for arguments of `kinds`, called without Numba's look at their types."""
+    signature = tuple(numba.typeof(kind()) for kind in kinds)
+    return cast(Function, cast(Any, function).compile(signature))
+
+
 def _operation(result: Any, emit: Callable[..., Any], arguments: int) -> Callable[..., Any]:
     """An intrinsic of int64 arguments, whose code is `emit(context, builder, *arguments)`."""
 
@@ -91,6 +97,14 @@ def _memcpy(_: Any, builder: Any, target: Any, source: Any, size: Any) -> None:
     cgutils.raw_memcpy(builder, builder.inttoptr(target, _BYTES), builder.inttoptr(source, _BYTES), size, 1)
 
 
+def _stream_line(_: Any, builder: Any, target: Any, source: Any) -> None:
+    """Copy 64 bytes to an aligned target, around the cache."""
+    line = ir.VectorType(ir.IntType(64), 8)
+    value = builder.load(builder.inttoptr(source, line.as_pointer()), align=1, typ=line)
+    store = builder.store(value, builder.inttoptr(target, line.as_pointer()), align=64)
+    store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+
 def _zero(_: Any, builder: Any, target: Any, size: Any) -> None:
     cgutils.memset(builder, builder.inttoptr(target, _BYTES), size, 0)
 
@@ -134,6 +148,7 @@ quotient = _operation(types.int64, lambda _, builder, left, right: builder.udiv(
 remainder = _operation(types.int64, lambda _, builder, left, right: builder.urem(left, right), 2)
 call_record_copy = _operation(types.void, _call_record_copy, 7)
 memcpy = _operation(types.void, _memcpy, 3)
+stream_line = _operation(types.void, _stream_line, 2)
 zero = _operation(types.void, _zero, 2)
 same_bytes = _operation(types.boolean, _same, 3)
 prefetch = _operation(types.void, emit_prefetch, 1)

@@ -3,7 +3,8 @@
 import ctypes
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from ..contract import NUMPY_DTYPES, Output, Query, Ring, Source
 from ..layout import READ_LANES, Layout
 from . import draw, place, records, rows, tree
+from .native import direct
 from .table import CpuTable, numpy_dtype
 
 _BOOL, _INT64, _FLOAT32 = (NUMPY_DTYPES[dtype] for dtype in (torch.bool, torch.int64, torch.float32))
@@ -69,8 +71,20 @@ class CpuRing(Ring):
         self._viewed = [(i, c.dtype) for i, c in enumerate(layout.columns) if c.dtype not in NUMPY_DTYPES]
         self._batch_sizes: list[int] = []
         self._point_at_outputs = struct.Struct(f"{len(layout.columns)}q").pack_into
-        self._words_a_step = self._refresh_words(1)
+        self._reserve(self._refresh_words(1))
         self._words_an_entry = READ_LANES * layout.length + draw.ENTRY_WORDS
+
+    @cached_property
+    def _write(self) -> Callable[..., int]:
+        return direct(place.write, *[int] * 5)
+
+    @cached_property
+    def _read(self) -> Callable[..., int]:
+        return direct(draw.read, *[int] * 6, float, float, bool, int)
+
+    @cached_property
+    def _reweigh(self) -> Callable[..., int]:
+        return direct(tree.reweigh, *[int] * 4)
 
     def _describe(self) -> dict[str, int]:
         layout, frames = self.layout, self.layout.frames
@@ -108,23 +122,22 @@ class CpuRing(Ring):
         self, sources: Sequence[Source], steps: int, mask: Tensor | None, priorities: Tensor | None, ids: Tensor | None
     ) -> int:
         table, count = self.table, steps * self.layout.envs
-        if steps > 1 or self._scratch_words < self._words_a_step:
+        if steps > 1:
             self._reserve(self._refresh_words(steps))
         table.dense[:] = self._stage_addresses
-        held = []
+        held: tuple[object, ...] = ()
         for index, stage, elements, key in self._stages if steps == 1 else self._no_stages:
             source = sources[index]
-            if type(source) is Tensor:
-                table.dense[index] = source.data_ptr()
-            elif stage is None:
-                held.append(table.point_at(index, source, count))
-            elif type(source) is ndarray:
+            kind = type(source)
+            if stage is None or kind is Tensor:
+                held += (table.point_at(index, source, count),)
+            elif kind is ndarray:
                 stage[...] = source
             else:
                 elements[key] = source
         if count >= table.threaded_rows:
             table.invite_helpers(count)
-        return place.write(
+        return self._write(
             self._address,
             steps,
             0 if mask is None else mask.data_ptr(),
@@ -160,17 +173,8 @@ class CpuRing(Ring):
         if count * self.layout.length >= table.threaded_rows:
             table.invite_helpers(count * self.layout.length)
         given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
-        return draw.read(
-            self._address,
-            mode,
-            given,
-            given_count,
-            count,
-            n_step,
-            float(gamma),
-            float(beta),
-            output.time_major,
-            output.address,
+        return self._read(
+            self._address, mode, given, given_count, count, n_step, gamma, beta, output.time_major, output.address
         )
 
     def find(self, ids: Tensor) -> Tensor:
@@ -180,8 +184,9 @@ class CpuRing(Ring):
 
     def reweigh(self, ids: Tensor, priorities: Tensor) -> int:
         count = ids.numel()
-        self._reserve(count)
-        return tree.reweigh(self._address, ids.data_ptr(), priorities.data_ptr(), count)
+        if count > self._scratch_words:
+            self._reserve(count)
+        return self._reweigh(self._address, ids.data_ptr(), priorities.data_ptr(), count)
 
     def overwrite(self, ids: Tensor, sources: Sequence[Source | None]) -> None:
         count, length = ids.numel(), self.layout.length
@@ -192,5 +197,5 @@ class CpuRing(Ring):
         del held
 
     def refresh(self, steps: int) -> None:
-        self._reserve(self._refresh_words(steps))
+        self._reserve(min(self._refresh_words(steps), tree.MOST_PENDING))
         tree.refresh(self._address, steps)

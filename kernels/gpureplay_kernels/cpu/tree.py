@@ -12,6 +12,7 @@ from .rows import cursor, drawable, slot_of, slot_of_id
 
 FAN_BITS = 3
 FAN = 1 << FAN_BITS
+MOST_PENDING = 1 << 16  # changed leaves that await repair, which bounds the scratch of a rebuild
 
 
 @inlined
@@ -107,29 +108,36 @@ def _set_leaf(ring: Any, slot: int, mass: float) -> None:
         float64s(ring.least)[ring.leaves + slot] = mass
 
 
+@inlined
+def _change_leaf(ring: Any, slot: int, mass: float, pending: int) -> int:
+    """Set a leaf, add it to the `pending` ones in scratch, and return how many there are now."""
+    if pending == MOST_PENDING:
+        _repair(ring, int64s(ring.scratch), pending)
+        pending = 0
+    _set_leaf(ring, slot, mass)
+    int64s(ring.scratch)[pending] = slot
+    return pending + 1
+
+
 @helper
 def refresh_masses(ring: Any, steps: int) -> None:
     """Revisit the new rows, the windows that reach them, and rows that left for want of frames."""
-    nodes, count = int64s(ring.scratch), 0
+    count: Any = np.int64(0)  # a literal 0 would compile the helpers twice
     leaves = float64s(ring.tree + 8 * ring.leaves)
     for env in range(ring.envs):
         head, tail = cursor(ring, HEAD)[env], cursor(ring, TAIL)[env]
         for t in range(max(0, head - ring.rows, tail - 2 * ring.stack * steps), tail):
             slot = slot_of(ring, env, t)
             if leaves[slot]:
-                _set_leaf(ring, slot, 0.0)
-                nodes[count] = slot
-                count += 1
+                count = _change_leaf(ring, slot, 0.0, count)
         for t in range(max(tail, head - steps - ring.length + 1), head):
             slot = slot_of(ring, env, t)
             if t < head - steps and leaves[slot]:  # a live window stays drawable
                 continue
             mass = _mass(ring, slot) if drawable(ring, env, t) else 0.0
             if mass != leaves[slot]:
-                _set_leaf(ring, slot, mass)
-                nodes[count] = slot
-                count += 1
-    _repair(ring, nodes, count)
+                count = _change_leaf(ring, slot, mass, count)
+    _repair(ring, int64s(ring.scratch), count)
 
 
 @kernel

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from .. import layout
+from .. import gpu, layout
 
 FIRST_ROW = tl.constexpr(layout.FIRST_ROW)
 LAST_ROW = tl.constexpr(layout.LAST_ROW)
@@ -67,18 +67,17 @@ SCRAMBLE_ROUNDS = tl.constexpr(layout.SCRAMBLE_ROUNDS)
 # State.sizes. They are read from memory, so that no capacity or env count costs a compilation.
 ENVS, ROWS, LENGTH, STRIDE, FRAME_LENGTH, DEPTH, LEAVES_AT = map(tl.constexpr, range(7))
 
-# A write's scratch holds the new HEAD, TAIL, FRAME_HEAD and NEXT_MARK in a copy of the cursors, then the
-# largest priority before the write, then the plan. The plan's lanes, besides the slots that a read has:
+# The lanes of a write's plan, besides the slots that a read has:
 # the row's mark; how many of each stack's last frames to write; where each stack begins in the frame
 # ring; how many frames obs appends; and from DIFFERS on, what `compare` found for each frame.
-STAGED_WORDS = tl.constexpr(layout.NEXT_MARK + 1)
-MARK = tl.constexpr(layout.LAST_ROW)
-OBS_WRITTEN, NEXT_WRITTEN, OBS_AT, NEXT_AT, OBS_APPENDED, DIFFERS = map(tl.constexpr, range(4, 10))
+STAGED_WORDS = tl.constexpr(gpu.STAGED_WORDS)
+MARK, DIFFERS = tl.constexpr(gpu.MARK), tl.constexpr(gpu.DIFFERS)
+OBS_WRITTEN, NEXT_WRITTEN, OBS_AT, NEXT_AT, OBS_APPENDED = map(tl.constexpr, range(layout.READ_LANES, gpu.DIFFERS))
 OBS_DIFFERS, NEXT_DIFFERS = tl.constexpr(1), tl.constexpr(2)
 
-FAN_BITS = tl.constexpr(5)  # a group of siblings is one warp's load
-FAN = tl.constexpr(32)
-BLOCK = tl.constexpr(256)  # rows or envs that a program keeps books for at a time
+FAN_BITS = tl.constexpr(gpu.FAN_BITS)  # a group of siblings is one warp's load
+FAN = tl.constexpr(1 << gpu.FAN_BITS)
+BLOCK = tl.constexpr(gpu.BLOCK)  # rows or envs that a program keeps books for at a time
 
 
 class State(NamedTuple):
