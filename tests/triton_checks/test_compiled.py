@@ -65,7 +65,7 @@ def use_windows():
     buffer, step = windows("pad", frames=Frames(4, stacked=False, padding="zero"), priority=Prioritized())
     buffer.add(step(8), mask=meta(8, dtype=torch.bool))
     buffer.sample(64, time_major=True)
-    buffer, step = windows("cross", envs=16)
+    buffer, step = windows("cross", envs=16, frames=Frames(2))
     buffer.extend(step(10, 16), mask=meta(10, 16, dtype=torch.bool))
     buffer.get(ids(3))
     buffer._ring.table.gather(ids(3), [meta(3, 84, 84, dtype=torch.uint8), meta(3, dtype=torch.bool)])

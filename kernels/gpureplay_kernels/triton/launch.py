@@ -28,8 +28,8 @@ class Launcher:
     alignment of `dense`. The kernel must not specialize on `numbers`, nor on the alignment of `tensors`.
     """
 
-    def __init__(self, kernel: Any, device: torch.device, *fixed: Any, warps: int = 4) -> None:
-        self._kernel, self._fixed, self._warps = kernel, fixed, warps
+    def __init__(self, kernel: Any, device: torch.device, *fixed: Any, **options: int) -> None:
+        self._kernel, self._fixed, self._options = kernel, fixed, options
         self._fixed_addresses = _addresses(fixed)
         self._gpu = gpu_to_select(device)
         self._compiled: dict[tuple[Any, ...], Any] = {}
@@ -61,5 +61,5 @@ class Launcher:
             return None
         words = [] if dense is None else [tuple(as_words(tensor) for tensor in dense)]
         launch = self._kernel[(programs,)]  # returns the compiled kernel, or None when interpreted
-        self._compiled[key] = launch(*words, *tensors, *numbers, *self._fixed, num_warps=self._warps)
+        self._compiled[key] = launch(*words, *tensors, *numbers, *self._fixed, **self._options)
         return None

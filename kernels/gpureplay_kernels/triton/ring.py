@@ -14,7 +14,9 @@ from . import compare, draw, place, rows, scatter, tree, words
 from .launch import Launcher
 from .table import TritonTable, count_tiles, skipping
 
-TREE_WARPS = 8  # a thread for each entry of a BLOCK
+# Planning is bound by latency, not occupancy. Left to itself, ptxas spills a few bytes to fit one more program.
+PLANNING = {} if torch.version.hip else {"maxnreg": 255}
+TREE = PLANNING | {"num_warps": 8}  # a thread for each entry of a BLOCK
 
 
 def _kind(layout: Layout) -> words.Kind:
@@ -40,19 +42,19 @@ class TritonRing(GpuRing):
         self._entries = 32 if layout.has_tree else 128  # of a draw's program; a search loads 32 masses for each
         self._count_tiles = lru_cache(16)(partial(count_tiles, table.tilings))
 
-        def launcher(kernel: Any, *fixed: Any, warps: int = 4) -> Launcher:
-            return Launcher(kernel, device, *fixed, warps=warps)
+        def launcher(kernel: Any, *fixed: Any, **options: int) -> Launcher:
+            return Launcher(kernel, device, *fixed, **options)
 
         self._compare_rows = min((t.rows for t in table.tilings if t.lane == OBS_FRAMES), default=1)
         self._compare = launcher(compare.compare, table.words, ring, table.tilings, kind, self._compare_rows)
         truth_bits = layout.truth_bits(layout.terminated), layout.truth_bits(layout.truncated)
-        self._place = cache(partial(launcher, place.place, ring, kind, *truth_bits))
+        self._place = cache(partial(launcher, place.place, ring, kind, *truth_bits, **PLANNING))
         self._scatter = launcher(scatter.scatter, table.words, ring, table.tilings, kind)
         self._find = launcher(rows.find, ring, kind)
-        self._reweigh = cache(partial(launcher, tree.reweigh, ring, kind, warps=TREE_WARPS))
-        self._refresh = cache(partial(launcher, tree.refresh, ring, kind, warps=TREE_WARPS))
-        self._repair = launcher(tree.repair, ring, kind, warps=TREE_WARPS)
-        self._keep_last = cache(partial(launcher, tree.keep_last, ring, warps=TREE_WARPS))
+        self._reweigh = cache(partial(launcher, tree.reweigh, ring, kind, **TREE))
+        self._refresh = cache(partial(launcher, tree.refresh, ring, kind, **TREE))
+        self._repair = launcher(tree.repair, ring, kind, **TREE)
+        self._keep_last = cache(partial(launcher, tree.keep_last, ring, **TREE))
 
     @classmethod
     def _state_shapes(cls, layout: Layout) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
@@ -66,7 +68,7 @@ class TritonRing(GpuRing):
         fixed = (rewards, discounts, ring, self._kind, mode, entries, reward_width, span)
         tilings = skipping(table.tilings, reward)
         return (
-            Launcher(draw.draw, self.device, *fixed, warps=TREE_WARPS if self.layout.has_tree else 4),
+            Launcher(draw.draw, self.device, *fixed, **(TREE if self.layout.has_tree else PLANNING)),
             Launcher(draw.gather, self.device, table.words, table.lookups, ring, tilings, entries),
             lru_cache(16)(partial(count_tiles, tilings)),
         )
