@@ -67,7 +67,9 @@ def viewer(device: torch.device) -> Callable[[Tensor], Any]:
     try:
         cupy = importlib.import_module("cupy")
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("to_cupy needs CuPy: pip install 'gpureplay[cuda12]' or [cuda13]") from error
+        raise ModuleNotFoundError(
+            "to_cupy needs CuPy: pip install cupy-cuda12x or cupy-cuda13x, which are gpureplay[cuda12] and [cuda13]"
+        ) from error
     streams = _streams(device)
     if streams is not None:
         streams[1].wait_stream(streams[0])

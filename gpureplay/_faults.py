@@ -1,10 +1,7 @@
 """Reports what kernels recorded in the fault word."""
 
-import os
-import sys
-import warnings
-
 from gpureplay_kernels.layout import BAD_PRIORITY, FRAMES_SHORT, NOTHING_TO_DRAW
+from gpureplay_kernels.warn import warn
 
 FAULT_MESSAGES = {
     BAD_PRIORITY: "a NaN or infinite priority was ignored",
@@ -19,14 +16,6 @@ _FRAMES_SHORT = (
 
 def describe(faults: int) -> str:
     return "; ".join(message for bit, message in FAULT_MESSAGES.items() if faults & bit)
-
-
-def warn(message: str) -> None:
-    """A RuntimeWarning at the user's line."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(f"gpureplay: {message}", RuntimeWarning, stacklevel=level)
 
 
 def warn_of(faults: int) -> None:

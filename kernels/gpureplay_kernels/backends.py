@@ -5,12 +5,12 @@ import importlib.util
 import os
 import shutil
 import sys
-import warnings
 from typing import NamedTuple
 
 import torch
 
 from .contract import Ring
+from .warn import warn
 
 
 class Choice(NamedTuple):
@@ -46,7 +46,7 @@ def _cupy_obstacle(device: torch.device) -> str | None:
     capability = torch.cuda.get_device_capability(device)
     # The CuPy that matches torch finds the NVRTC that torch brought. CUDA 13 dropped GPUs before 7.5.
     extra = "cuda12" if capability < (7, 5) or str(torch.version.cuda).startswith("12.") else "cuda13"
-    install = f"pip install 'gpureplay[{extra}]'"
+    install = f"pip install cupy-{extra}x, which is gpureplay[{extra}]"
     if importlib.util.find_spec("cupy") is None:
         return f"CuPy is not installed ({install})"
     from .cupy.program import require_driver, target_for
@@ -78,14 +78,6 @@ def _indexed(device: torch.device) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _warn(message: str) -> None:
-    """At the user's line."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("gpureplay", __package__):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(f"gpureplay: {message}", RuntimeWarning, stacklevel=level)
-
-
 def choose(device: torch.device | str | int | None, backend: str | None) -> Choice:
     if backend is not None and backend not in OBSTACLES:
         raise ValueError(f"backend must be one of {list(OBSTACLES)} or None, got {backend!r}")
@@ -105,5 +97,5 @@ def choose(device: torch.device | str | int | None, backend: str | None) -> Choi
     problem = f"cannot serve device '{device}'. {'; '.join(reasons)}"
     if not may_fall_back:
         raise RuntimeError(problem)
-    _warn(f"using the CPU, since it {problem}. Pass device='cpu' to accept this")
+    warn(f"using the CPU, since it {problem}. Pass device='cpu' to accept this")
     return choose("cpu", None)

@@ -4,7 +4,7 @@ import math
 import struct
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -156,10 +156,8 @@ class GpuRing(Ring):
 
     fan_bits = FAN_BITS
     table: GpuTable
-    _one_step_tile: ClassVar[tuple[int, int]]  # the steps and envs that a program of `place` takes in an add
     _entries: int  # that a program of `draw` takes
     _compare_rows: int  # that a program of `compare` takes
-    _cursor_programs: int  # of `scatter`, that commit the cursors
     _count_tiles: Callable[[int], int]  # of `scatter`, for a count of rows
     _compare: Launch
     _scatter: Launch
@@ -198,14 +196,14 @@ class GpuRing(Ring):
         scratch = self._scratch(self._plan_at + self._write_lanes * count)
         if self._overlap:
             self._compare(blocks(count, self._compare_rows) * self._overlap, dense, (mask, scratch), count)
-        step_block, env_block = self._one_step_tile if steps == 1 else self._steps_tile
+        step_block, env_block = (1, BLOCK) if steps == 1 else self._steps_tile
         independent = mask is None and not self._stack and layout.boundary == NO_WINDOWS
         share = step_block if independent else steps
         programs = blocks(layout.envs, env_block) * blocks(steps, share)
         flags = [dense[index] if index >= 0 else scratch for index in (layout.terminated, layout.truncated)]
         self._place(step_block, env_block)(programs, flags, (mask, ids, scratch), steps, share)
         self.unsettled = True
-        programs = self._cursor_programs + blocks(count) + self._count_tiles(count)
+        programs = blocks(layout.envs) + blocks(count) + self._count_tiles(count)
         self._scatter(programs, dense, (priorities, scratch), count, self._plan_at)
         if layout.has_tree:
             self.refresh(steps)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpureplay import BufferFault, Frames, Prioritized
+from gpureplay import BufferFault, Frames, Prioritized, ReplayBuffer
 from gpureplay_kernels import layout as words
 
 WORD = 2**64
@@ -178,3 +178,21 @@ def test_a_list_that_holds_itself_is_refused(target):
     endless.append(endless)
     with pytest.raises(ValueError, match=r"'x'.*nested"):
         target.replay(4).add({"x": endless})
+
+
+def test_envs_in_several_blocks_are_counted_together(target):
+    envs, rng = 530, np.random.default_rng(0)
+    buffer, twin = (
+        ReplayBuffer(4 * envs, num_envs=envs, frames=Frames(1, spare=0), seed=0, backend=backend, device=device)
+        for backend, device in ((target.backend, target.device), ("cpu", "cpu"))
+    )
+    obs = rng.integers(2**30, size=(5, envs))  # never the previous next_obs, so each row takes two frames
+    uneven = rng.random((2, envs)) < 0.5
+    for rows, mask in ((0, None), (slice(1, 3), uneven)):
+        for each in (buffer, twin):
+            (each.add if mask is None else each.extend)({"obs": obs[rows], "next_obs": -obs[rows]}, mask=mask)
+        assert len(buffer) == envs + (0 if mask is None else mask.sum())
+        assert torch.equal(buffer.sample(128).ids.cpu(), twin.sample(128).ids)
+    with pytest.warns(RuntimeWarning, match="spare"):  # only the first block's envs lose a row
+        buffer.extend({"obs": obs[:4], "next_obs": -obs[:4]}, mask=np.tile(np.arange(envs) < 256, (4, 1)))
+        assert len(buffer) == 3 * 256 + envs - 256 + uneven[:, 256:].sum()

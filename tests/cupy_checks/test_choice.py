@@ -70,7 +70,10 @@ def test_a_gpu_gets_triton_where_it_is_supported_and_else_cupy(traits, backend, 
 @pytest.mark.parametrize(
     ("traits", "cause"),
     [
-        ({"platform": "win32", "missing": ["cupy"]}, r"Linux only.*pip install 'gpureplay\[cuda13\]'"),
+        (
+            {"platform": "win32", "missing": ["cupy"]},
+            r"Linux only.*pip install cupy-cuda13x, which is gpureplay\[cuda13\]",
+        ),
         ({"capability": (7, 5), "missing": ["cupy"], "cuda": "12.8"}, r"8\.0.*gpureplay\[cuda12\]"),
         ({"capability": (7, 0)}, r"a GPU this old.*gpureplay\[cuda12\]"),
         ({"capability": (7, 5), "broken": RuntimeError("old driver")}, r"does not work.*cuda13.*old driver"),

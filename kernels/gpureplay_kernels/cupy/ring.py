@@ -5,7 +5,7 @@ from functools import cache, lru_cache, partial
 import torch
 from torch import Tensor
 
-from ..gpu import BLOCK, GpuRing, Reader, blocks
+from ..gpu import BLOCK, GpuRing, Reader
 from ..layout import OBS_FRAMES, Layout
 from .launch import Launcher, pack
 from .table import CupyTable, count_tiles
@@ -21,7 +21,6 @@ _FRAMES = ("length", "stack", "stacked", "zero_padding", "has_next", "overlap")
 class CupyRing(GpuRing):
     table_type = CupyTable
     table: CupyTable
-    _one_step_tile = (1, BLOCK)
 
     def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
         super().__init__(layout, device, seed)
@@ -34,7 +33,6 @@ class CupyRing(GpuRing):
             *(getattr(layout.frames, name) if layout.frames else 0 for name in _FRAMES),
         )
         self._entries = BLOCK // TEAM if layout.has_tree else BLOCK
-        self._cursor_programs = blocks(layout.envs)
         self._count_tiles = table.count_tiles
 
         def launcher(name: str, *numbers: int, then: bytes = b"") -> Launcher:

@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 
 from .rows import cursor, size, slot_of
+from .tally import store_tally
 from .words import (
+    BLOCK,
     CROSS,
     DIFFERS,
     ENVS,
@@ -213,3 +215,5 @@ def place(
     tl.store(scratch + envs * TAIL + env, tail, mask=last_share)
     tl.store(scratch + envs * FRAME_HEAD + env, frame_head, mask=last_share)
     tl.store(scratch + envs * NEXT_MARK + env, next_mark, mask=last_share)
+    if (envs > BLOCK) & (stop == steps):
+        store_tally(scratch, program % env_blocks, ring, env, head, tail, KIND)

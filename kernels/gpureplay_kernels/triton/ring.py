@@ -28,8 +28,6 @@ def _kind(layout: Layout) -> words.Kind:
 class TritonRing(GpuRing):
     table_type = TritonTable
     table: TritonTable
-    _one_step_tile = (1, 128)
-    _cursor_programs = 1
 
     def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
         super().__init__(layout, device, seed)

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from .copy import scatter_tiles
 from .place import running_max
-from .rows import cursor, size
+from .rows import size
+from .tally import first_tallies, tally
 from .tree import checked_priorities, record_largest
 from .words import (
     BLOCK,
@@ -13,7 +14,6 @@ from .words import (
     ENVS,
     EVEN_ROWS,
     FAULTS,
-    FLOOR,
     FRAME_HEAD,
     FRAMES_SHORT,
     HEAD,
@@ -22,38 +22,34 @@ from .words import (
     NEXT_AT,
     NEXT_MARK,
     OBS_AT,
+    PLACED_ENVS,
     ROWS,
     TAIL,
 )
 
-ENV_SPAN = tl.constexpr(512)
-
 
 @triton.jit
-def _commit_cursors(scratch: tl.tensor, ring: tl.tuple, KIND: tl.constexpr) -> None:
-    envs, kept = size(ring, ENVS), size(ring, ROWS)
-    start, live, lost, most = envs * 0, envs * 0, envs * 0, envs * 0
-    while start < envs:
-        env = start + tl.arange(0, ENV_SPAN)
-        valid, cursors = env < envs, ring.cursors + env
-        head = tl.load(scratch + envs * HEAD + env, mask=valid, other=0)
-        tail = tl.load(scratch + envs * TAIL + env, mask=valid, other=0)
-        next_mark = tl.load(scratch + envs * NEXT_MARK + env, mask=valid, other=0)
-        if KIND.stack > 0:
-            frame_head = tl.load(scratch + envs * FRAME_HEAD + env, mask=valid, other=0)
-            lost += tl.sum(tail - tl.maximum(cursor(ring, FLOOR, env, valid), head - kept))
-            tl.store(cursors + envs * FRAME_HEAD, frame_head, mask=valid)
-        tl.store(cursors + envs * HEAD, head, mask=valid)
-        tl.store(cursors + envs * TAIL, tail, mask=valid)
-        tl.store(cursors + envs * NEXT_MARK, next_mark, mask=valid)
-        tl.store(cursors + envs * LIVE_SUM, live + tl.cumsum(head - tail, 0), mask=valid)
-        live += tl.sum(head - tail)
-        most = tl.maximum(most, tl.max(head - tail))
-        start += ENV_SPAN
-    tl.store(ring.header + EVEN_ROWS, tl.where(live == most * envs, most, 0))
-    if KIND.stack > 0 and 10 * lost >= envs * kept:
-        reported = tl.atomic_xchg(ring.header + CROWDED, 1, sem="relaxed")
-        tl.atomic_or(ring.header + FAULTS, (1 - reported) * FRAMES_SHORT, sem="relaxed")
+def _commit_cursors(start: tl.tensor, scratch: tl.tensor, rows: tl.tensor, ring: tl.tuple, KIND: tl.constexpr) -> None:
+    """For the BLOCK envs from `start`. The last such program also sums up the ring."""
+    envs, env = size(ring, ENVS), start + tl.arange(0, BLOCK)
+    valid, cursors = env < envs, ring.cursors + env
+    head = tl.load(scratch + envs * HEAD + env, mask=valid, other=0)
+    tail = tl.load(scratch + envs * TAIL + env, mask=valid, other=0)
+    next_mark = tl.load(scratch + envs * NEXT_MARK + env, mask=valid, other=0)
+    frame_head = tl.load(scratch + envs * FRAME_HEAD + env, mask=valid, other=0)
+    live, most, lost = first_tallies(scratch, tl.where(rows == envs, start // BLOCK, start // PLACED_ENVS), ring)
+    tl.store(cursors + envs * HEAD, head, mask=valid)
+    tl.store(cursors + envs * TAIL, tail, mask=valid)
+    tl.store(cursors + envs * NEXT_MARK, next_mark, mask=valid)
+    tl.store(cursors + envs * FRAME_HEAD, frame_head, mask=valid)
+    tl.store(cursors + envs * LIVE_SUM, live + tl.cumsum(head - tail, 0), mask=valid)
+    if start + BLOCK >= envs:
+        own_live, own_most, own_lost = tally(ring, env, head, tail, KIND)
+        most = tl.maximum(most, own_most)
+        tl.store(ring.header + EVEN_ROWS, tl.where(live + own_live == most * envs, most, 0))
+        if KIND.stack > 0 and (lost + own_lost) * 10 >= envs * size(ring, ROWS):
+            reported = tl.atomic_xchg(ring.header + CROWDED, 1, sem="relaxed")
+            tl.atomic_or(ring.header + FAULTS, (1 - reported) * FRAMES_SHORT, sem="relaxed")
 
 
 @triton.jit
@@ -102,12 +98,13 @@ def scatter(
     COLUMNS: tl.constexpr,
     KIND: tl.constexpr,
 ) -> None:
-    """Program 0 commits the cursors, the next ones BLOCK rows' books each, and the rest copy a tile each."""
+    """The first programs commit BLOCK envs' cursors each, the next BLOCK rows' books, and the rest copy a tile."""
     program, rows, plan = tl.program_id(0).to(tl.int64), rows.to(tl.int64), scratch + plan_at
-    keepers = 1 + (rows + (BLOCK - 1)) // BLOCK
-    if program == 0:
-        _commit_cursors(scratch, ring, KIND)
+    env_blocks = (size(ring, ENVS) + (BLOCK - 1)) // BLOCK
+    keepers = env_blocks + (rows + (BLOCK - 1)) // BLOCK
+    if program < env_blocks:
+        _commit_cursors(program * BLOCK, scratch, rows, ring, KIND)
     elif program < keepers:
-        _commit_rows((program - 1) * BLOCK, priorities, plan, rows, ring, KIND)
+        _commit_rows((program - env_blocks) * BLOCK, priorities, plan, rows, ring, KIND)
     else:
         scatter_tiles(program - keepers, sources, stores, plan, rows, ring, COLUMNS, KIND)

@@ -75,6 +75,7 @@ MARK, DIFFERS = tl.constexpr(gpu.MARK), tl.constexpr(gpu.DIFFERS)
 OBS_WRITTEN, NEXT_WRITTEN, OBS_AT, NEXT_AT, OBS_APPENDED = map(tl.constexpr, range(layout.READ_LANES, gpu.DIFFERS))
 OBS_DIFFERS, NEXT_DIFFERS = tl.constexpr(1), tl.constexpr(2)
 
+PLACED_ENVS = tl.constexpr(gpu.PLACED_ENVS)
 FAN_BITS = tl.constexpr(gpu.FAN_BITS)  # a group of siblings is one warp's load
 FAN = tl.constexpr(1 << gpu.FAN_BITS)
 BLOCK = tl.constexpr(gpu.BLOCK)  # rows or envs that a program keeps books for at a time
