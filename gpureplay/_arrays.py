@@ -66,7 +66,7 @@ def _from_list(name: str, value: list[Any]) -> NDArray[Any]:
 
 
 def _from_dlpack(name: str, value: Any) -> Array:
-    if value.__dlpack_device__()[0] == _DLPACK_CPU:
+    if not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] == _DLPACK_CPU:
         try:
             return np.from_dlpack(value)  # torch cannot take negative strides
         except (BufferError, RuntimeError):

@@ -36,13 +36,32 @@ class Batch(Mapping[Any, Any]):
     lengths: Tensor
     first: Tensor
 
+    _fields: Mapping[Any, Any]
+    _names: tuple[str, ...]  # the attributes that this batch has
+    _output: Output | None  # holds their values, until each is first read
+    _owner: object
+
     def __init__(
         self, fields: Mapping[Any, Any], names: tuple[str, ...], output: Output | None = None, owner: object = None
     ) -> None:
-        self._fields = fields
-        self._names = names  # the attributes that this batch has
-        self._output = output  # holds their values, until each is first read
-        self._owner = owner
+        state = self.__dict__  # past __setattr__, which is slow
+        state["_fields"], state["_names"], state["_output"], state["_owner"] = fields, names, output, owner
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._names and self._output is not None:
+            self.__dict__.setdefault("_replaced", {}).setdefault(name, getattr(self, name))
+        self.__dict__[name] = value
+
+    def _refilled(self, names: tuple[str, ...], nested_fields: Mapping[Any, Any] | None) -> None:
+        """Show the output's tensors again, wherever the user has put others in their place."""
+        state = self.__dict__
+        if nested_fields is not None:
+            state["_fields"] = nested_fields
+        if "_replaced" in state:
+            state.update(state.pop("_replaced"))
+        if names is not self._names:
+            state["_names"] = names
+            state.pop("discounts", None)
 
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_") or name not in self._names or self._output is None:

@@ -14,6 +14,8 @@ from gpureplay_kernels.streams import capturing
 
 _UNORDERED = -1  # DLPack's stream for "the consumer sees to it"
 _DEFAULT_STREAMS = (0, 1)  # both handles name the legacy default stream
+# Torch's allocator will record an event on these by their handles, so CuPy must never destroy them.
+_recorded_streams: dict[int, Any] = {}
 
 
 def is_array(value: Any) -> bool:
@@ -73,6 +75,8 @@ def viewer(device: torch.device) -> Callable[[Tensor], Any]:
     streams = _streams(device)
     if streams is not None:
         streams[1].wait_stream(streams[0])
+        stream = cupy.cuda.get_current_stream(device.index)
+        _recorded_streams[stream.ptr] = stream
 
     def view(tensor: Tensor) -> Any:
         if streams is not None:

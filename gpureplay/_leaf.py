@@ -29,8 +29,8 @@ class Leaf:
 
     def __post_init__(self) -> None:
         store, dtype = self.field.store, self.dtype
-        if self.field.quantize and not dtype.is_floating_point:
-            raise TypeError(f"{self.name} must be floating point to be quantized, got {dtype}")
+        if self.field.quantize and not (dtype.is_floating_point and dtype.itemsize > 1):
+            raise TypeError(f"{self.name} must be floating point, of 16 bits or more, to be quantized, got {dtype}")
         if store is not None and store != dtype:
             floats = store.is_floating_point and dtype.is_floating_point
             integers = is_integer(store) and is_integer(dtype) and holds_range(dtype, store)
@@ -82,7 +82,8 @@ class Leaf:
         expected = lead[:outer] + self.shape[:dim] + lead[outer:] + self.shape[dim:]
         if given != expected:
             one_element = not dim and self.shape in ((), (1,))
-            if not (one_element and given in (lead, (*lead, 1))):
+            no_steps = given == (0,) and lead[:1] == (0,)  # as in an empty list
+            if not (no_steps or (one_element and given in (lead, (*lead, 1)))):
                 raise ValueError(f"{self.name} must have shape {expected}, got {given}")
             return array.reshape(lead + self.shape)
         if not dim:
@@ -106,11 +107,9 @@ class Leaf:
         return as_array(self.name, self._quantized(tensor) if self.field.quantize else tensor.to(self.stored))
 
     def _check_cast(self, array: Array, given: torch.dtype) -> None:
-        if given != self.dtype and not torch.can_cast(given, self.dtype):
-            raise TypeError(
-                f"{self.name} is {self.dtype}, which cannot hold the {given} given; "
-                "the first write or Field(dtype=...) sets the dtype"
-            )
+        if given != self.dtype and not torch.can_cast(given, self.dtype) and not self._converts_exactly(array):
+            advice = "convert it yourself" if self.field.dtype else "the first write or Field(dtype=...) sets the dtype"
+            raise TypeError(f"{self.name} is {self.dtype}, which cannot hold the {given} given; {advice}")
         if not (is_integer(given) and is_integer(self.dtype)) or holds_range(self.stored, given):
             return
         if isinstance(array, Tensor):
@@ -122,6 +121,13 @@ class Leaf:
         for extreme in (int(array.min()), int(array.max())):
             if not limits.min <= extreme <= limits.max:
                 raise ValueError(f"{self.name} is {self.stored}, from {limits.min} to {limits.max}, got {extreme}")
+
+    def _converts_exactly(self, array: Array) -> bool:
+        """Field(dtype=...) asks for a conversion, so it also takes host values that happen to fit, such as 3.0."""
+        if self.field.dtype is None or isinstance(array, Tensor) or self.stored not in NUMPY_DTYPES:
+            return False
+        with np.errstate(invalid="ignore"):
+            return not np.iscomplexobj(array) and np.array_equal(array.astype(NUMPY_DTYPES[self.stored]), array)
 
     def _quantized(self, tensor: Tensor) -> Tensor:
         assert self.field.quantize is not None

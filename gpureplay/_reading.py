@@ -122,9 +122,7 @@ class Reading(Core):
                 raise self._nothing_to_draw(ring)
             if out is None:
                 return Batch(schema.fields(output.tensors), names, output, self._lock)
-            if out._names is not names:
-                out._names = names
-                out.__dict__.pop("discounts", None)
+            out._refilled(names, None if schema.flat_names else schema.fields(output.tensors))
             return out
 
     def _refillable(self, out: Batch, count: int, time_major: bool) -> Output:

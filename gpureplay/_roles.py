@@ -1,6 +1,7 @@
 """Applies a buffer's options to its fields: finds the roles, and lays the leaves out as columns."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from gpureplay_kernels import layout as words
 from gpureplay_kernels.layout import Column, FrameRing, Layout
 
 from . import _nest
-from ._leaf import Leaf
+from ._leaf import NUMBERS, Leaf
 from ._nest import label
 from ._options import ROLES, Field, Frames, Keys, Path, Prioritized, as_path, is_default
 from ._schema import Schema, first_row
@@ -24,6 +25,28 @@ _PLAIN = Field()
 
 def _below(path: Path, prefix: Path | None) -> bool:
     return prefix is not None and path[: len(prefix)] == prefix
+
+
+def _refuse_tuples_of_rows(node: Any, rows: int, path: Path = ()) -> None:
+    """`zip(*transitions)` gives tuples. Read as nesting, each number would be repeated down every row."""
+    if type(node) is tuple and len(node) == rows > 1 and all(isinstance(item, NUMBERS) for item in node):
+        raise TypeError(
+            f"{label(path)} is a tuple of {rows} numbers, which could be {rows} rows or {rows} nested fields; "
+            "pass rows as a list, and nested fields as arrays"
+        )
+    for key, child in (_nest.children(node) or {}).items():
+        _refuse_tuples_of_rows(child, rows, (*path, key))
+
+
+def _refined(outer: Field, inner: Field) -> Field:
+    """The options that `inner` sets, and otherwise those of `outer`."""
+    encoding = inner if inner.store or inner.quantize else outer
+    return Field(
+        dtype=inner.dtype or outer.dtype,
+        store=encoding.store,
+        quantize=encoding.quantize,
+        batch_dim=inner.batch_dim or outer.batch_dim,
+    )
 
 
 @dataclass(frozen=True)
@@ -75,15 +98,15 @@ class Settings:
         return [()] if names is None else [as_path("leaves", name) for name in names]
 
     def field(self, path: Path) -> Field:
-        """The most specific Field that covers the leaf. Frames of obs and next_obs share theirs."""
+        """All the Fields that cover the leaf, as one. Frames of obs and next_obs share theirs."""
         paths, role = [path], self.framed(path)
         if role:
             own, other = self.role(role), self.role("obs" if role == "next_obs" else "next_obs")
             paths += [other + path[len(own) :]] if own and other else []
         for candidate in paths:
-            for depth in range(len(candidate), 0, -1):
-                if candidate[:depth] in self.fields:
-                    return self.fields[candidate[:depth]]
+            prefixes = (candidate[:depth] for depth in range(1, len(candidate) + 1))
+            if covering := [self.fields[prefix] for prefix in prefixes if prefix in self.fields]:
+                return functools.reduce(_refined, covering)
         return _PLAIN
 
     def first_schema(self, step: Any, lead: tuple[int, ...], device: torch.device) -> Schema:
@@ -91,6 +114,8 @@ class Settings:
         fields = _nest.as_step(step)
         if not _nest.first_leaves(fields):
             raise ValueError("a step must have at least one field")
+        if lead:
+            _refuse_tuples_of_rows(fields, lead[0])
         given: list[tuple[Path, Any]] = []
         nest = _nest.outline(self._without_nones(fields, fields), given)
         return Schema(nest, [self._first_leaf(path, value, lead) for path, value in given], device)
@@ -195,6 +220,12 @@ class Settings:
         stack = self.frames.stack
         if leaf.field.batch_dim:
             raise ValueError(f"{leaf.name} is stored as frames, so it takes no batch_dim")
+        quantize = leaf.field.quantize
+        if quantize and quantize[0] != 0 and self.frames.padding == "zero" and not self.frames.stacked:
+            raise ValueError(
+                f"{leaf.name} is padded with its lowest level, so padding='zero' needs quantize=(0, high), "
+                f"got {quantize}; use Field(store=...) or padding='repeat'"
+            )
         if self.frames.stacked and stack > 1 and (not leaf.shape or leaf.shape[0] % stack):
             raise ValueError(
                 f"{leaf.name} must stack {stack} frames on its leading axis, got rows of shape {leaf.shape}; "
@@ -214,7 +245,8 @@ class Settings:
                 if (twin.shape, twin.dtype, twin.field) != (leaf.shape, leaf.dtype, leaf.field):
                     raise ValueError(
                         f"{leaf.name} shares frames with {twin.name}, so it needs the same shape, dtype and "
-                        f"Field: expected {twin.shape} {twin.dtype}, got {leaf.shape} {leaf.dtype}"
+                        f"Field: expected {twin.shape} {twin.dtype} {twin.field}, "
+                        f"got {leaf.shape} {leaf.dtype} {leaf.field}"
                     )
                 return index
         raise ValueError(f"{leaf.name} is stored as frames, but obs has no such leaf")

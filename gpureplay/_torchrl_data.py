@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase  # type: ignore[import-untyped]
-from tensordict.utils import is_non_tensor  # type: ignore[import-untyped]
+from tensordict import TensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
 from torch import Tensor
 
 from ._options import Keys, Name, Path, as_path, is_default

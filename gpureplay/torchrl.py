@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 try:
-    from tensordict import TensorDict, TensorDictBase  # type: ignore[import-untyped]
+    from tensordict import TensorDict, TensorDictBase
 except ModuleNotFoundError as error:
     raise ImportError(
         'gpureplay.torchrl needs TorchRL. In a checkout of gpureplay, run: pip install ".[torchrl]"'

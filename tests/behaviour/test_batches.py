@@ -145,3 +145,14 @@ def test_an_out_that_does_not_fit_is_refused_and_left_alone(target):
         with pytest.raises((ValueError, TypeError), match="out"):
             refused()
     assert_same(tensors(batch, ["ids"]), before)
+
+
+def test_a_refill_undoes_assignments_to_the_batch(target):
+    buffer = target.replay(64)
+    buffer.extend({"obs": {"x": torch.arange(64.0)}})
+    batch = buffer.sample(16)
+    batch["obs"]["x"] = batch["obs"]["x"] / 255
+    batch.ids, batch.weights = batch.ids + 1, batch.weights * 7
+    assert batch.weights.tolist() == [7] * 16
+    buffer.sample(16, out=batch)
+    assert batch["obs"]["x"].tolist() == batch.ids.tolist() and batch.weights.tolist() == [1] * 16

@@ -155,3 +155,34 @@ def test_fields_with_a_role_cannot_be_made_compact(target, name, option):
     step = dict.fromkeys(["reward", "terminated", "truncated", "life"], 0.0)
     with pytest.raises(ValueError, match=name):
         target.replay(4, keys=Keys(discount="life"), fields={name: Field(**option)}).add(step)
+
+
+def test_nested_fields_add_to_the_options_above_them(target):
+    state = torch.arange(8.0).view(2, 2, 2) + 0.0001  # as many layers as envs, so a lost batch_dim would pass
+    buffer = target.replay(8, num_envs=2, fields={"s": Field(batch_dim=1), ("s", 0): Field(store=torch.float16)})
+    buffer.add({"s": (state, state)})
+    narrow, exact = buffer.get([0])["s"]
+    assert torch.equal(exact.cpu(), state[:, :1]) and torch.equal(narrow.cpu(), state[:, :1].half().float())
+
+
+def test_a_given_dtype_takes_host_values_that_fit_exactly(target):
+    buffer = target.replay(8, fields={"x": Field(dtype=torch.uint8)})
+    buffer.add({"x": torch.tensor([0.0, 255.0])})
+    for unfit in (0.5, 256.0, -1.0, float("nan")):
+        with pytest.raises(TypeError, match="'x'"):
+            buffer.add({"x": [1.0, unfit]})
+    assert buffer.get(buffer.ids())["x"].tolist() == [[0, 255]]
+
+
+def test_zero_padding_needs_zero_as_the_lowest_level(target):
+    frames, step = Frames(3, stacked=False, padding="zero"), {"obs": 1.0, "next_obs": 1.0}
+    buffer = target.replay(8, frames=frames, fields={"obs": Field(quantize=(0, 1))})
+    buffer.add(step)
+    assert buffer.get([0])["obs"].tolist() == [[0, 0, 1]]
+    with pytest.raises(ValueError, match="padding='zero'"):
+        target.replay(8, frames=frames, fields={"obs": Field(quantize=(-1, 1))}).add(step)
+
+
+def test_a_one_byte_float_cannot_be_quantized(target):
+    with pytest.raises(TypeError, match="16 bits"):
+        target.replay(8, fields={"x": Field(quantize=(0, 1))}).add({"x": torch.zeros(3, dtype=torch.float8_e4m3fn)})

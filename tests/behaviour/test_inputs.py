@@ -194,3 +194,25 @@ def test_torchs_default_dtype_changes_nothing(target):
         torch.set_default_dtype(torch.float32)
     floats = (batch["x"], batch["reward"], batch.weights, batch.discounts)
     assert_same(floats, tuple(np.float32([[0.5], [1], [1], [0.5]])))
+
+
+def test_a_first_tuple_of_one_number_a_row_is_refused_as_ambiguous(target):
+    with pytest.raises(TypeError, match=r"'action'.*as a list"):
+        target.replay(8).extend({"obs": torch.arange(3.0), "action": (4, 5, 6)})
+
+
+def test_empty_lists_extend_by_nothing(target):
+    buffer = target.replay(8, num_envs=2)
+    buffer.add({"obs": torch.ones(2, 3), "action": [1, 2]})
+    buffer.extend({"obs": [], "action": []})
+    assert len(buffer) == 2
+
+
+def test_an_object_with_dlpack_alone(target):
+    class Bare:
+        def __dlpack__(self, **options):
+            return np.arange(3).__dlpack__(**options)
+
+    buffer = target.replay(8)
+    buffer.add({"obs": Bare()})
+    assert buffer.get([0])["obs"].tolist() == [[0, 1, 2]]
