@@ -43,6 +43,7 @@ def use_control():
     buffer.sample(256)
     buffer.sample(256, among=ids(9))
     buffer.update(ids(8), {"action": meta(8, 6)})
+    buffer._ring.table.gather(ids(3), list(step(3).values()))  # as a SlotPool does
 
 
 def use_atari():
@@ -68,7 +69,6 @@ def use_windows():
     buffer, step = windows("cross", envs=16, frames=Frames(2))
     buffer.extend(step(10, 16), mask=meta(10, 16, dtype=torch.bool))
     buffer.get(ids(3))
-    buffer._ring.table.gather(ids(3), [meta(3, 84, 84, dtype=torch.uint8), meta(3, dtype=torch.bool)])
 
 
 @pytest.mark.parametrize("arch", [80, 90])
