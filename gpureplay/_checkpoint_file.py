@@ -5,6 +5,7 @@ The safetensors library takes whole tensors, so it could neither stream a buffer
 
 import json
 import os
+import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any, BinaryIO
@@ -64,6 +65,9 @@ def write(file: BinaryIO, state: State, chunks: Iterable[Chunk]) -> None:
             checksums[name] = zlib.crc32(data.data, checksums[name])
             file.seek(data_at + table[name]["data_offsets"][0] + chunk.start * data.shape[1])
             file.write(data.data)
+        if sys.platform == "linux":
+            # Starts the disk on what is written and drops what it has, so the page cache needs no second buffer.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     file.seek(0)
     file.write(_header(description, table, checksums))
     file.flush()  # while the caller's lock holds forks back: a child would flush its copy of these bytes too

@@ -103,11 +103,24 @@ class RingState(State):
             return {name: _take(self._stores[name], slots) for name in part.entries}
         env, place = self._rows.locate(start, stop)
         slots = _row_slots(self._ring, env, self._tails[env] + place)
-        notes = self._notes(env, slots)
+        notes, leaves = self._notes(env, slots), self._leaves(part, slots)
         return {
-            name: as_bytes(torch.from_numpy(notes[name])) if name in notes else _take(self._stores[name], slots)
-            for name in part.entries
+            name: as_bytes(torch.from_numpy(notes[name])) if name in notes else leaves[name] for name in part.entries
         }
+
+    def _leaves(self, part: Part, slots: Tensor) -> dict[str, Bytes]:
+        """Leaves that share a record are cut from one copy of it, so that memory is visited once."""
+        stores = {name: self._stores[name] for name in part.entries if name in self._stores}
+        packed = {name: store for name, store in stores.items() if 0 < store.shape[1] < store.stride(0)}
+        leaves = {name: _take(store, slots) for name, store in stores.items() if name not in packed}
+        if packed:
+            memory, count = self._ring.table.memory, self._ring.layout.slots
+            [size] = {store.stride(0) for store in packed.values()}  # records lie at the start of host memory
+            records = memory[: count * size].numpy().reshape(count, size).take(slots.numpy(), 0)
+            for name, store in packed.items():
+                start, width = store.data_ptr() - memory.data_ptr(), store.shape[1]
+                leaves[name] = records[:, start : start + width].view(f"V{width}").copy().view(np.uint8)
+        return leaves
 
     def _notes(self, env: Integers, slots: Tensor) -> dict[str, NDArray[Any]]:
         ring = self._ring
