@@ -1,5 +1,6 @@
 """Refuses what cannot fit, before anything is allocated."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -43,9 +44,15 @@ def _free_on_gpu(device: torch.device) -> int:
 
 def _free_on_host() -> int:
     """Swap does not count: random reads from it would crawl."""
+    return max(0, min([_available(), *_free_in_cgroups()]))
+
+
+def _available() -> int:
+    if sys.platform == "linux":  # where a checkout runs with torch, NumPy and Numba alone
+        return 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
     import psutil
 
-    return max(0, min([int(psutil.virtual_memory().available), *_free_in_cgroups()]))
+    return int(psutil.virtual_memory().available)
 
 
 def _free_in_cgroups() -> Iterator[int]:

@@ -1,7 +1,6 @@
 """What cannot fit is refused at once, with the numbers and a way out, and changes nothing."""
 
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -19,7 +18,7 @@ def host(monkeypatch, tmp_path):
     """Sets the host's free memory, and lays out cgroup files."""
 
     def arrange(available, memberships="", files=()):
-        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=available))
+        monkeypatch.setattr(_limits, "_available", lambda: available)
         monkeypatch.setattr(_limits, "MEMBERSHIPS", tmp_path / "memberships")
         monkeypatch.setattr(_limits, "CGROUPS", tmp_path)
         if memberships:
@@ -217,3 +216,7 @@ def test_a_size_that_has_fitted_is_not_checked_again(host):
     buffer.sample(700)
     buffer.get([0] * 699)
     refusal(lambda: buffer.sample(701))
+
+
+def test_available_memory_is_what_psutil_reports():
+    assert _limits._available() == pytest.approx(psutil.virtual_memory().available, rel=0.25)
