@@ -16,6 +16,7 @@ from .table import TritonTable, count_tiles, skipping
 
 # Planning is bound by latency, not occupancy. Left to itself, ptxas spills a few bytes to fit one more program.
 PLANNING = {} if torch.version.hip else {"maxnreg": 255}
+COPYING = {} if torch.version.hip else {"maxnreg": 96}  # five programs to a multiprocessor, with no spills
 TREE = PLANNING | {"num_warps": 8}  # a thread for each entry of a BLOCK
 
 
@@ -47,7 +48,7 @@ class TritonRing(GpuRing):
         self._compare = launcher(compare.compare, table.words, ring, table.tilings, kind, self._compare_rows)
         truth_bits = layout.truth_bits(layout.terminated), layout.truth_bits(layout.truncated)
         self._place = cache(partial(launcher, place.place, ring, kind, *truth_bits, **PLANNING))
-        self._scatter = launcher(scatter.scatter, table.words, ring, table.tilings, kind)
+        self._scatter = launcher(scatter.scatter, table.words, ring, table.tilings, kind, **COPYING)
         self._find = launcher(rows.find, ring, kind)
         self._reweigh = cache(partial(launcher, tree.reweigh, ring, kind, **TREE))
         self._refresh = cache(partial(launcher, tree.refresh, ring, kind, **TREE))
