@@ -5,6 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from tensordict import TensorDict
+
+import gpureplay
+from gpureplay.distributed import Sharded
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -36,3 +40,62 @@ def test_a_torchrl_buffer():
     buffer.extend(buffer[:].exclude("index", "priority_weight"))
     assert torch.equal(buffer[:]["next", "observation"], torch.tensor([1.0, 2.0, 1.0, 2.0]))
     assert buffer.sample()["priority_weight"].tolist() == [1, 1, 1]
+
+
+def test_a_sequence_buffer_and_its_windows():
+    buffer, batch = load("sequence")
+    assert (type(buffer), buffer.note) == (gpureplay.SequenceBuffer, "kept")
+    assert batch["obs"].tolist() == [[0, 1], [2, 3]] and batch.lengths.tolist() == [2, 2]
+    buffer.add({"obs": 4, "terminated": False})
+    assert buffer.get(buffer.ids())["obs"].tolist() == [[0, 1], [2, 3], [3, 4]]
+    assert buffer.priorities(buffer.ids()).tolist() == [1, 3, 4]
+
+
+def test_options():
+    keys, *others = load("options")
+    assert [keys, *others] == [
+        gpureplay.Keys(obs=("a", "b"), discount="d"),
+        gpureplay.Prioritized(0.5, 0.25, "buffer"),
+        gpureplay.Frames(3, stacked=False, padding="zero", leaves=["p"], spare=0.5),
+        gpureplay.Field(dtype=torch.float32, quantize=(0, 2), batch_dim=1),
+    ]
+    buffer = gpureplay.ReplayBuffer(2, keys=keys, device="cpu")
+    buffer.add({"a": {"b": 0}, "d": 1})  # the roles that were left at their defaults still need no field
+    assert len(buffer) == 1
+
+
+def test_errors():
+    assert [(type(error), str(error)) for error in load("errors")] == [
+        (gpureplay.EmptyBufferError, "empty"),
+        (gpureplay.BufferFault, "fault"),
+        (gpureplay.CheckpointError, "damaged"),
+    ]
+
+
+def test_classes_that_are_pickled_by_name():
+    assert load("classes") == (gpureplay.Batch, gpureplay.SlotPool, Sharded)
+
+
+def test_recorded_envs_go_on_where_they_stopped():
+    env, buffer, envs, vector_buffer = load("gymnasium")
+    env.step(0)
+    assert buffer.get(buffer.ids())["next_obs"]["t"].tolist() == [[1], [2]]
+    envs.step(np.array([0, 0]))  # which only resets the second env
+    rows = vector_buffer.get(vector_buffer.ids())
+    assert (rows.ids.tolist(), rows["next_obs"].tolist()) == ([0, 1, 2, 3, 4], [1, 2, 2, 3, 3])
+
+
+def test_a_stable_baselines3_buffer_goes_on_with_its_returns():
+    buffer, _dones = load("sb3-n-step")
+    obs, next_obs = {"p": np.uint8([[2, 3]])}, {"p": np.uint8([[3, 4]])}
+    buffer.add(obs, next_obs, np.array([0]), np.array([4.0]), np.array([False]), [{}])
+    samples = buffer.sample(64)
+    rows = zip(samples.observations["p"][:, 0].tolist(), samples.rewards[:, 0].tolist(), strict=True)
+    assert set(rows) == {(0, 2), (1, 4), (2, 4)}
+
+
+def test_a_torchrl_buffer_goes_on_with_its_returns():
+    buffer, obs, no = load("torchrl-n-step"), torch.full((1, 1, 1), 2.0), torch.zeros(1, 1, 1, dtype=torch.bool)
+    following = {"observation": obs + 1, "reward": 2**obs, "done": no, "terminated": no}
+    buffer.extend(TensorDict({"observation": obs, "next": following}, [1, 1]))
+    assert buffer[:]["next", "reward"][:, 0].tolist() == [2, 4, 4]
