@@ -6,8 +6,8 @@ PYTEST := $(RUN) -m pytest -q -p no:cacheprovider
 OLD_TRITON := $(VENV)/triton-3.6
 
 # Interpreted and compiled kernels cannot share a process, so the suites are separate runs.
-COMPILED := tests/triton_checks
-INTERPRETED := --target interpreter tests/behaviour tests/triton_checks
+COMPILED := tests/kernels/triton
+INTERPRETED := --target interpreter tests/behaviour tests/kernels/triton
 SUITES := test-cpu test-interpreter test-interpreter-3.6 test-compiled test-compiled-3.6 test-cupy
 
 .PHONY: demo bench test lint $(SUITES)
@@ -25,9 +25,10 @@ lint: $(VENV)/dev.installed
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+	PYTHONPATH=.:kernels $(VENV)/bin/lint-imports --no-cache
 
 test-cpu: $(VENV)/dev.installed
-	$(PYTEST) tests --ignore=$(COMPILED) --ignore=tests/cupy_checks
+	$(PYTEST) tests --ignore=$(COMPILED) --ignore=tests/kernels/cupy
 
 test-interpreter: $(VENV)/dev.installed
 	$(PYTEST) $(INTERPRETED)
@@ -42,7 +43,7 @@ test-compiled-3.6: $(OLD_TRITON)/installed
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(COMPILED)
 
 test-cupy: $(VENV)/dev.installed
-	$(PYTEST) tests/cupy_checks
+	$(PYTEST) tests/kernels/cupy
 	$(PYTEST) --target cupy-host tests/behaviour
 
 $(RUN):

@@ -9,10 +9,10 @@ python -m bench.host_cost
 from collections.abc import Callable, Iterator
 from unittest import mock
 
+from bench.stubs import scenarios, triton_driver
 from bench.timing import Timer
 from gpureplay import Prioritized
 from gpureplay_kernels.triton import launch
-from tests.triton_checks import scenarios, stub_driver
 
 ROUNDS, ROUND_SECONDS = 21, 0.02
 
@@ -42,12 +42,12 @@ def _calibrated(call: Callable[[], object]) -> Timer:
 
 
 def main() -> None:
-    driver, launches = stub_driver.install(), {}
+    driver, launches = triton_driver.install(), {}
     for name, call in calls():
         call()
         with driver.launched() as launches[name]:
             call()
-    silent = stub_driver.install()  # records nothing
+    silent = triton_driver.install()  # records nothing
     silent.library.cuLaunchKernelEx = lambda config, function, parameters, extra: 0
     silent.launcher_cls = lambda source, metadata: lambda *arguments: None
     ours = {name: _calibrated(call) for name, call in calls()}

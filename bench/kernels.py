@@ -19,7 +19,7 @@ from bench.calls import make_call
 from bench.contenders import build, variants
 from bench.timing import Timer
 from bench.workloads import GRAPH, GROUPS, OURS, Case, Op, Setup
-from gpureplay_kernels import driver
+from gpureplay_kernels.gpu import driver
 
 REPLAYS = 30
 

@@ -1,5 +1,6 @@
 """A replay buffer for reinforcement learning that lives on the GPU."""
 
+from . import _moved  # noqa: F401 - for released pickles
 from ._batch import Batch
 from ._errors import BufferFault, CheckpointError, EmptyBufferError
 from ._options import Field, Frames, Keys, Prioritized

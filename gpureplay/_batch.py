@@ -8,18 +8,19 @@ from torch import Tensor
 
 from gpureplay_kernels.contract import Output
 
-from . import _cupy, _nest
+from ._inputs import cupy_arrays
+from ._schema import nesting
 
 TRANSITION = ("ids", "weights", "mask", "steps")
 DISCOUNTED = (*TRANSITION, "discounts")
 WINDOW = ("ids", "weights", "mask", "lengths", "first")
 
 
-class _Note:
+class _Attribute:
     """An attribute that a batch fetches from its output on first use, and then holds itself."""
 
-    def __init__(self, note: str) -> None:
-        self._note = note
+    def __init__(self, source: str) -> None:
+        self._source = source  # the output's name for it
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -29,7 +30,7 @@ class _Note:
         if batch is None or name not in batch._names or batch._output is None:
             hint = ": pass gamma= to the call that reads it" if name == "discounts" else ""
             raise AttributeError(f"this batch has no attribute {name!r}{hint}")
-        tensor = batch.__dict__[name] = batch._output.note(self._note)
+        tensor = batch.__dict__[name] = batch._output.attribute(self._source)
         return tensor
 
 
@@ -46,13 +47,13 @@ class Batch(Mapping[Any, Any]):
         first: bool, shaped like `mask`: the steps of a window that begin an episode.
     """
 
-    ids = _Note("ids")
-    weights = _Note("weights")
-    mask = _Note("mask")
-    steps = _Note("steps")
-    discounts = _Note("discounts")
-    lengths = _Note("steps")
-    first = _Note("first")
+    ids = _Attribute("ids")
+    weights = _Attribute("weights")
+    mask = _Attribute("mask")
+    steps = _Attribute("steps")
+    discounts = _Attribute("discounts")
+    lengths = _Attribute("steps")
+    first = _Attribute("first")
 
     _fields: Mapping[Any, Any]
     _names: tuple[str, ...]  # the attributes that this batch has
@@ -101,12 +102,12 @@ class Batch(Mapping[Any, Any]):
 
         Refilling this batch with `out=` changes them too.
         """
-        return self._map(_cupy.viewer(self.mask.device))
+        return self._map(cupy_arrays.viewer(self.mask.device))
 
     def _map(self, function: Callable[[Tensor], Any]) -> "Batch":
         leaves: list[Any] = []
-        nest = _nest.outline(self._fields, leaves)
-        fields = _nest.fill(nest, [function(tensor) for _, tensor in leaves])
+        nest = nesting.outline(self._fields, leaves)
+        fields = nesting.fill(nest, [function(tensor) for _, tensor in leaves])
         return assemble(fields, {name: function(getattr(self, name)) for name in self._names})
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -114,8 +115,8 @@ class Batch(Mapping[Any, Any]):
 
     def __repr__(self) -> str:
         leaves: list[Any] = []
-        _nest.outline(self._fields, leaves)
-        fields = ", ".join(_nest.describe(path, tensor.dtype, tensor.shape) for path, tensor in leaves)
+        nesting.outline(self._fields, leaves)
+        fields = ", ".join(nesting.describe(path, tensor.dtype, tensor.shape) for path, tensor in leaves)
         return f"Batch({fields}, device='{self.mask.device}')"
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from ._arguments import real_number, whole_number
+from ._inputs.arguments import real_number, whole_number
 
 Path: TypeAlias = tuple[str | int, ...]
 Name: TypeAlias = str | Path

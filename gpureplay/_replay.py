@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpureplay_kernels.contract import NO_GAMMA, Scalar
+from gpureplay_kernels.contract import Read, Scalar
+from gpureplay_kernels.layout import AMONG, DRAW
 
-from ._arguments import scalar, whole_number
 from ._batch import DISCOUNTED, TRANSITION, Batch
-from ._core import check_settings
+from ._buffer.reading import Reading, read_in_full
+from ._buffer.saving import Saving
+from ._buffer.writing import Writing
+from ._inputs.arguments import scalar, whole_number
 from ._options import Field, Frames, Keys, Name, Prioritized
-from ._reading import Reading, read_in_full
-from ._saving import Saving
-from ._writing import Writing
+from ._schema.settings import check_settings
 
 
 class ReplayBuffer(Writing, Reading, Saving):
@@ -39,6 +40,8 @@ class ReplayBuffer(Writing, Reading, Saving):
     >>> buffer.sample(4, gamma=0.5).discounts.tolist()
     [0.5, 0.5, 0.5, 0.5]
     """
+
+    _kind, _attributes = "ReplayBuffer", (TRANSITION, DISCOUNTED)
 
     def __init__(
         self,
@@ -81,26 +84,29 @@ class ReplayBuffer(Writing, Reading, Saving):
         """
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self.sample, batch_size, n_step=n_step, gamma=gamma, beta=beta, among=among, out=out)
-        if gamma is None and type(n_step) is int and n_step == 1:
-            return self._sample(batch_size, 1, NO_GAMMA, beta, False, among, out, TRANSITION)
-        steps, rate, names = self._horizon(n_step, gamma)
-        return self._sample(batch_size, steps, rate, beta, False, among, out, names)
+        if type(batch_size) is not int:
+            batch_size = self._entries("batch_size", batch_size, 1)
+        rate: Scalar = 0.0
+        if gamma is not None or type(n_step) is not int or n_step != 1:
+            n_step, rate = self._horizon(n_step, gamma)
+        read = Read(DRAW if among is None else AMONG, batch_size, n_step=n_step, discounted=gamma is not None)
+        return self._sample(read, rate, beta, among, out)
 
     def get(self, ids: Any, *, n_step: int = 1, gamma: float | Tensor | None = None) -> Batch:
         """The given rows, with weight 1. An id that is not live gives zeros, `mask` false and weight 0."""
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self.get, ids, n_step=n_step, gamma=gamma)
-        steps, rate, names = self._horizon(n_step, gamma)
-        return self._get(ids, steps, rate, False, names)
+        n_step, rate = self._horizon(n_step, gamma)
+        return self._get(ids, rate, n_step=n_step, discounted=gamma is not None)
 
-    def _horizon(self, n_step: Any, gamma: Any) -> tuple[int, Scalar, tuple[str, ...]]:
-        """Checked `n_step` and `gamma`, and the attributes that the batch will have."""
+    def _horizon(self, n_step: Any, gamma: Any) -> tuple[int, Scalar]:
+        """Checked `n_step` and `gamma`. Kernels ignore the latter if there is none."""
         if type(n_step) is not int or not 0 < n_step < 2**31:
             n_step = min(whole_number("n_step", n_step, 1), 2**31)
         if gamma is None:
             if n_step > 1:
                 raise ValueError(f"n_step={n_step} needs gamma, to sum the rewards")
-            return 1, NO_GAMMA, TRANSITION
+            return 1, 0.0
         if type(gamma) is not float or not 0 <= gamma <= 1:
             gamma = scalar("gamma", gamma, 1, self._device)
         if self._ring is not None:
@@ -115,4 +121,4 @@ class ReplayBuffer(Writing, Reading, Saving):
                     f"n_step={n_step} sums rewards, and there is no field 'reward': name yours with "
                     "Keys(reward=...), or pass Keys(reward=None)"
                 )
-        return n_step, gamma, DISCOUNTED
+        return n_step, gamma

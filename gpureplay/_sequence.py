@@ -7,18 +7,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from gpureplay_kernels import layout as words
-from gpureplay_kernels.contract import NO_GAMMA
+from gpureplay_kernels.contract import Read
+from gpureplay_kernels.layout import AMONG, CROSS, DRAW, EPISODE_STRIDE, INSIDE, PAD
 
-from ._arguments import whole_number
 from ._batch import WINDOW, Batch
-from ._core import check_settings
+from ._buffer.reading import Reading, read_in_full
+from ._buffer.saving import Saving
+from ._buffer.writing import Writing
+from ._inputs.arguments import whole_number
 from ._options import Field, Frames, Keys, Name, Prioritized
-from ._reading import Reading, read_in_full
-from ._saving import Saving
-from ._writing import Writing
+from ._schema.settings import check_settings
 
-BOUNDARIES = {"inside": words.INSIDE, "pad": words.PAD, "cross": words.CROSS}
+BOUNDARIES = {"inside": INSIDE, "pad": PAD, "cross": CROSS}
 
 
 class SequenceBuffer(Writing, Reading, Saving):
@@ -40,6 +40,8 @@ class SequenceBuffer(Writing, Reading, Saving):
     >>> buffer.get(buffer.ids())["obs"].tolist()
     [[10, 11, 12], [12, 13, 14]]
     """
+
+    _kind, _attributes = "SequenceBuffer", (WINDOW,)
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class SequenceBuffer(Writing, Reading, Saving):
             raise ValueError(f"length must be at most the {settings.rows} rows that each env keeps, got {length}")
         if boundary != "pad" and stride is None:
             raise ValueError(f"stride=None gives whole episodes, and needs boundary='pad', got {boundary!r}")
-        stride = words.EPISODE_STRIDE if stride is None else whole_number("stride", stride, 1)
+        stride = EPISODE_STRIDE if stride is None else whole_number("stride", stride, 1)
         settings = dataclasses.replace(settings, boundary=BOUNDARIES[boundary], length=length, stride=stride)
         super().__init__(settings, device, backend, seed)
 
@@ -85,16 +87,19 @@ class SequenceBuffer(Writing, Reading, Saving):
         """
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self.sample, batch_size, time_major=time_major, beta=beta, among=among, out=out)
-        return self._sample(batch_size, 1, NO_GAMMA, beta, bool(time_major), among, out, WINDOW)
+        if type(batch_size) is not int:
+            batch_size = self._entries("batch_size", batch_size, 1)
+        read = Read(DRAW if among is None else AMONG, batch_size, time_major=bool(time_major))
+        return self._sample(read, 0.0, beta, among, out)
 
     def get(self, ids: Any, *, time_major: bool = False) -> Batch:
         """The given windows, with weight 1. One that is not drawable gives zeros, `mask` false and weight 0."""
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self.get, ids, time_major=time_major)
-        return self._get(ids, 1, NO_GAMMA, bool(time_major), WINDOW)
+        return self._get(ids, 0.0, time_major=bool(time_major))
 
     def _options(self) -> dict[str, Any]:
         settings = self._settings
         boundary = next(name for name, code in BOUNDARIES.items() if code == settings.boundary)
-        stride = None if settings.stride == words.EPISODE_STRIDE else settings.stride
+        stride = None if settings.stride == EPISODE_STRIDE else settings.stride
         return super()._options() | {"length": settings.length, "boundary": boundary, "stride": stride}

@@ -16,13 +16,13 @@ pytest.register_assert_rewrite("tests.behaviour.helpers", "tests.behaviour.histo
 
 def checked_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
-    from tests.triton_checks.checked_interpreter import checked
+    from tests.kernels.triton.checked_interpreter import checked
 
     return checked()
 
 
 def cuda_on_host():
-    from tests.cupy_checks.host import on_host
+    from tests.kernels.cupy.host import on_host
 
     return on_host()
 

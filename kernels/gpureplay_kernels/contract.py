@@ -6,15 +6,32 @@ Callers validate every argument but ids, which kernels check, and serialize call
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from . import layout as words
-from .layout import Column, Layout, level_sizes
+from .layout import (
+    ALPHA,
+    CURSOR_WORDS,
+    EPS,
+    EVEN_ROWS,
+    FIRST,
+    FLOOR,
+    HEAD,
+    HEADER_WORDS,
+    LARGEST,
+    LIVE_SUM,
+    NEXT_MARK,
+    PAD,
+    SEED,
+    TAIL,
+    Column,
+    Layout,
+    level_sizes,
+)
 from .streams import StreamOrder
 
 # The rows of one column, already of its stored dtype: a contiguous tensor on the buffer's device, a host
@@ -30,33 +47,43 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 }
-NO_GAMMA = -1.0  # the caller wants no discounts
-NOTES = ("ids", "steps", "weights", "discounts", "mask", "first")
 
 
-# What to read: (mode, ids, n_step, gamma, beta). `ids` is int64 on the device, or None for DRAW. `gamma` is
-# NO_GAMMA or at least 0. A plain tuple, since making a named one shows in the time of a small sample.
-Query: TypeAlias = tuple[int, Tensor | None, int, Scalar, Scalar]
+class Read(NamedTuple):
+    """The one description of a read. Only its ids, gamma and beta may change from call to call."""
+
+    mode: int  # DRAW, GET or AMONG
+    entries: int  # rows, or windows
+    time_major: bool = False
+    n_step: int = 1
+    discounted: bool = False  # whether there is a gamma, and so `discounts`
+
+
+class Form(NamedTuple):
+    """What a batch's memory looks like. Any read of the same form may refill it."""
+
+    entries: int
+    time_major: bool
+    shapes: tuple[tuple[int, ...], ...]  # of the columns
+    dtypes: tuple[torch.dtype, ...]
 
 
 class Output(ABC):
-    """The memory of a batch of `count` rows or windows: a tensor for each column, and the NOTES.
+    """The memory of a batch: a tensor for each column, and its attributes.
 
-    `mask` and `first` have the batch's row axes, `discounts` is [count, *reward_axes] and the other notes
-    are [count]. For a window, `steps` is its length. Only windows have `first`, and only rows `discounts`.
+    `ids`, `steps` and `weights` are [entries], and `mask` has the batch's row axes. Windows also have `first`,
+    shaped like `mask`, and their `steps` are their lengths. Rows have `discounts`, [entries, *reward_axes].
     """
 
-    __slots__ = ("addresses", "count", "sizes", "tensors", "time_major")
-    count: int
-    time_major: bool
-    tensors: list[Tensor]  # one for each column, then those notes that are tensors yet
-    # Of `tensors` as they were made. Kernels write to these addresses.
+    __slots__ = ("addresses", "form", "sizes", "tensors")
+    form: Form
+    tensors: list[Tensor]  # one for each column, then those attributes that are tensors yet
+    # The address and bytes of each tensor as it was made. Kernels write to these addresses.
     addresses: list[int]
     sizes: list[int]
 
     @abstractmethod
-    def note(self, name: str) -> Tensor:
-        """One of NOTES."""
+    def attribute(self, name: str) -> Tensor: ...
 
     def intact(self) -> bool:
         """Whether the tensors still are the memory that was allocated: users can change that in place."""
@@ -64,6 +91,30 @@ class Output(ABC):
             if tensor.data_ptr() != address or tensor.nbytes != size or not tensor.is_contiguous():
                 return False
         return True
+
+
+class PreparedRead(ABC):
+    """A `Read` made ready for one ring. It owns the form of its outputs, and its launches.
+
+    All that it keeps is derived from the description, and all else is an argument of `run`. So no call can
+    run with an earlier call's options.
+    """
+
+    def __init__(self, layout: Layout, read: Read) -> None:
+        lead = layout.lead(read.entries, read.time_major)
+        shapes = tuple(column.batch_shape(lead) for column in layout.columns)
+        self.form = Form(read.entries, read.time_major, shapes, tuple(column.dtype for column in layout.columns))
+
+    @abstractmethod
+    def allocate(self) -> Output:
+        """Uninitialized memory for a batch."""
+
+    @abstractmethod
+    def run(self, output: Output, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:
+        """Draw or look up at least one entry, and gather it. Returns the faults, as `Ring.write` does.
+
+        `ids` is int64 on the device, or None for DRAW. A draw that finds rows advances DRAWS.
+        """
 
 
 class Table(ABC):
@@ -138,31 +189,38 @@ class Ring(ABC):
         self.layout = layout
         self.device = device
         self.table = self.table_type(layout.columns, layout.slots, layout.frame_slots, device, None)
+        # Reading the fault word of a GPU would wait for it, so its faults are left for a call that may wait.
+        self.defers_faults = device.type != "cpu"
+        # Host arrays [envs, ...] in which a caller may put one step, or None for the columns that have none.
+        # `write` is quickest when its sources are this very list.
+        self.staging: list[NDArray[Any] | None] = [None] * len(layout.columns)
         self.levels = level_sizes(layout.slots, self.fan_bits)
+        self.leaves_at = sum(self.levels[:-1])
         self.state = {
             name: self.table_type.allocate(math.prod(shape) * dtype.itemsize, device).view(dtype).view(shape).zero_()
             for name, (shape, dtype) in self._state_shapes(layout).items()
         }
-        self.header, self.reals, self.cursors = (self.state["header"], self.state["reals"], self.state["cursors"])
-        self.marks, self.stacks = self.state["marks"], self.state["stacks"]
-        self.priorities, self.tree, self.least = (self.state["priorities"], self.state["tree"], self.state["least"])
+        self.header, self.float_state = self.state["header"], self.state["float_state"]
+        self.cursors, self.marks, self.stacks = self.state["cursors"], self.state["marks"], self.state["stacks"]
+        self.priorities, self.tree = self.state["priorities"], self.state["tree"]
+        self.min_tree = self.state["min_tree"]
         self.table.streams.held.extend(self.state.values())
-        self.header[words.SEED].fill_(seed)
-        self.reals[words.ALPHA].fill_(layout.alpha)
-        self.reals[words.EPS].fill_(layout.eps)
-        self.reals[words.LARGEST].fill_(1)
+        self.header[SEED].fill_(seed)
+        self.float_state[ALPHA].fill_(layout.alpha)
+        self.float_state[EPS].fill_(layout.eps)
+        self.float_state[LARGEST].fill_(1)
         # True during an operation of several steps. If Ctrl-C cuts it short, `enter` repairs what it left.
-        self.unsettled = False
-        self._next_marks = self.cursors[words.NEXT_MARK].fill_(words.FIRST)
+        self.needs_rebuild = False
+        self._next_marks = self.cursors[NEXT_MARK].fill_(FIRST)
 
     @classmethod
     def _state_shapes(cls, layout: Layout) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         # A part that the layout does without keeps one element, so that kernels still get a pointer.
         nodes = sum(level_sizes(layout.slots, cls.fan_bits))
         return {
-            "header": ((words.HEADER_WORDS,), torch.int64),
-            "reals": ((4,), torch.float64),
-            "cursors": ((words.CURSOR_WORDS, layout.envs), torch.int64),
+            "header": ((HEADER_WORDS,), torch.int64),
+            "float_state": ((4,), torch.float64),
+            "cursors": ((CURSOR_WORDS, layout.envs), torch.int64),
             "marks": ((layout.slots,), torch.int64),
             # Positions in the env's frame ring of the first frame of obs, and of next_obs.
             "stacks": ((layout.slots if layout.frames else 1, 2), torch.int64),
@@ -170,7 +228,7 @@ class Ring(ABC):
             # Levels top first, the last being one mass a slot. A parent is the sum of its children.
             "tree": ((nodes if layout.has_tree else 1,), torch.float64),
             # The same leaves. A parent is its least positive child, or 0.
-            "least": ((nodes if layout.normalize_by_buffer else 1,), torch.float64),
+            "min_tree": ((nodes if layout.normalize_by_buffer else 1,), torch.float64),
         }
 
     @classmethod
@@ -178,7 +236,21 @@ class Ring(ABC):
         state = sum(math.prod(shape) * dtype.itemsize for shape, dtype in cls._state_shapes(layout).values())
         return state + cls.table_type.bytes_needed(layout.columns, layout.slots, layout.frame_slots)
 
-    # Kernels. Those that return an int give header[FAULTS] if they know it without waiting, else 0.
+    def numbers(self) -> dict[str, Any]:
+        """The sizes and options that kernels read from a record, by name. Those of frames are 0 without them."""
+        layout, frames = self.layout, self.layout.frames
+        own = ("envs", "rows", "boundary", "length", "stride", "prioritized", "has_tree")
+        of_frames = ("stack", "stacked", "zero_padding", "has_next", "overlap")
+        return {
+            **{name: getattr(layout, name) for name in own},
+            **{name: getattr(frames, name, 0) for name in of_frames},
+            "frame_length": frames.length if frames else 0,
+            "has_min_tree": layout.normalize_by_buffer,
+            "depth": len(self.levels),
+            "leaves_at": self.leaves_at,
+        }
+
+    # Kernels. Those that return an int give header[FAULTS], or 0 if the ring defers its faults.
 
     @abstractmethod
     def write(
@@ -189,28 +261,15 @@ class Ring(ABC):
         `mask` (bool), `priorities` (float32) and the result `ids` (int64) are [steps, envs].
         """
 
-    def inbox(self) -> list[NDArray[Any]]:
-        """Host arrays [envs, ...] that hold one step, one for each column. Empty unless that is a short cut."""
-        return []
-
-    def write_inbox(self) -> int:
-        """Append the step that `inbox` holds."""
-        return self.write(self.inbox(), 1, None, None, None)
-
     @abstractmethod
-    def output(self, count: int, time_major: bool) -> Output:
-        """Uninitialized memory for a batch."""
-
-    @abstractmethod
-    def read(self, query: Query, output: Output) -> int:
-        """Draw or look up `output.count` >= 1 rows, and gather them. A draw that finds rows advances DRAWS."""
+    def prepare(self, read: Read) -> PreparedRead: ...
 
     @abstractmethod
     def find(self, ids: Tensor) -> Tensor:
         """The slot of each id, or -1 unless it is live and, for windows, drawable."""
 
     @abstractmethod
-    def reweigh(self, ids: Tensor, priorities: Tensor) -> int:
+    def set_priorities(self, ids: Tensor, priorities: Tensor) -> int:
         """Set the priorities (float32) of the ids that `find` finds. The last finite duplicate wins."""
 
     @abstractmethod
@@ -224,45 +283,44 @@ class Ring(ABC):
     # What needs no kernel of its own.
 
     def enter(self) -> None:
-        """Call before any other method."""
-        self.table.streams.follow()
-        if self.unsettled:
+        """Call before any other method. It repairs what an interrupted call left."""
+        if self.needs_rebuild:
             self.rebuild()
 
     def end_episodes(self, mask: Tensor | None) -> None:
-        self.unsettled = True
+        self.needs_rebuild = True
         if mask is None:
-            self._next_marks.fill_(words.FIRST)
+            self._next_marks.fill_(FIRST)
         else:
-            self._next_marks.masked_fill_(mask, words.FIRST)
-        if self.layout.boundary == words.PAD:
+            self._next_marks.masked_fill_(mask, FIRST)
+        if self.layout.boundary == PAD:
             self.refresh(0)
-        self.unsettled = False
+        self.needs_rebuild = False
 
     def clear(self) -> None:
-        self.unsettled = True
-        self._next_marks.fill_(words.FIRST)
-        self.cursors[words.TAIL : words.FLOOR + 1].copy_(self.cursors[words.HEAD])
+        self.needs_rebuild = True
+        self._next_marks.fill_(FIRST)
+        self.cursors[TAIL : FLOOR + 1].copy_(self.cursors[HEAD])
         self._recount()
-        self.unsettled = False
+        self.needs_rebuild = False
 
     def rebuild(self) -> None:
         """Recompute all derived state: LIVE_SUM, EVEN_ROWS and the trees."""
-        self.unsettled = True
+        self.needs_rebuild = True
         self._recount()
         if self.layout.has_tree:
             self.refresh(self.layout.rows)
-        self.unsettled = False
+        self.needs_rebuild = False
 
     def _recount(self) -> None:
-        counts = self.cursors[words.HEAD] - self.cursors[words.TAIL]
-        self.cursors[words.LIVE_SUM].copy_(counts.cumsum(0))
-        self.header[words.EVEN_ROWS].copy_(counts[0] * (counts == counts[0]).all())
+        counts = self.cursors[HEAD] - self.cursors[TAIL]
+        self.cursors[LIVE_SUM].copy_(counts.cumsum(0))
+        self.header[EVEN_ROWS].copy_(counts[0] * (counts == counts[0]).all())
         self.tree.zero_()
-        self.least.zero_()
+        self.min_tree.zero_()
 
     def live_rows(self) -> Tensor:
-        return self.cursors[words.LIVE_SUM, -1]
+        return self.cursors[LIVE_SUM, -1]
 
     def total_mass(self) -> Tensor:
         """float64, 0-d. Without priorities each drawable row or window has mass 1."""
@@ -270,7 +328,7 @@ class Ring(ABC):
 
     def live_ids(self) -> Tensor:
         """Ids of all live rows, env by env and oldest first. Waits for the device."""
-        heads, ends = self.cursors[words.HEAD], self.cursors[words.LIVE_SUM]
-        env = torch.repeat_interleave(heads - self.cursors[words.TAIL])
+        heads, ends = self.cursors[HEAD], self.cursors[LIVE_SUM]
+        env = torch.repeat_interleave(heads - self.cursors[TAIL])
         t = torch.arange(len(env), device=self.device) + (heads - ends)[env]
         return t * self.layout.envs + env

@@ -1,4 +1,4 @@
-"""What every backend agrees on: the description of a buffer, and the meaning of its state words."""
+"""What every backend agrees on: the description of a buffer, and the meaning of each number in its state."""
 
 import math
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ FIRST_ROW, LAST_ROW, OBS_FRAMES, NEXT_FRAMES = range(4)
 READ_LANES = 4
 
 # Ring.header, int64. EVEN_ROWS is each env's count of live rows if all have the same, else 0.
-SEED, DRAWS, FAULTS, CROWDED, EVEN_ROWS = range(5)
+SEED, DRAWS, FAULTS, WARNED_OF_SPARE, EVEN_ROWS = range(5)
 HEADER_WORDS = 5
 
-# Ring.reals, float64. SMALLEST is the mass that the latest prioritized draw normalized its weights by.
+# Ring.float_state, float64. SMALLEST is the mass that the latest prioritized draw normalized its weights by.
 ALPHA, EPS, LARGEST, SMALLEST = range(4)
 
 # Ring.cursors, int64 [CURSOR_WORDS, envs]. An env's live rows are TAIL <= t < HEAD; FLOOR is its HEAD at
@@ -33,7 +33,7 @@ BAD_PRIORITY, NOTHING_TO_DRAW, FRAMES_SHORT = 1, 2, 4
 NO_WINDOWS, INSIDE, PAD, CROSS = range(4)
 EPISODE_STRIDE = 1 << 62  # a stride that only step 0 is a multiple of
 
-# Query.mode: draw among all rows, read the given ids, or draw among the given ids.
+# Read.mode: draw among all rows, read the given ids, or draw among the given ids.
 DRAW, GET, AMONG = range(3)
 
 # Column.decode: what a stored element is, if it is not the output. Floats widen to float32 or float64.

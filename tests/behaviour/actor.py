@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gpureplay import Frames, Keys
-from tests.model import leaves, stack, tree_map
+from tests.behaviour.model import leaves, stack, tree_map
 
 
 def spec(dtype, *shape):

@@ -9,7 +9,7 @@ import numpy as np
 from gpureplay import Prioritized
 from tests.behaviour.actor import Actor, Schema, random_like
 from tests.behaviour.helpers import assert_close, assert_nothing_to_draw, assert_same, records_a_fault
-from tests.model import ReplayModel, SequenceModel, pick, stack, tree_map
+from tests.behaviour.model import ReplayModel, SequenceModel, pick, stack, tree_map
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import pytest
 
 from gpureplay import Frames
 from tests.behaviour.helpers import assert_same
-from tests.model import stack
+from tests.behaviour.model import stack
 
 gymnasium = pytest.importorskip("gymnasium")
 ale_py = pytest.importorskip("ale_py")

@@ -8,7 +8,7 @@ import pytest
 
 from gpureplay import Frames, Prioritized
 from tests.behaviour.helpers import PROPORTIONAL, filled, numbered, transitions
-from tests.model import SequenceModel
+from tests.behaviour.model import SequenceModel
 
 
 @pytest.fixture

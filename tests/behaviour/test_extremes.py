@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from gpureplay import BufferFault, Frames, Prioritized, ReplayBuffer
-from gpureplay_kernels import layout as words
+from gpureplay_kernels.layout import FRAME_HEAD, GOLDEN, HEAD, MIX_A, MIX_B
+from tests.deferred import defer_faults
 
 WORD = 2**64
 
 
 def unmix(word):
     """The inverse of SplitMix64's mixing function."""
-    for shift, multiplier in ((31, words.MIX_B), (27, words.MIX_A), (30, 1)):
+    for shift, multiplier in ((31, MIX_B), (27, MIX_A), (30, 1)):
         word ^= (word >> shift) ^ (word >> 2 * shift)
         word = word * pow(multiplier, -1, WORD) % WORD
     return word
@@ -22,7 +23,7 @@ def unmix(word):
 
 def seed_that_gives(word, index=0):
     """The seed whose first call has `word` as its random number `index`."""
-    return unmix(unmix((unmix(word) - (index + 2) * words.GOLDEN) % WORD))
+    return unmix(unmix((unmix(word) - (index + 2) * GOLDEN) % WORD))
 
 
 ZERO, ALMOST_ONE = seed_that_gives(0), seed_that_gives(WORD - 1)
@@ -51,7 +52,7 @@ def test_the_extreme_random_numbers_land_on_mass_however_sums_round(target, seed
 
 def skip_ahead(buffer, t):
     """As if each env had added and cleared `t` rows and frames."""
-    buffer._ring.cursors[[words.HEAD, words.FRAME_HEAD]] = t
+    buffer._ring.cursors[[HEAD, FRAME_HEAD]] = t
     buffer.clear()
 
 
@@ -121,11 +122,9 @@ def test_batches_too_large_for_one_program_repair_the_same_tree(target):
 
 @pytest.mark.parametrize("priority", [None, Prioritized()])
 def test_kernels_that_cannot_report_at_once_defer_an_empty_draw(target, priority):
-    if target.backend == "cpu":
-        pytest.skip("its kernels return their faults")
     buffer = target.replay(8, priority=priority)
-    buffer._polled = False  # as on a GPU
     buffer.add({"obs": 7, "reward": 1, "terminated": False})
+    defer_faults(buffer)
     batch = buffer.sample(3, n_step=2, gamma=0.5)
     buffer.clear()
     buffer.sample(3, n_step=2, gamma=0.5, out=batch)

@@ -20,8 +20,13 @@ ENVS, ROWS, WINDOW = 2, 4, 2
 PRIORITY = Prioritized(alpha=1, eps=0, normalize="buffer")
 PACKAGES = tuple(os.path.dirname(package.__file__) + os.sep for package in (gpureplay, gpureplay_kernels))
 # These change nothing, so an interrupt in them is one at their caller's line.
-PURE = ("_arguments.py", "_arrays.py", "_leaf.py", "_limits.py", "_nest.py", "_options.py", "_roles.py", "layout.py")
-LAUNCH_POINTS = {("Launcher.__call__", "return"), ("Ring.clear", "line"), ("Ring.end_episodes", "line")}
+PURE = ("arguments.py", "arrays.py", "leaf.py", "_memory.py", "nesting.py", "_options.py", "settings.py", "layout.py")
+LAUNCH_POINTS = {
+    ("Launcher.__call__", "return"),
+    ("BoundLaunch.__call__", "return"),
+    ("Ring.clear", "line"),
+    ("Ring.end_episodes", "line"),
+}
 
 
 def steps(start, count, width=1):

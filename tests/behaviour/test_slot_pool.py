@@ -14,7 +14,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpureplay import SlotPool, _pool_ledger
+from gpureplay import SlotPool
+from gpureplay._pool import ledger
 from tests.behaviour.helpers import assert_same
 
 PATIENCE = 60  # seconds; only a failing test waits this long
@@ -237,7 +238,7 @@ def test_a_pool_that_cannot_fit_is_refused_with_its_size(target, slot_length, sh
 
 @pytest.fixture
 def threads(monkeypatch):
-    monkeypatch.setattr(_pool_ledger, "LONGEST_PAUSE", 2 * PATIENCE)  # so that a missing wake-up fails
+    monkeypatch.setattr(ledger, "LONGEST_PAUSE", 2 * PATIENCE)  # so that a missing wake-up fails
     executor = ThreadPoolExecutor(4)
     yield executor
     executor.shutdown(wait=False)

@@ -7,7 +7,7 @@ import torch
 
 from bench.graphs import capture
 from gpureplay import Prioritized
-from gpureplay_kernels import driver
+from gpureplay_kernels.gpu import driver
 from tests.gpu.helpers import ENVS, Loop, every_kind, keep_busy, rows
 
 TURNS = 60

@@ -9,7 +9,7 @@ import torch
 from gpureplay import SlotPool
 from tests.gpu.helpers import keep_busy, needs_a_gpu
 from tests.gpu.test_waits import no_waits, pytestmark  # noqa: F401
-from tests.pool_workers import PATIENCE, workers
+from tests.pool.workers import PATIENCE, workers
 
 WIDTH = 4096
 

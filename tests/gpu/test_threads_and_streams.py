@@ -9,9 +9,9 @@ import torch
 
 from gpureplay import BufferFault, EmptyBufferError, Prioritized, ReplayBuffer
 from gpureplay.distributed import Sharded
+from tests.concurrency import only_rank, run_together
 from tests.gpu.helpers import BATCH, Loop, every_kind, keep_busy
 from tests.gpu.test_waits import no_waits
-from tests.safety.helpers import only_rank, run_together
 
 WIDTH = 4096
 

@@ -14,9 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Synchronization debug mode is a 
 @contextlib.contextmanager
 def no_waits(target):
     """torch raises at the waits that it knows of. Any other lets the GPU finish the work queued here."""
-    if target.device != "cuda":
-        yield
-        return
+    needs_a_gpu(target)
     keep_busy(target)
     finished = torch.cuda.current_stream().record_event()
     torch.cuda.set_sync_debug_mode("error")
@@ -62,7 +60,6 @@ def test_an_add_from_the_host_does_not_wait(target, width):
 
 
 def test_a_planted_wait_is_caught(target):
-    needs_a_gpu(target)
     x = target.tensor(1)
     with pytest.raises(RuntimeError, match="synchronizing"), no_waits(target):
         x.item()

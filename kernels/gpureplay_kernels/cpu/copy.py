@@ -90,13 +90,13 @@ def _move_piece(target: int, source: int, size: int, upcoming: int, streaming: b
 
 
 @inlined
-def _gather_column(table: Any, column: Any, dense: int, start: int, stop: int) -> None:
+def _gather_column(table: Any, column: Any, io_columns: int, start: int, stop: int) -> None:
     slots, pieces, out_width = int64s(table.plan + 8 * column.lane * table.rows), column.pieces, column.out_width
     streaming = table.rows * table.row_bytes >= STREAMING_BYTES and out_width >= STREAMING_PIECE_BYTES
     for row in range(start, stop):
         for piece in range(pieces):
             upcoming = _stored_piece(table, column, slots[min(row + 1, table.rows - 1)], piece)
-            target = dense + (piece * table.rows + row if column.piece_major else row * pieces + piece) * out_width
+            target = io_columns + (piece * table.rows + row if column.piece_major else row * pieces + piece) * out_width
             if slots[row] < 0:
                 zero(target, out_width)
             elif column.decode == VERBATIM:
@@ -107,11 +107,11 @@ def _gather_column(table: Any, column: Any, dense: int, start: int, stop: int) -
 
 
 @inlined
-def _scatter_column(table: Any, column: Any, dense: int, start: int, stop: int) -> None:
+def _scatter_column(table: Any, column: Any, io_columns: int, start: int, stop: int) -> None:
     slots, width = int64s(table.plan), column.width * column.pieces
     for row in range(start, stop):
         if slots[row] >= 0:
-            memcpy(column.store + slots[row] * column.pitch, dense + row * width, width)
+            memcpy(column.store + slots[row] * column.pitch, io_columns + row * width, width)
 
 
 @helper
@@ -121,15 +121,15 @@ def _copy_share(table: Any, share: int) -> None:
     stop, loop = min(start + table.share, table.rows), table.pack if table.inward else table.unpack
     if loop:
         lasts = table.plan + 8 * LAST_ROW * table.rows
-        call_record_copy(loop, table.records, table.dense, table.plan, lasts, start, stop)
+        call_record_copy(loop, table.records, table.io_columns, table.plan, lasts, start, stop)
     for index in range(table.count):
-        column, dense = column_of(table, index), int64s(table.dense)[index]
-        if column.generated or not dense:
+        column, io_columns = column_of(table, index), int64s(table.io_columns)[index]
+        if column.generated or not io_columns:
             continue
         if not table.inward:
-            _gather_column(table, column, dense, start, stop)
+            _gather_column(table, column, io_columns, start, stop)
         elif column.lane < OBS_FRAMES:
-            _scatter_column(table, column, dense, start, stop)
+            _scatter_column(table, column, io_columns, start, stop)
 
 
 @inlined

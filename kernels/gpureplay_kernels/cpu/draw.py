@@ -38,11 +38,11 @@ from ..layout import (
 )
 from .copy import begin, column_of, copy, end
 from .native import float32s, float64s, helper, inlined, int64s, kernel, prefetch, quotient, remainder, uint8s
-from .records import ring_at, table_at
+from .records import read_at, ring_at, table_at
 from .rows import cursor, drawable, slot_of, split_id
 from .tree import group_least, group_sum, search
 
-# The notes of a batch are one block. These are byte offsets, in units of the batch's count; `first`
+# The attributes of a batch are one block. These are byte offsets, in units of the batch's count; `first`
 # follows `mask`.
 IDS_AT, STEPS_AT, WEIGHTS_AT, DISCOUNTS_AT, MASK_AT = 0, 8, 16, 20, 24
 # Scratch is the plan, then these arrays of one word for each entry of the batch.
@@ -134,11 +134,11 @@ def _draw_by_mass(ring: Any, key: Any, count: int, beta: float, weights: Any) ->
             targets[i] = _below(key, i, int(total))
     search(ring, targets, slots, count)
     if ring.prioritized:
-        leaves = float64s(ring.tree + 8 * ring.leaves)
-        smallest = group_least(float64s(ring.least)) if ring.has_least else math.inf
+        leaves = float64s(ring.tree + 8 * ring.leaves_at)
+        smallest = group_least(float64s(ring.min_tree)) if ring.has_min_tree else math.inf
         for i in range(count):
             smallest = min(smallest, leaves[slots[i]])
-        float64s(ring.reals)[SMALLEST] = smallest
+        float64s(ring.float_state)[SMALLEST] = smallest
         for i in range(count):
             ratio = smallest / leaves[slots[i]]
             # The float32 power is twice as quick, and this near 1 it is good to a few units in the last place.
@@ -154,9 +154,10 @@ def _draw_by_mass(ring: Any, key: Any, count: int, beta: float, weights: Any) ->
 
 
 @helper
-def _choose(ring: Any, mode: int, ids: int, id_count: int, count: int, beta: float, notes: int) -> None:
+def _choose(ring: Any, read: Any, ids: int, id_count: int, beta: float, attributes: int) -> None:
     """Fill the ids and weights, and each entry's env and t. An entry with nothing to read gets t = -1."""
-    header, chosen, weights = int64s(ring.header), int64s(notes), float32s(notes + WEIGHTS_AT * count)
+    mode, count = read.mode, read.entries
+    header, chosen, weights = int64s(ring.header), int64s(attributes), float32s(attributes + WEIGHTS_AT * count)
     envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
     key = _mix(_mix(np.uint64(header[SEED])) + np.uint64(header[DRAWS]) * np.uint64(GOLDEN))
     header[DRAWS] += mode != GET
@@ -194,18 +195,18 @@ def _plan_row(ring: Any, rows: int, row: int, env: int, first: int, last: int) -
 
 
 @helper
-def _plan_transitions(ring: Any, count: int, n_step: int, gamma: float, notes: int) -> None:
-    """A negative gamma stands for none: no discounts are wanted."""
+def _plan_transitions(ring: Any, read: Any, gamma: float, attributes: int) -> None:
+    count, n_step, discounted = read.entries, read.n_step, read.discounted
     table, marks, slots = table_at(ring.table), int64s(ring.marks), int64s(ring.scratch)
     envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
-    steps, mask = int64s(notes + STEPS_AT * count), uint8s(notes + MASK_AT * count)
+    steps, mask = int64s(attributes + STEPS_AT * count), uint8s(attributes + MASK_AT * count)
     for i in range(count):
         slots[i] = slots[LAST_ROW * count + i] = slot_of(ring, envs[i], times[i]) if times[i] >= 0 else -1
         steps[i] = mask[i] = times[i] >= 0
-    if gamma < 0 and not ring.stack:
+    if not discounted and not ring.stack:
         return
     for i in range(count):
-        if gamma >= 0:
+        if discounted:
             prefetch(ring.marks + 8 * slots[i])
         if ring.stack:
             prefetch(ring.stacks + 16 * slots[i])
@@ -219,10 +220,10 @@ def _plan_transitions(ring: Any, count: int, n_step: int, gamma: float, notes: i
                 last = following
                 steps[i] += 1
         _plan_row(ring, count, i, envs[i], slots[i], last)
-    if gamma < 0:
+    if not discounted:
         return
     reward = column_of(table, max(ring.reward, 0))
-    returns = int64s(table.dense)[ring.reward] if n_step > 1 and ring.reward >= 0 else 0
+    returns = int64s(table.io_columns)[ring.reward] if n_step > 1 and ring.reward >= 0 else 0
     for i in range(count):
         # Pass 0 gives the discount even if the reward has no elements to sum.
         for element in range(max(1, reward.width // 4 if returns else 0)):
@@ -239,9 +240,9 @@ def _plan_transitions(ring: Any, count: int, n_step: int, gamma: float, notes: i
             if summed:
                 float32s(returns + i * reward.width)[element] = total
             bootstraps = steps[i] and not marks[slots[LAST_ROW * count + i]] & TERMINAL
-            float32s(notes + DISCOUNTS_AT * count)[i] = scale if bootstraps else 0.0
+            float32s(attributes + DISCOUNTS_AT * count)[i] = scale if bootstraps else 0.0
     if returns:
-        int64s(table.dense)[ring.reward] = 0  # the gather must not copy over the sums
+        int64s(table.io_columns)[ring.reward] = 0  # the gather must not copy over the sums
 
 
 @inlined
@@ -273,16 +274,16 @@ def _plan_window(ring: Any, rows: int, row: int, row_step: int, slot: int, wrap:
 
 
 @helper
-def _plan_windows(ring: Any, count: int, time_major: bool, notes: int) -> None:
+def _plan_windows(ring: Any, count: int, time_major: bool, attributes: int) -> None:
     envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
-    length, rows, masks = ring.length, count * ring.length, notes + MASK_AT * count
+    length, rows, masks = ring.length, count * ring.length, attributes + MASK_AT * count
     for i in range(count):
         for offset in range(0, 1 if ring.boundary == INSIDE else length + 7, 8):
             prefetch(ring.marks + 8 * (slot_of(ring, envs[i], times[i]) + offset))
     firsts, kept = int64s(ring.scratch), ring.rows
     for i in range(count):
         slot, wrap = slot_of(ring, envs[i], times[i]), (envs[i] + 1) * kept
-        real = int64s(notes + STEPS_AT * count)[i] = (
+        real = int64s(attributes + STEPS_AT * count)[i] = (
             _joined_steps(ring, envs[i], times[i], slot) if times[i] >= 0 else 0
         )
         if time_major:
@@ -294,45 +295,36 @@ def _plan_windows(ring: Any, count: int, time_major: bool, notes: int) -> None:
 
 
 @helper
-def _plan(ring: Any, count: int, n_step: int, gamma: float, time_major: bool, notes: int) -> None:
+def _plan(ring: Any, read: Any, gamma: float, attributes: int) -> None:
     if ring.boundary == NO_WINDOWS:
-        _plan_transitions(ring, count, n_step, gamma, notes)
+        _plan_transitions(ring, read, gamma, attributes)
     else:
-        _plan_windows(ring, count, time_major, notes)
+        _plan_windows(ring, read.entries, read.time_major != 0, attributes)
 
 
 @kernel
-def read(
-    ring_address: int,
-    mode: int,
-    ids: int,
-    id_count: int,
-    count: int,
-    n_step: int,
-    gamma: float,
-    beta: float,
-    time_major: bool,
-    notes: int,
+def read_rows(
+    ring_address: int, read_address: int, ids: int, id_count: int, gamma: float, beta: float, attributes: int
 ) -> int:
     """With nothing to draw, records the fault and leaves the output alone."""
-    ring = ring_at(ring_address)
-    table, header, rows = table_at(ring.table), int64s(ring.header), count * ring.length
+    ring, read = ring_at(ring_address), read_at(read_address)
+    table, header, rows = table_at(ring.table), int64s(ring.header), read.entries * ring.length
     total = group_sum(float64s(ring.tree)) if ring.has_tree else cursor(ring, LIVE_SUM)[ring.envs - 1]
-    if mode == DRAW and total == 0:
+    if read.mode == DRAW and total == 0:
         header[FAULTS] |= NOTHING_TO_DRAW
         return int(header[FAULTS])
     thread = begin(table, rows)
-    _choose(ring, mode, ids, id_count, count, beta, notes)
-    _plan(ring, count, n_step, gamma, time_major, notes)
+    _choose(ring, read, ids, id_count, beta, attributes)
+    _plan(ring, read, gamma, attributes)
     copy(table, ring.scratch, rows, False)
     end(table, thread)
     return int(header[FAULTS])
 
 
 @kernel
-def overwrite(ring_address: int, ids: int, count: int, notes: int) -> None:
-    """On one thread and in order, so that the last duplicate wins."""
-    ring = ring_at(ring_address)
-    _choose(ring, GET, ids, count, count, 0.0, notes)
-    _plan(ring, count, 1, -1.0, False, notes)
-    copy(table_at(ring.table), ring.scratch, count * ring.length, True)
+def overwrite(ring_address: int, read_address: int, ids: int, attributes: int) -> None:
+    """Scatter over what a GET would read. On one thread and in order, so that the last duplicate wins."""
+    ring, read = ring_at(ring_address), read_at(read_address)
+    _choose(ring, read, ids, read.entries, 0.0, attributes)
+    _plan(ring, read, 0.0, attributes)
+    copy(table_at(ring.table), ring.scratch, read.entries * ring.length, True)

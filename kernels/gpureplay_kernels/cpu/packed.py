@@ -30,14 +30,14 @@ class Part(NamedTuple):
 
 
 class _Loop:
-    """Emits `copy(records, dense, firsts, lasts, start, stop)`. A column whose dense address is 0 is skipped."""
+    """Emits `copy(records, io_columns, firsts, lasts, start, stop)`. A column at address 0 is skipped."""
 
     def __init__(self, function: Any, parts: tuple[Part, ...], record_bytes: int, inward: bool) -> None:
         self.builder = builder = ir.IRBuilder(function.append_basic_block())
         self.record_bytes = record_bytes
-        self.records, dense, self.firsts, self.lasts, start, stop = function.args
+        self.records, io_columns, self.firsts, self.lasts, start, stop = function.args
         self.two_rows = not inward and any(part.from_last_row for part in parts)
-        addresses = [self.word(dense, _INT(part.column)) for part in parts]
+        addresses = [self.word(io_columns, _INT(part.column)) for part in parts]
         zeros = cgutils.global_constant(function.module, "zeros", ir.ArrayType(_BYTE, record_bytes)(None))
         zeros = builder.ptrtoint(zeros, _INT)
 

@@ -6,7 +6,6 @@ from typing import Any
 from ..layout import (
     BAD_PRIORITY,
     CROSS,
-    CROWDED,
     EVEN_ROWS,
     FAULTS,
     FIRST,
@@ -23,6 +22,7 @@ from ..layout import (
     STEP_SHIFT,
     TAIL,
     TERMINAL,
+    WARNED_OF_SPARE,
 )
 from .copy import begin, column_of, copy, end
 from .native import (
@@ -48,7 +48,7 @@ from .tree import refresh_masses
 def _flag(table: Any, index: int, truth_bits: int, row: int) -> bool:
     if index < 0:
         return False
-    values, size = int64s(table.dense)[index], column_of(table, index).size
+    values, size = int64s(table.io_columns)[index], column_of(table, index).size
     if size == 1:
         return bool(uint8s(values)[row] & truth_bits)
     if size == 2:
@@ -65,7 +65,7 @@ def _stored_frame(ring: Any, column: Any, env: int, position: int) -> int:
 def _given_frame(ring: Any, index: int, row: int, frame: int) -> int:
     table = table_at(ring.table)
     offset = row * ring.stack + frame if ring.stacked else row
-    return int(int64s(table.dense)[index] + offset * column_of(table, index).width)
+    return int(int64s(table.io_columns)[index] + offset * column_of(table, index).width)
 
 
 @helper
@@ -163,23 +163,23 @@ def _recount(ring: Any) -> None:
         even = even if heads[env] - tails[env] == even else 0
         sums[env] = live
     header[EVEN_ROWS] = even
-    if 10 * lost >= ring.envs * ring.rows and not header[CROWDED]:
-        header[CROWDED] = 1
+    if 10 * lost >= ring.envs * ring.rows and not header[WARNED_OF_SPARE]:
+        header[WARNED_OF_SPARE] = 1
         header[FAULTS] |= FRAMES_SHORT
 
 
 @inlined
 def _prioritize(ring: Any, rows: int, priorities: int) -> None:
-    slots, reals = int64s(ring.scratch), float64s(ring.reals)
+    slots, float_state = int64s(ring.scratch), float64s(ring.float_state)
     for row in range(rows):
         if slots[row] < 0:
             continue
-        priority = abs(float32s(priorities)[row]) if priorities else reals[LARGEST]
+        priority = abs(float32s(priorities)[row]) if priorities else float_state[LARGEST]
         if not math.isfinite(priority):
             int64s(ring.header)[FAULTS] |= BAD_PRIORITY
-            priority = reals[LARGEST]
+            priority = float_state[LARGEST]
         float32s(ring.priorities)[slots[row]] = priority
-        reals[LARGEST] = max(reals[LARGEST], priority)
+        float_state[LARGEST] = max(float_state[LARGEST], priority)
 
 
 @kernel

@@ -16,11 +16,11 @@ def _int64_record(names: str) -> np.dtype[Any]:
 COLUMN = _int64_record("store pitch lane pieces piece_major width out_width size out_size decode lookup generated")
 COLUMN_BYTES = COLUMN.itemsize
 
-# `dense` points to one address a column: the call's source or output, or 0 to skip the column.
+# `io_columns` points to one address a column: the call's source or output, or 0 to skip the column.
 # `pack` and `unpack` are the loops that copy the `generated` columns to and from `records`, or 0.
 # `plan`, `rows` and `inward` describe the copy under way, and `job` points to its JOB_WORDS.
 TABLE = _int64_record(
-    "columns count dense records pack unpack row_bytes share frame_slots frame_step plan rows inward job"
+    "columns count io_columns records pack unpack row_bytes share frame_slots frame_step plan rows inward job"
 )
 
 # Threads share a copy through three atomic words, given as byte offsets.
@@ -28,20 +28,19 @@ JOB_OPEN, JOB_UNCLAIMED, JOB_UNFINISHED = 0, 8, 16
 JOB_WORDS = 3
 
 RING = _int64_record(
-    "table header reals cursors marks stacks priorities tree least scratch "
+    "table header float_state cursors marks stacks priorities tree min_tree scratch "
     "envs rows env_stride time_stride boundary length stride "
     "stack frame_length stacked zero_padding has_next overlap "
-    "prioritized has_tree has_least depth leaves "
+    "prioritized has_tree has_min_tree depth leaves_at "
     "reward discount terminated truncated terminated_bits truncated_bits"
 )
 
-column_at, table_at, ring_at = record_at(COLUMN), record_at(TABLE), record_at(RING)
+# The numbers of a contract.Read.
+READ = _int64_record("mode entries time_major n_step discounted")
+
+column_at, table_at, ring_at, read_at = map(record_at, (COLUMN, TABLE, RING, READ))
 
 
 def make_records(dtype: np.dtype[Any], values: list[dict[str, int]]) -> NDArray[Any]:
     """One record for each dict, with 0 in the fields that it leaves out."""
-    records = np.zeros(len(values), dtype)
-    for record, fields in zip(records, values, strict=True):
-        for name, value in fields.items():
-            record[name] = value
-    return records
+    return np.array([tuple(fields.get(name, 0) for name in dtype.names or ()) for fields in values], dtype)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..contract import NUMPY_DTYPES, Source, Table
@@ -18,10 +19,6 @@ PACKED_BYTES = 512  # wider columns gain nothing from sharing cache lines with t
 MOST_GENERATED = 32  # columns, which bounds the time that a first write spends compiling
 SHARE_BYTES = 131072  # what a thread copies at a time; it stays in L2
 STAGED_BYTES = 16384  # copying a smaller array is quicker than asking NumPy for its address
-
-
-# A column's index, an array shaped like its source, and a view and key that set all of it to one number.
-Stage = tuple[int, Any, Any, Any]
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
@@ -37,15 +34,16 @@ class CpuTable(Table):
         # Numba has no 16-bit floats, so two-byte dtypes are looked up as well.
         self._lookups = [c.lookup() if c.decode != VERBATIM and c.stored.itemsize <= 2 else None for c in columns]
         self._columns = records.make_records(records.COLUMN, [self._describe(i) for i in range(len(columns))])
-        self._dense = np.zeros(len(columns), np.int64)
-        self.dense = self._dense.data  # a memoryview is the quickest to assign to
+        self._addresses = np.zeros(len(columns), np.int64)
+        self.io_columns = self._addresses.data  # a memoryview is the quickest to assign to
+        self.io_bytes = self.io_columns.cast("B")
         self._job = np.zeros(records.JOB_WORDS, np.int64)
         self.row_bytes = max(1, sum(math.prod(c.out_shape) * c.dtype.itemsize for c in columns))
         self.threaded_rows = 2 * BYTES_A_THREAD // self.row_bytes
         description = {
             "columns": self._columns.ctypes.data,
             "count": len(columns),
-            "dense": self._dense.ctypes.data,
+            "io_columns": self._addresses.ctypes.data,
             "records": self.memory.data_ptr(),
             "row_bytes": self.row_bytes,
             "share": max(1, SHARE_BYTES // self.row_bytes),
@@ -95,29 +93,27 @@ class CpuTable(Table):
         start = -block.ctypes.data % 64
         return torch.from_numpy(block[start : start + size])
 
-    def stages(self, rows: int) -> list[Stage]:
+    def staging(self, rows: int) -> list[NDArray[Any] | None]:
         """For each column, room to copy `rows` rows of host values into, unless that would be large."""
-        stages: list[Stage] = []
-        for index, column in enumerate(self.columns):
-            if not 0 < rows * math.prod(column.shape) * column.stored.itemsize <= STAGED_BYTES:
-                stages.append((index, None, None, 0))
-                continue
-            array = np.empty((rows, *column.shape), numpy_dtype(column.stored))
-            # One element is several times quicker to set by its index.
-            stages.append((index, array, array.reshape(-1), 0 if array.size == 1 else ...))
-        return stages
+        return [
+            np.empty((rows, *column.shape), NUMPY_DTYPES[column.stored])
+            if column.stored in NUMPY_DTYPES
+            and 0 < rows * math.prod(column.shape) * column.stored.itemsize <= STAGED_BYTES
+            else None
+            for column in self.columns
+        ]
 
     def point_at(self, index: int, source: Source | None, rows: int) -> object:
         """Make `source` the column's input. The caller holds the result until the kernel has run."""
         if source is None or isinstance(source, Tensor):
-            self.dense[index] = 0 if source is None else source.data_ptr()
+            self.io_columns[index] = 0 if source is None else source.data_ptr()
             return source
         if isinstance(source, np.ndarray):
             array = np.ascontiguousarray(source)
         else:
             column = self.columns[index]
             array = np.full((rows, *column.shape), source, NUMPY_DTYPES[column.stored])
-        self.dense[index] = array.ctypes.data
+        self.io_columns[index] = array.ctypes.data
         return array
 
     def invite_helpers(self, rows: int) -> None:
@@ -132,9 +128,9 @@ class CpuTable(Table):
     def gather(self, slots: Tensor, fields: Sequence[Tensor]) -> None:
         self._transfer(slots, fields, inward=False)
 
-    def _transfer(self, slots: Tensor, dense: Sequence[Source | None], inward: bool) -> None:
+    def _transfer(self, slots: Tensor, io_columns: Sequence[Source | None], inward: bool) -> None:
         rows = slots.numel()
-        held = [self.point_at(index, source, rows) for index, source in enumerate(dense)]
+        held = [self.point_at(index, source, rows) for index, source in enumerate(io_columns)]
         if rows >= self.threaded_rows:
             self.invite_helpers(rows)
         copy.transfer(self.address, slots.data_ptr(), rows, inward)

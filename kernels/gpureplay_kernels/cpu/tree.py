@@ -74,7 +74,7 @@ def search(ring: Any, targets: Any, nodes: Any, count: int) -> None:
 @helper
 def _repair(ring: Any, nodes: Any, count: int) -> None:
     """Recompute the ancestors of the leaves `nodes` from their children, so that sums never drift."""
-    level = ring.leaves
+    level = ring.leaves_at
     for height in range(1, ring.depth):
         above = level - _level_size(ring, height)
         kept, previous, parents = 0, -1, _level_size(ring, height - 1) >> FAN_BITS
@@ -85,8 +85,8 @@ def _repair(ring: Any, nodes: Any, count: int) -> None:
                 continue
             children = 8 * (level + parent * FAN)
             float64s(ring.tree)[above + parent] = group_sum(float64s(ring.tree + children))
-            if ring.has_least:
-                float64s(ring.least)[above + parent] = group_least(float64s(ring.least + children))
+            if ring.has_min_tree:
+                float64s(ring.min_tree)[above + parent] = group_least(float64s(ring.min_tree + children))
             nodes[kept] = previous = parent
             kept += 1
         level, count = above, kept
@@ -94,18 +94,18 @@ def _repair(ring: Any, nodes: Any, count: int) -> None:
 
 @inlined
 def _mass(ring: Any, priority: float) -> float:
-    reals = float64s(ring.reals)
-    base = priority + reals[EPS]
+    float_state = float64s(ring.float_state)
+    base = priority + float_state[EPS]
     if base == 0:
         return 0.0
-    return float(min(max(math.pow(base, reals[ALPHA]), 2.0**-MAX_LOG2_MASS), 2.0**MAX_LOG2_MASS))
+    return float(min(max(math.pow(base, float_state[ALPHA]), 2.0**-MAX_LOG2_MASS), 2.0**MAX_LOG2_MASS))
 
 
 @inlined
 def _set_leaf(ring: Any, slot: int, mass: float) -> None:
-    float64s(ring.tree)[ring.leaves + slot] = mass
-    if ring.has_least:
-        float64s(ring.least)[ring.leaves + slot] = mass
+    float64s(ring.tree)[ring.leaves_at + slot] = mass
+    if ring.has_min_tree:
+        float64s(ring.min_tree)[ring.leaves_at + slot] = mass
 
 
 @inlined
@@ -123,7 +123,7 @@ def _change_leaf(ring: Any, slot: int, mass: float, pending: int) -> int:
 def refresh_masses(ring: Any, steps: int) -> None:
     """Revisit the new rows, the windows that reach them, and rows that left for want of frames."""
     count: Any = np.int64(0)  # a literal 0 would compile the helpers twice
-    leaves = float64s(ring.tree + 8 * ring.leaves)
+    leaves = float64s(ring.tree + 8 * ring.leaves_at)
     for env in range(ring.envs):
         head, tail = cursor(ring, HEAD)[env], cursor(ring, TAIL)[env]
         for t in range(max(0, head - ring.rows, tail - 2 * ring.stack * steps), tail):
@@ -148,13 +148,13 @@ def refresh(ring_address: int, steps: int) -> None:
 
 
 @kernel
-def reweigh(ring_address: int, ids: int, priorities: int, count: int) -> int:
+def set_priorities(ring_address: int, ids: int, priorities: int, count: int) -> int:
     ring = ring_at(ring_address)
-    header, reals, stored = int64s(ring.header), float64s(ring.reals), float32s(ring.priorities)
+    header, float_state, stored = int64s(ring.header), float64s(ring.float_state), float32s(ring.priorities)
     slots, given, found = int64s(ring.scratch), float32s(priorities), 0
     for i in range(count):
         slots[i] = slot = slot_of_id(ring, int64s(ids)[i])
-        prefetch(ring.tree + 8 * (ring.leaves + slot))
+        prefetch(ring.tree + 8 * (ring.leaves_at + slot))
         prefetch(ring.priorities + 4 * slot)
     for i in range(count):
         priority, slot = abs(given[i]), slots[i]
@@ -165,9 +165,9 @@ def reweigh(ring_address: int, ids: int, priorities: int, count: int) -> int:
             _set_leaf(ring, slot, _mass(ring, priority))
             slots[found] = slot
             found += 1
-    largest = reals[LARGEST]
+    largest = float_state[LARGEST]
     for i in range(found):  # by now each slot holds its last duplicate
         largest = max(largest, stored[slots[i]])
-    reals[LARGEST] = largest
+    float_state[LARGEST] = largest
     _repair(ring, slots, found)
     return int(header[FAULTS])

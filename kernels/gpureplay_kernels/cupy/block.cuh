@@ -1,7 +1,7 @@
 // What the threads of a block, or of a team, compute together. Every thread must make the call.
 #pragma once
 
-#include "words.cuh"
+#include "constants.cuh"
 
 constexpr int WARP = 32;
 constexpr unsigned WHOLE_WARP = 0xFFFFFFFF;

@@ -3,7 +3,7 @@
 #include "rows.cuh"
 
 struct Compare {
-    Dense sources;
+    IoColumns sources;
     const bool* mask;
     i64* scratch;
     i64 rows;
@@ -45,8 +45,8 @@ DEVICE int compare_frame(const Compare& call, i64 row, i64 frame, int member, in
         const Column column = call.table.columns[index];
         if (column.lane != OBS_FRAMES) continue;
         const i64 bytes = column.width * column.word_bytes, at = (row * given + frame) * bytes;
-        const char* obs = dense_of(call.sources, call.table, index) + at;
-        const char* successors = dense_of(call.sources, call.table, column.successor);
+        const char* obs = address_of(call.sources, call.table, index) + at;
+        const char* successors = address_of(call.sources, call.table, column.successor);
         if (previous >= 0 || !(due & FIRST)) {
             const char* expected = previous >= 0 ? successors + ((previous + 1) * given - ring.overlap + frame) * bytes
                                                  : column.store + frame_slot(ring, env, position) * bytes;
@@ -60,7 +60,7 @@ DEVICE int compare_frame(const Compare& call, i64 row, i64 frame, int member, in
 
 // A block takes one frame of `block_rows` rows, and fills that frame's DIFFERS lane of the plan.
 COPY_KERNEL compare(const Compare call) {
-    take_turn();
+    wait_for_previous_kernel();
     __shared__ int found[BLOCK];
     const Ring& ring = call.ring;
     const unsigned overlap = ring.overlap, members = BLOCK / (unsigned)call.block_rows;

@@ -3,7 +3,7 @@
 // code serves every schema.
 #pragma once
 
-#include "words.cuh"
+#include "constants.cuh"
 
 #ifndef CARRIED
 #define CARRIED FEW_COLUMNS
@@ -26,17 +26,17 @@ struct alignas(16) Column {
 struct Table {
     const Column* columns;
     const unsigned* cuts;
-    char* const* pointed;  // the dense addresses beyond CARRIED, as `point` left them
+    char* const* pointed;  // the io_columns addresses beyond CARRIED, as `point` left them
     unsigned first_cuts[FEW_COLUMNS];  // again, where they cost no load
 };
 
 // For each column, the rows that come in or go out. A null address leaves the column out.
-struct Dense {
+struct IoColumns {
     char* carried[CARRIED];
 };
 
-DEVICE char* dense_of(const Dense& dense, const Table& table, int index) {
-    return index < CARRIED ? dense.carried[index] : table.pointed[index - CARRIED];
+DEVICE char* address_of(const IoColumns& io_columns, const Table& table, int index) {
+    return index < CARRIED ? io_columns.carried[index] : table.pointed[index - CARRIED];
 }
 
 struct alignas(16) Bytes16 {
@@ -53,7 +53,7 @@ DEVICE Word& word_at(const char* address) {
 // A thread's `row` and `word` count from the tile's first, so that they take 32 bits.
 struct Tile {
     Column column;
-    char* dense;
+    char* io_columns;
     i64 first_row, first_word, piece;
     unsigned rows, words;  // that are inside the column
 
@@ -62,13 +62,13 @@ struct Tile {
     __device__ bool inside(int part) const { return row(part) < rows && word(part) < words; }
 };
 
-DEVICE Tile find_tile(unsigned tile, const Dense& dense, const Table& table, i64 rows) {
+DEVICE Tile find_tile(unsigned tile, const IoColumns& io_columns, const Table& table, i64 rows) {
     int index = 0;
     for (;; ++index) {
         const unsigned cut = index < FEW_COLUMNS ? table.first_cuts[index] : table.cuts[index];
         const int row_bits = TILE_BITS - cut % (1 << SPAN_BITS_WIDTH);
         const unsigned count = (unsigned)(((rows - 1) >> row_bits) + 1) * (cut >> SPAN_BITS_WIDTH);
-        if (!dense_of(dense, table, index)) continue;
+        if (!address_of(io_columns, table, index)) continue;
         if (tile < count) break;
         tile -= count;
     }
@@ -78,7 +78,7 @@ DEVICE Tile find_tile(unsigned tile, const Dense& dense, const Table& table, i64
     const i64 first_word = (i64)(tile - run * column.spans) << column.span_bits;
     const unsigned height = lesser(rows - first_row, 1 << TILE_BITS);
     const unsigned words = lesser(column.width - first_word, 1 << TILE_BITS);
-    return {column, dense_of(dense, table, index), first_row, first_word, run - band * column.pieces, height, words};
+    return {column, address_of(io_columns, table, index), first_row, first_word, run - band * column.pieces, height, words};
 }
 
 // One side of a tile's copy: runs of words, `pitch` bytes apart. All that is the same for a thread's
@@ -140,7 +140,7 @@ DEVICE void move_words(const Moves& moves, int offset = 0) {
 
 DEVICE void move(const Moves& moves, const Tile& tile) {
     const int bytes = tile.column.word_bytes;
-    if (bytes == 1 || (u64)tile.dense & (bytes - 1)) {  // only a user's view can be misaligned
+    if (bytes == 1 || (u64)tile.io_columns & (bytes - 1)) {  // only a user's view can be misaligned
 #pragma unroll 1
         for (int offset = 0; offset < bytes; ++offset) move_words<unsigned char>(moves, offset);
     } else if (bytes == 16) {
@@ -226,7 +226,7 @@ DEVICE void gather_tile(const Tile& tile, const i64* plan, i64 rows, const Ring*
     for (int part = 0; part < PARTS; ++part) slots[part] = tile.inside(part) ? lane[tile.row(part)] : -1;
     const i64 step = column.piece_major ? 1 : column.pieces;
     const i64 first = tile.first_row * step + (column.piece_major ? tile.piece * rows : tile.piece);
-    const Side out = side_of(tile, tile.dense, column.out_word_bytes, first, step);
+    const Side out = side_of(tile, tile.io_columns, column.out_word_bytes, first, step);
     const Stored stored = stored_side(tile, ring);
     Moves moves;
 #pragma unroll
@@ -253,7 +253,7 @@ DEVICE void scatter_tile(const Tile& tile, const i64* plan, i64 rows, const Ring
         fresh[part] = tile.inside(part) && framed ? lane[counts * rows + tile.row(part)] : column.pieces;
     }
     const i64 step = single ? 1 : column.pieces, first = tile.first_row * step + (single ? 0 : tile.piece);
-    const Side given = side_of(tile, tile.dense, column.word_bytes, first, step);
+    const Side given = side_of(tile, tile.io_columns, column.word_bytes, first, step);
     const Stored stored = stored_side(tile, ring);
     Moves moves;
 #pragma unroll

@@ -5,7 +5,7 @@ struct Draw {
     i64 *ids, *steps;
     float* weights;
     bool* mask;
-    void* extra;     // the `first` of windows, or the discounts of rows, or null without gamma
+    void* discounts_or_first;     // the `first` of windows, or the discounts of rows, or null without gamma
     float* returns;  // [count, reward_width] n-step sums, or null if the gather copies the reward
     const i64* given;
     const void* gamma;
@@ -59,13 +59,13 @@ DEVICE Walk discounted_walk(const Draw& call, const Row& row, i64 slot, i64 elem
 DEVICE i64 plan_transition(const Draw& call, i64 index, const Row& row, int member, int members) {
     const i64 first = row.real ? slot_of(call.ring, row.env, row.t) : -1;
     Walk walk = {row.real, first, 0, 0};
-    for (i64 element = member; call.extra && element < greater(call.reward_width, 1); element += members) {
+    for (i64 element = member; call.discounts_or_first && element < greater(call.reward_width, 1); element += members) {
         walk = discounted_walk(call, row, first, element);
         if (element < call.reward_width) call.returns[index * call.reward_width + element] = walk.total;
     }
     if (member == 0) {
         plan_row(call, index, row.env, first, walk.last);
-        if (call.extra) ((float*)call.extra)[index] = walk.discount;
+        if (call.discounts_or_first) ((float*)call.discounts_or_first)[index] = walk.discount;
     }
     return walk.steps;
 }
@@ -83,7 +83,7 @@ DEVICE i64 plan_window(const Draw& call, i64 index, const Row& row) {
         const i64 at = call.time_major ? offset * call.count + index : index * ring.length + offset;
         const bool joined = mark >> STEP_SHIFT == step + offset;
         plan_row(call, at, row.env, joined ? slot : -1, joined ? slot : -1);
-        ((bool*)call.extra)[at] = joined && mark & FIRST;
+        ((bool*)call.discounts_or_first)[at] = joined && mark & FIRST;
         length += joined;
     }
     return length;
@@ -92,14 +92,14 @@ DEVICE i64 plan_window(const Draw& call, i64 index, const Row& row) {
 // Leaves for the gather each entry's mass, and the least that this block knows of.
 DEVICE void note_masses(const Draw& call, double* masses, i64 index, bool leads, double mass) {
     if (leads) masses[index] = mass;
-    if (call.ring.normalize_by_buffer) mass = call.ring.least[threadIdx.x % FAN];
+    if (call.ring.has_min_tree) mass = call.ring.min_tree[threadIdx.x % FAN];
     const i64 least = scan<Min>(mass > 0 ? __double_as_longlong(mass) : Min::NONE).total;
     if (threadIdx.x == 0) masses[call.count + blockIdx.x] = __longlong_as_double(least);
 }
 
-// Fills the notes and the plan of `count` entries. With a tree a team takes an entry, and else a thread.
+// Fills the attributes and the plan of `count` entries. With a tree a team takes an entry, and else a thread.
 KERNEL draw(const Draw call) {
-    take_turn();
+    wait_for_previous_kernel();
     const Ring& ring = call.ring;
     const int members = ring.has_tree ? TEAM : 1, member = ring.has_tree ? team_member() : 0;
     const i64 thread = (i64)blockIdx.x * BLOCK + threadIdx.x, own = ring.has_tree ? thread / TEAM : thread;

@@ -3,7 +3,7 @@
 #include "copy.cuh"
 
 struct Gather {
-    Dense fields;
+    IoColumns outs;
     float* weights;  // null unless the draw was by priority
     const void* beta;
     const i64* plan;
@@ -21,15 +21,15 @@ DEVICE void weigh(const Gather& call, const double* masses) {
         least = lesser(least, __double_as_longlong(masses[call.count + block]));
     const double smallest = __longlong_as_double(scan<Min>(least).total);
     if (mass > 0) call.weights[index] = exp2(beta * (log2(smallest) - log2(mass)));
-    if (index == 0) call.ring.reals[SMALLEST] = smallest;
+    if (index == 0) call.ring.float_state[SMALLEST] = smallest;
 }
 
 // The first blocks finish the draw, and the rest copy a tile each.
 COPY_KERNEL gather(const Gather call) {
-    take_turn();
+    wait_for_previous_kernel();
     const i64 finishers = call.weights ? blocks_for(call.count) : 1;
     if (blockIdx.x >= finishers) {
-        const Tile tile = find_tile(blockIdx.x - finishers, call.fields, call.table, call.rows);
+        const Tile tile = find_tile(blockIdx.x - finishers, call.outs, call.table, call.rows);
         gather_tile(tile, call.plan, call.rows, &call.ring);
         return;
     }

@@ -4,7 +4,7 @@
 
 // The flags, `mask` and `ids` are [steps, envs].
 struct Place {
-    const char *terminated, *truncated;
+    const char* flags[2];  // terminated and truncated
     const bool* mask;
     i64* ids;
     i64* scratch;
@@ -22,11 +22,11 @@ DEVICE bool flag(const char* values, i64 bytes, i64 truth_bits, i64 row) {
 }
 
 DEVICE bool terminates(const Place& call, i64 row) {
-    return flag(call.terminated, call.terminated_bytes, call.terminated_bits, row);
+    return flag(call.flags[0], call.terminated_bytes, call.terminated_bits, row);
 }
 
 DEVICE bool truncates(const Place& call, i64 row) {
-    return flag(call.truncated, call.truncated_bytes, call.truncated_bits, row);
+    return flag(call.flags[1], call.truncated_bytes, call.truncated_bits, row);
 }
 
 // Positions a row's stacks, and advances `frame_head` past the tile. Returns whether the row breaks its stream.
@@ -81,7 +81,7 @@ DEVICE i64 settle_frames(const Place& call, i64* plan, i64 env, i64 own_step, i6
 // A block takes `share` steps of `env_block` envs, a tile of `step_block` steps at a time, with a thread for
 // each row. With a mask, frames or windows a row depends on all before it, and `share` must be all the steps.
 KERNEL place(const Place call) {
-    take_turn();
+    wait_for_previous_kernel();
     const Ring& ring = call.ring;
     const int width = call.env_block, own_step = threadIdx.x / width;
     const unsigned env_blocks = (ring.envs + width - 1) / width, band = blockIdx.x % env_blocks;
@@ -89,7 +89,7 @@ KERNEL place(const Place call) {
     const i64 start = blockIdx.x / env_blocks * call.share, stop = lesser(start + call.share, call.steps);
     const bool is_env = env < envs, windows = ring.boundary != NO_WINDOWS;
     i64* plan = call.scratch + envs * STAGED_WORDS + 1;
-    if (ring.prioritized && blockIdx.x == 0 && threadIdx.x == 0) plan[-1] = __double_as_longlong(ring.reals[LARGEST]);
+    if (ring.prioritized && blockIdx.x == 0 && threadIdx.x == 0) plan[-1] = __double_as_longlong(ring.float_state[LARGEST]);
 
     const i64 known = is_env ? env : 0;
     const i64 old_head = cursor(ring, HEAD, known), due = cursor(ring, NEXT_MARK, known);

@@ -1,7 +1,7 @@
 // Where a row is, and whether it can be drawn.
 #pragma once
 
-#include "words.cuh"
+#include "constants.cuh"
 
 struct Row {
     i64 env, t;

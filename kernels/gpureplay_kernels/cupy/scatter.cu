@@ -1,10 +1,10 @@
-// Commits a write in one launch: every field, each row's books, and the cursors.
+// Commits a write in one launch: every field, each row's bookkeeping, and the cursors.
 #include "copy.cuh"
 #include "tally.cuh"
 #include "tree.cuh"
 
 struct Scatter {
-    Dense sources;
+    IoColumns sources;
     const float* priorities;
     i64* scratch;
     i64 rows, plan_at;
@@ -41,8 +41,8 @@ DEVICE void commit_cursors(const Scatter& call, i64 start) {
     const i64 lost = ring.stack ? scan<Sum>(earlier.lost + own.lost).total : 0;
     if (threadIdx.x) return;
     ring.header[EVEN_ROWS] = live_before + live.total == most * envs ? most : 0;
-    if (10 * lost >= envs * ring.rows && !ring.header[CROWDED]) {
-        ring.header[CROWDED] = 1;
+    if (10 * lost >= envs * ring.rows && !ring.header[WARNED_OF_SPARE]) {
+        ring.header[WARNED_OF_SPARE] = 1;
         record_fault(ring, FRAMES_SHORT);
     }
 }
@@ -82,9 +82,9 @@ DEVICE void commit_rows(const Scatter& call, i64 start) {
     if (present) ring.priorities[slot] = priority;
 }
 
-// The first blocks commit BLOCK envs' cursors each, the next ones BLOCK rows' books, and the rest copy a tile.
+// The first blocks commit BLOCK envs' cursors each, the next ones BLOCK rows' bookkeeping, and the rest copy a tile.
 COPY_KERNEL scatter(const Scatter call) {
-    take_turn();
+    wait_for_previous_kernel();
     const i64 block = blockIdx.x, env_blocks = blocks_for(call.ring.envs), keepers = env_blocks + blocks_for(call.rows);
     if (block >= keepers) {
         const Tile tile = find_tile(block - keepers, call.sources, call.table, call.rows);

@@ -2,7 +2,7 @@
 #include "copy.cuh"
 
 struct CopySlots {
-    Dense dense;
+    IoColumns io_columns;
     const i64* slots;  // [rows]
     i64 rows;
     Table table;
@@ -10,14 +10,14 @@ struct CopySlots {
 
 // Row i of each source goes to slot slots[i], or nowhere for -1.
 COPY_KERNEL scatter_slots(const CopySlots call) {
-    take_turn();
-    scatter_tile(find_tile(blockIdx.x, call.dense, call.table, call.rows), call.slots, call.rows, nullptr);
+    wait_for_previous_kernel();
+    scatter_tile(find_tile(blockIdx.x, call.io_columns, call.table, call.rows), call.slots, call.rows, nullptr);
 }
 
 // Row i of each field is slot slots[i], or zeros for -1.
 COPY_KERNEL gather_slots(const CopySlots call) {
-    take_turn();
-    gather_tile(find_tile(blockIdx.x, call.dense, call.table, call.rows), call.slots, call.rows, nullptr);
+    wait_for_previous_kernel();
+    gather_tile(find_tile(blockIdx.x, call.io_columns, call.table, call.rows), call.slots, call.rows, nullptr);
 }
 
 struct Point {
@@ -28,6 +28,6 @@ struct Point {
 
 // An upload that a graph can replay, since the values travel in the launch.
 KERNEL point(const Point call) {
-    take_turn();
+    wait_for_previous_kernel();
     for (int index = threadIdx.x; index < call.count; index += BLOCK) call.pointed[index] = call.addresses[index];
 }

@@ -3,20 +3,20 @@
 import math
 import struct
 from collections.abc import Sequence
-from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..contract import Source
-from ..gpu import GpuTable, blocks, successor_of
+from ..gpu.geometry import blocks
+from ..gpu.table import GpuTable, successor_of
 from ..layout import LOOKUP, Column
-from .launch import FEW_COLUMNS, MANY_COLUMNS, Copy, Launcher, pack
+from .launch import FEW_COLUMNS, MANY_COLUMNS, Copy, CupyLauncher
+from .structs import members, pack
 
 TILE_BITS = 10
 SPAN_BITS_WIDTH = 4
-_COLUMN = struct.Struct("3q10i")  # two addresses, then a Tiling
 
 
 class Tiling(NamedTuple):
@@ -62,20 +62,15 @@ def _tiling(index: int, columns: Sequence[Column]) -> Tiling:
     )
 
 
-def count_tiles(tilings: Sequence[Tiling], rows: int) -> int:
-    return sum(tiling.tiles(rows) for tiling in tilings)
-
-
 class CupyTable(GpuTable):
     def __init__(
         self, columns: Sequence[Column], slots: int, frame_slots: int, device: torch.device, memory: Tensor | None
     ) -> None:
         super().__init__(columns, slots, frame_slots, device, memory)
         self.tilings = [_tiling(index, columns) for index in range(len(columns))]
-        self.count_tiles = lru_cache(16)(partial(count_tiles, self.tilings))
         lookups = [self._keep(c.lookup()).data_ptr() if c.decode == LOOKUP else 0 for c in columns]
         records = b"".join(
-            _COLUMN.pack(store.data_ptr(), lookup, *tiling)
+            pack(members("Column"), {"store": store, "lookup": lookup, **tiling._asdict()})
             for store, lookup, tiling in zip(self.stores, lookups, self.tilings, strict=True)
         )
         cuts = struct.pack(f"{len(columns)}I{4 * FEW_COLUMNS}x", *(tiling.cut for tiling in self.tilings))
@@ -83,9 +78,13 @@ class CupyTable(GpuTable):
         carried = FEW_COLUMNS if len(columns) <= FEW_COLUMNS else MANY_COLUMNS
         pointed = self._keep(torch.zeros(max(len(columns) - carried, 1), dtype=torch.int64, device="cpu"))
         self.copy = Copy(carried, pointed)
-        self.packed_table = pack(*described, pointed) + cuts[: 4 * FEW_COLUMNS]  # copy.cuh's Table
-        self._scatter = Launcher("scatter_slots", device, self.packed_table, self.copy)
-        self._gather = Launcher("gather_slots", device, self.packed_table, self.copy)
+        table = {"columns": described[0], "cuts": described[1], "pointed": pointed}
+        self.arguments = {"table": pack(members("Table"), table | {"first_cuts": cuts[: 4 * FEW_COLUMNS]})}
+        self._scatter = CupyLauncher("scatter_slots", device, self.arguments, self.copy)
+        self._gather = CupyLauncher("gather_slots", device, self.arguments, self.copy)
+
+    def count_tiles(self, rows: int, skipped: tuple[int, ...] = ()) -> int:
+        return sum(tiling.tiles(rows) for index, tiling in enumerate(self.tilings) if index not in skipped)
 
     def _keep(self, tensor: Tensor) -> Tensor:
         """On the device, for as long as the table lives."""
@@ -94,10 +93,9 @@ class CupyTable(GpuTable):
 
     def scatter_rows(self, slots: Tensor, rows: int, sources: Sequence[Source | None]) -> None:
         tensors = self.on_device(sources, rows)
-        pairs = zip(self.tilings, tensors, strict=True)
-        if tiles := count_tiles([tiling for tiling, tensor in pairs if tensor is not None], rows):
-            self._scatter(tiles, tensors, (slots,), rows)
+        if tiles := self.count_tiles(rows, tuple(index for index, tensor in enumerate(tensors) if tensor is None)):
+            self._scatter(tiles, io_columns=tensors, slots=slots, rows=rows)
 
     def gather(self, slots: Tensor, fields: Sequence[Tensor]) -> None:
         if tiles := self.count_tiles(slots.numel()):
-            self._gather(tiles, fields, (slots,), slots.numel())
+            self._gather(tiles, io_columns=fields, slots=slots, rows=slots.numel())

@@ -44,36 +44,36 @@ DEVICE void repair_levels(const Ring& ring, const i64* slots, i64 count, int low
             if (!__ballot_sync(WHOLE_WARP, parent >= 0)) continue;
             const double total = fold_children<Total>(ring.tree + children, parent);
             if (parent >= 0) ring.tree[parents + parent] = total;
-            if (!ring.normalize_by_buffer) continue;
-            const double least = fold_children<Least>(ring.least + children, parent);
-            if (parent >= 0) ring.least[parents + parent] = least;
+            if (!ring.has_min_tree) continue;
+            const double least = fold_children<Least>(ring.min_tree + children, parent);
+            if (parent >= 0) ring.min_tree[parents + parent] = least;
         }
         children = parents;
     }
 }
 
 DEVICE double mass_of(const Ring& ring, float priority) {
-    const double base = priority + ring.reals[EPS];
+    const double base = priority + ring.float_state[EPS];
     if (base == 0) return 0;
-    return exp2(fmin(fmax(ring.reals[ALPHA] * log2(base), -MAX_LOG2_MASS), MAX_LOG2_MASS));
+    return exp2(fmin(fmax(ring.float_state[ALPHA] * log2(base), -MAX_LOG2_MASS), MAX_LOG2_MASS));
 }
 
 DEVICE void set_leaf(const Ring& ring, i64 slot, double mass) {
     ring.tree[ring.leaves_at + slot] = mass;
-    if (ring.normalize_by_buffer) ring.least[ring.leaves_at + slot] = mass;
+    if (ring.has_min_tree) ring.min_tree[ring.leaves_at + slot] = mass;
 }
 
 DEVICE void claim(const Ring& ring, i64 slot, i64 index) {
-    if (slot >= 0) atomicMax(ring.stamps + slot, (unsigned)index + 1);
+    if (slot >= 0) atomicMax(ring.last_writer + slot, (unsigned)index + 1);
 }
 
 // Whether the claim stood. If so it is withdrawn: a loser sees the winner's stamp or 0, and never its own.
 DEVICE bool came_last(const Ring& ring, i64 slot, i64 index) {
     const unsigned stamp = index + 1;
-    return slot >= 0 && atomicCAS(ring.stamps + slot, stamp, 0u) == stamp;
+    return slot >= 0 && atomicCAS(ring.last_writer + slot, stamp, 0u) == stamp;
 }
 
-struct Reweigh {
+struct SetPriorities {
     const i64* ids;
     const float* priorities;
     i64* slots;
@@ -83,8 +83,8 @@ struct Reweigh {
 };
 
 // Sets the priority and mass of each of ids[count], and leaves their slots in the scratch `slots`.
-KERNEL reweigh(const Reweigh call) {
-    take_turn();
+KERNEL set_priorities(const SetPriorities call) {
+    wait_for_previous_kernel();
     const Ring& ring = call.ring;
     for (i64 index = first_index(); call.claims && index < call.count; index += index_step()) {
         const bool finite = is_finite(fabsf(call.priorities[index]));
@@ -115,7 +115,7 @@ struct Refresh {
 // Recomputes the masses of each env's `newest` rows, and of the rows that left it just before its tail.
 // There are count / envs candidates an env, all in distinct slots. Those that changed go into `slots`.
 KERNEL refresh(const Refresh call) {
-    take_turn();
+    wait_for_previous_kernel();
     const Ring& ring = call.ring;
     for (i64 index = first_index(); index < call.count; index += index_step()) {
         const i64 back = index / ring.envs, env = index - back * ring.envs;
@@ -146,7 +146,7 @@ struct Repair {
 
 // Heights [lowest, stop) above slots[count]. Several heights need a launch of one block.
 KERNEL repair(const Repair call) {
-    take_turn();
+    wait_for_previous_kernel();
     repair_levels(call.ring, call.slots, call.count, call.lowest, call.stop);
 }
 
@@ -159,7 +159,7 @@ struct KeepLast {
 
 // A launch that claims and one that does not turn all but the last duplicate in slots[count] into -1.
 KERNEL keep_last(const KeepLast call) {
-    take_turn();
+    wait_for_previous_kernel();
     const i64 index = first_index();
     if (index >= call.count) return;
     if (call.claims) claim(call.ring, call.slots[index], index);
@@ -175,7 +175,7 @@ struct Find {
 
 // slots[i] is the slot of ids[i], or -1.
 KERNEL find(const Find call) {
-    take_turn();
+    wait_for_previous_kernel();
     const i64 index = first_index();
     if (index < call.count) call.slots[index] = slot_of_id(call.ring, call.ids[index]);
 }

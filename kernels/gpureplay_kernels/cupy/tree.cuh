@@ -71,7 +71,7 @@ DEVICE bool is_finite(float magnitude) { return __float_as_uint(magnitude) < 0x7
 DEVICE void record_largest(const Ring& ring, double priority) {
     // Floats that are not negative are ordered as their bits are. The word only grows, so a stale read
     // costs no more than a needless atomic.
-    u64* largest = (u64*)ring.reals + LARGEST;
+    u64* largest = (u64*)ring.float_state + LARGEST;
     const u64 bits = __double_as_longlong(priority);
     if (bits > *(volatile u64*)largest) atomicMax(largest, bits);
 }

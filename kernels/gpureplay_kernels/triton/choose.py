@@ -3,9 +3,7 @@
 import triton
 import triton.language as tl
 
-from .rows import cursor, size
-from .tree import search
-from .words import (
+from .constants import (
     ENVS,
     EVEN_ROWS,
     FAN,
@@ -22,6 +20,8 @@ from .words import (
     SEED,
     TAIL,
 )
+from .rows import cursor, size
+from .tree import search
 
 
 @triton.jit

@@ -3,9 +3,7 @@
 import triton
 import triton.language as tl
 
-from .rows import cursor, size
-from .turns import take_turn
-from .words import (
+from .constants import (
     DIFFERS,
     ENVS,
     FIRST,
@@ -17,6 +15,9 @@ from .words import (
     OBS_FRAMES,
     STAGED_WORDS,
 )
+from .kernel import kernel
+from .rows import cursor, size
+from .turns import wait_for_previous_kernel
 
 
 @triton.jit
@@ -47,7 +48,7 @@ def _previous_row(mask: tl.tensor, row: tl.tensor, present: tl.tensor, envs: tl.
     return previous
 
 
-@triton.jit(do_not_specialize=["mask", "scratch", "rows"])
+@kernel()
 def compare(
     sources: tl.tuple,
     mask: tl.tensor,
@@ -64,7 +65,7 @@ def compare(
     OBS_DIFFERS: the frame of obs is not the one that the env's previous row left in its place.
     NEXT_DIFFERS: the frame of next_obs is not the following frame of obs.
     """
-    take_turn()
+    wait_for_previous_kernel()
     GIVEN: tl.constexpr = KIND.stack if KIND.stacked else 1
     program, rows, envs = tl.program_id(0).to(tl.int64), rows.to(tl.int64), size(ring, ENVS)
     frame, row = program % KIND.overlap, program // KIND.overlap * ROW_BLOCK + tl.arange(0, ROW_BLOCK)

@@ -8,9 +8,10 @@ Helpers take `COLUMNS, INDEX` because Triton 3.6 cannot pass an item of a consta
 import triton
 import triton.language as tl
 
+from .constants import BFLOAT16, ENVS, FLOAT16, FLOAT32, FRAME_LENGTH, LOOKUP, OBS_FRAMES, OBS_WRITTEN, SIGNED, UNSIGNED
+from .kernel import kernel
 from .rows import size
-from .turns import take_turn
-from .words import BFLOAT16, ENVS, FLOAT16, FLOAT32, FRAME_LENGTH, LOOKUP, OBS_FRAMES, OBS_WRITTEN, SIGNED, UNSIGNED
+from .turns import wait_for_previous_kernel
 
 
 @triton.jit
@@ -154,17 +155,19 @@ def scatter_tiles(
             tile -= count
 
 
-@triton.jit(do_not_specialize=["slots", "rows"])
+@kernel()
 def gather_slots(
-    outs: tl.tuple, slots: tl.tensor, rows: tl.int64, stores: tl.tuple, lookups: tl.tuple, COLUMNS: tl.constexpr
+    io_columns: tl.tuple, slots: tl.tensor, rows: tl.int64, stores: tl.tuple, lookups: tl.tuple, COLUMNS: tl.constexpr
 ) -> None:
-    """Row i of each of `outs` is slot slots[i], or zeros for -1."""
-    take_turn()
-    gather_tiles(tl.program_id(0).to(tl.int64), outs, stores, lookups, slots, rows.to(tl.int64), None, COLUMNS)
+    """Row i of each of `io_columns` is slot slots[i], or zeros for -1."""
+    wait_for_previous_kernel()
+    gather_tiles(tl.program_id(0).to(tl.int64), io_columns, stores, lookups, slots, rows.to(tl.int64), None, COLUMNS)
 
 
-@triton.jit(do_not_specialize=["slots", "rows"])
-def scatter_slots(sources: tl.tuple, slots: tl.tensor, rows: tl.int64, stores: tl.tuple, COLUMNS: tl.constexpr) -> None:
-    """Row i of each of `sources` goes to slot slots[i], or nowhere for -1."""
-    take_turn()
-    scatter_tiles(tl.program_id(0).to(tl.int64), sources, stores, slots, rows.to(tl.int64), None, COLUMNS, None)
+@kernel()
+def scatter_slots(
+    io_columns: tl.tuple, slots: tl.tensor, rows: tl.int64, stores: tl.tuple, COLUMNS: tl.constexpr
+) -> None:
+    """Row i of each of `io_columns` goes to slot slots[i], or nowhere for -1."""
+    wait_for_previous_kernel()
+    scatter_tiles(tl.program_id(0).to(tl.int64), io_columns, stores, slots, rows.to(tl.int64), None, COLUMNS, None)

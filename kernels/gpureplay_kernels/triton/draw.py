@@ -8,11 +8,7 @@ import triton
 import triton.language as tl
 
 from .choose import choose_by_mass, choose_uniform, random_below, random_key
-from .copy import gather_tiles
-from .rows import cursor, locate, mark_of, size, slot_of
-from .tree import least_positive
-from .turns import take_turn
-from .words import (
+from .constants import (
     AMONG,
     BLOCK,
     DRAW,
@@ -35,6 +31,11 @@ from .words import (
     STEP_SHIFT,
     TERMINAL,
 )
+from .copy import gather_tiles
+from .kernel import kernel
+from .rows import cursor, locate, mark_of, size, slot_of
+from .tree import least_positive
+from .turns import wait_for_previous_kernel
 
 WINDOW_SPAN = tl.constexpr(16)
 
@@ -145,18 +146,13 @@ def _plan_windows(
     return lengths
 
 
-@triton.jit(
-    do_not_specialize=[
-        *("ids", "steps", "weights", "mask", "extra", "returns", "given", "gamma", "plan"),
-        *("count", "given_count", "n_step", "gamma_bits", "time_major"),
-    ]
-)
+@kernel(fixed=("rewards", "step_discounts"))
 def draw(
     ids: tl.tensor,
     steps: tl.tensor,
     weights: tl.tensor,
     mask: tl.tensor,
-    extra: tl.tensor,
+    discounts_or_first: tl.tensor,
     returns: tl.tensor,
     given: tl.tensor,
     gamma: tl.tensor,
@@ -175,12 +171,12 @@ def draw(
     REWARD_WIDTH: tl.constexpr,
     REWARD_SPAN: tl.constexpr,
 ) -> None:
-    """A program takes ENTRIES of the batch's `count` entries, and fills their notes and their plan.
+    """A program takes ENTRIES of the batch's `count` entries, and fills their attributes and their plan.
 
-    `extra` is the `first` of windows, or the discounts of rows, or None without gamma. `returns` receives
+    `discounts_or_first` is the `first` of windows, or the discounts of rows, or None without gamma. `returns` receives
     n-step sums of rewards, of REWARD_WIDTH elements each; that is 0 if the gather copies the reward.
     """
-    take_turn()
+    wait_for_previous_kernel()
     program, count = tl.program_id(0).to(tl.int64), count.to(tl.int64)
     index = program * ENTRIES + tl.arange(0, ENTRIES)
     valid, draws = index < count, tl.load(ring.header + DRAWS)
@@ -195,8 +191,8 @@ def draw(
         if KIND.prioritized:
             masses = (after_plan + 1).to(tl.pointer_type(tl.float64))
             tl.store(masses + index, mass, mask=valid)
-            if KIND.has_least:
-                tl.store(masses + count + program, least_positive(tl.load(ring.least + tl.arange(0, FAN)), 0))
+            if KIND.has_min_tree:
+                tl.store(masses + count + program, least_positive(tl.load(ring.min_tree + tl.arange(0, FAN)), 0))
             else:
                 tl.store(masses + count + program, least_positive(tl.where(real, mass, 0.0), 0))
         if program == 0:
@@ -212,10 +208,10 @@ def draw(
             tl.store(after_plan, draws + (1 if MODE == AMONG else 0))
 
     if KIND.boundary != NO_WINDOWS:
-        taken = _plan_windows(plan, mask, extra, index, count, env, t, real, time_major, ring, KIND)
+        taken = _plan_windows(plan, mask, discounts_or_first, index, count, env, t, real, time_major, ring, KIND)
     else:
         taken = real.to(tl.int64)
-        if extra is not None:
+        if discounts_or_first is not None:
             rate, scale = _scalar(gamma, gamma_bits), real.to(tl.float64)
             for start in range(0, max(REWARD_WIDTH, 1), REWARD_SPAN):
                 element = start + tl.arange(0, REWARD_SPAN)[None, :]
@@ -225,7 +221,7 @@ def draw(
                 if REWARD_WIDTH > 0:
                     inside = valid[:, None] & (element < REWARD_WIDTH)
                     tl.store(returns + index[:, None] * REWARD_WIDTH + element, total.to(tl.float32), mask=inside)
-            tl.store(extra + index, scale.to(tl.float32), mask=valid)
+            tl.store(discounts_or_first + index, scale.to(tl.float32), mask=valid)
         first, last = slot_of(ring, env, t, KIND), slot_of(ring, env, t + tl.maximum(taken - 1, 0), KIND)
         _plan_rows(plan + index, count, env, first, last, real, valid, ring, KIND)
         tl.store(mask + index, real, mask=valid)
@@ -251,10 +247,10 @@ def _weigh(
     exponent = beta * (tl.log2(tl.where(real, smallest, 1.0)) - tl.log2(tl.where(real, mass, 1.0)))
     tl.store(weights + index, tl.exp2(exponent).to(tl.float32), mask=real)
     if tl.program_id(0) == 0:
-        tl.store(ring.reals + SMALLEST, smallest)
+        tl.store(ring.float_state + SMALLEST, smallest)
 
 
-@triton.jit(do_not_specialize=["weights", "beta", "plan", "count", "rows", "beta_bits"])
+@kernel()
 def gather(
     outs: tl.tuple,
     weights: tl.tensor,
@@ -273,7 +269,7 @@ def gather(
 
     `weights` is None unless the draw was by priority.
     """
-    take_turn()
+    wait_for_previous_kernel()
     program, count, rows = tl.program_id(0).to(tl.int64), count.to(tl.int64), rows.to(tl.int64)
     after_plan = plan + rows * READ_LANES
     finishers = 1 if weights is None else (count + (BLOCK - 1)) // BLOCK

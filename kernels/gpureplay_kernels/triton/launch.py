@@ -2,22 +2,22 @@
 
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 from operator import or_
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
-from .. import driver
-from ..gpu_output import Again
+from ..gpu import driver
+from ..gpu.launch import COLUMNS, NUMBER, TENSOR, Launcher, Parameter
 from ..layout import INT_OF_SIZE
 
 SCRATCH_PARAMETERS = 2  # addresses that Triton appends to every kernel's own; ours use neither
 DEFAULT_SHARED_BYTES = 48 << 10  # more has to be asked for
-_address = Tensor.data_ptr
 
 
 def as_words(tensor: Tensor) -> Tensor:
@@ -52,54 +52,65 @@ def _takes_words(compiled: Any, count: int) -> bool:
     return plain and widths == ["64"] * (count + SCRATCH_PARAMETERS)
 
 
-class Launcher:
-    """Calls `kernel([dense,] *tensors, *numbers, *fixed)`.
+class TritonLauncher(Launcher):
+    """Takes from `fixed` the parameters that it names, in lower case. They end the kernel's signature.
 
-    A compiled kernel does not check its arguments. So each of `dense` and `tensors` must keep its dtype from
-    call to call, as the schema sees to, and `fixed` may hold only tensors and compile-time values. There is a
-    variant for which `tensors` are None, and for which of the columns `wide` of `dense` are misaligned. The
-    kernel must not specialize on `numbers`, nor on the alignment of `tensors`.
+    A compiled kernel does not check its arguments. So each tensor must keep its dtype from call to call, as the
+    schema sees to, and `fixed` may hold only tensors and compile-time values. There is a variant for which
+    tensors are None, and for which of the columns `wide` are misaligned.
     """
 
     def __init__(
-        self, kernel: Any, device: torch.device, *fixed: Any, wide: Sequence[int] = (), **options: int
+        self, kernel: Any, device: torch.device, fixed: Mapping[str, Any], wide: Sequence[int] = (), **options: Any
     ) -> None:
-        self._kernel, self._device, self._fixed, self._wide, self._options = kernel, device, fixed, wide, options
+        moving = [name for name in kernel.arg_names if name.lower() not in fixed]
+        types = kernel.fn.__annotations__
+        kinds = [
+            COLUMNS if types[name] is tl.tuple else TENSOR if types[name] is tl.tensor else NUMBER for name in moving
+        ]
+        super().__init__([*map(Parameter, moving, kinds)])
+        self._fixed = tuple(fixed[name.lower()] for name in kernel.arg_names[len(moving) :])
+        self._kernel, self._device, self._wide, self._options = kernel, device, wide, options
         self._interpreted = not isinstance(kernel, triton.JITFunction)
         self._gpu = device.index if device.type == "cuda" else -1
         self._variants: dict[tuple[Any, ...], Any] = {}
 
-    def __call__(
-        self, programs: int, dense: Sequence[Tensor] | None, tensors: Sequence[Tensor | None], *numbers: int
-    ) -> Again:
-        words = [*map(_address, dense)] if dense else []
-        key: tuple[Any, ...] = (*map(type, tensors),)
-        if self._wide and reduce(or_, words) & 15:
-            key += (*(index for index in self._wide if words[index] & 15),)
-        for tensor in tensors:
+    def words(self, columns: Sequence[Any], tensors: Sequence[Any], numbers: Sequence[int]) -> list[int]:
+        """Triton compiles a None into the kernel, so it takes no word."""
+        words = []
+        for tensor in (*columns, *tensors):
             if tensor is not None:
                 words.append(tensor.data_ptr())
         words += numbers
+        return words
+
+    def launch(
+        self, programs: int, columns: Sequence[Any], tensors: Sequence[Any], numbers: Sequence[int]
+    ) -> driver.Kernel | None:
+        words = self.words(columns, tensors, numbers)
+        key: tuple[Any, ...] = (*map(type, tensors),)
+        if self._wide and reduce(or_, words[: len(columns)]) & 15:
+            key += (*(index for index in self._wide if words[index] & 15),)
         variant = self._variants.get(key)
         if variant is None and not self._interpreted:
-            variant = self._variants[key] = self._compile(dense, tensors, numbers, len(words))
+            variant = self._variants[key] = self._compile(columns, tensors, numbers, len(words))
         if type(variant) is driver.Kernel:
             variant.launch(programs, words)
-            return variant.launch, (programs, words)
-        columns = [tuple(words[: len(dense)] if variant else map(as_words, dense))] if dense else []
+            return variant
+        first = [tuple(words[: len(columns)] if variant else map(as_words, columns))] if columns else []
         launch = variant[programs, 1, 1] if variant else partial(self._kernel[(programs,)], **self._options)
         with torch.cuda.device(self._gpu):
-            launch(*columns, *tensors, *numbers, *self._fixed)
-        return self, (programs, dense, tensors, *numbers)
+            launch(*first, *tensors, *numbers, *self._fixed)
+        return None
 
     def _compile(
-        self, dense: Sequence[Tensor] | None, tensors: Sequence[Tensor | None], numbers: Sequence[int], count: int
+        self, columns: Sequence[Tensor], tensors: Sequence[Tensor | None], numbers: Sequence[int], count: int
     ) -> Any:
         """A kernel for the driver, or else Triton's compiled kernel, which launches itself."""
-        aligned = [index in self._wide and not column.data_ptr() & 15 for index, column in enumerate(dense or ())]
-        columns = [tuple(map(_stand_in, dense, aligned))] if dense else []
+        aligned = [index in self._wide and not column.data_ptr() & 15 for index, column in enumerate(columns)]
+        first = [tuple(map(_stand_in, columns, aligned))] if columns else []
         with torch.cuda.device(self._gpu):
-            compiled = self._kernel.warmup(*columns, *tensors, *numbers, *self._fixed, grid=(1,), **self._options)
+            compiled = self._kernel.warmup(*first, *tensors, *numbers, *self._fixed, grid=(1,), **self._options)
         pointers = [*_pointers(self._fixed)]
         if not _takes_words(compiled, count + len(pointers)):
             return compiled

@@ -3,10 +3,7 @@
 import triton
 import triton.language as tl
 
-from .rows import cursor, size, slot_of
-from .tally import store_tally
-from .turns import take_turn
-from .words import (
+from .constants import (
     BLOCK,
     CROSS,
     DIFFERS,
@@ -34,6 +31,10 @@ from .words import (
     TAIL,
     TERMINAL,
 )
+from .kernel import kernel
+from .rows import cursor, size, slot_of
+from .tally import store_tally
+from .turns import wait_for_previous_kernel
 
 
 @triton.jit
@@ -133,7 +134,7 @@ def _settle_frames(
     return lost
 
 
-@triton.jit(do_not_specialize=["mask", "ids", "scratch", "steps", "share"])
+@kernel()
 def place(
     flags: tl.tuple,
     mask: tl.tensor,
@@ -153,13 +154,13 @@ def place(
     A program takes `share` steps of ENV_BLOCK envs. With a mask, frames or windows a row depends on all
     before it, and `share` must be all the steps.
     """
-    take_turn()
+    wait_for_previous_kernel()
     program, steps, envs = tl.program_id(0).to(tl.int64), steps.to(tl.int64), size(ring, ENVS)
     env_blocks, rows, plan = (envs + (ENV_BLOCK - 1)) // ENV_BLOCK, steps * envs, scratch + envs * STAGED_WORDS + 1
     env, start = program % env_blocks * ENV_BLOCK + tl.arange(0, ENV_BLOCK), program // env_blocks * share
     is_env, stop = env < envs, tl.minimum(start + share, steps)
     if KIND.prioritized and program == 0:
-        tl.store(plan - 1, tl.load(ring.reals + LARGEST).to(tl.int64, bitcast=True))
+        tl.store(plan - 1, tl.load(ring.float_state + LARGEST).to(tl.int64, bitcast=True))
 
     old_head, due = cursor(ring, HEAD, env, is_env), cursor(ring, NEXT_MARK, env, is_env)
     head, frame_head = old_head + start, cursor(ring, FRAME_HEAD, env, is_env)

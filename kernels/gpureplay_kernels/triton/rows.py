@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from .turns import take_turn
-from .words import BLOCK, ENVS, HEAD, LENGTH, NEXT_MARK, NO_WINDOWS, PAD, ROWS, STEP_SHIFT, STRIDE, TAIL
+from .constants import BLOCK, ENVS, HEAD, LENGTH, NEXT_MARK, NO_WINDOWS, PAD, ROWS, STEP_SHIFT, STRIDE, TAIL
+from .kernel import kernel
+from .turns import wait_for_previous_kernel
 
 
 @triton.jit
@@ -59,10 +60,10 @@ def slot_of_id(ring: tl.tuple, ids: tl.tensor, valid: tl.tensor, KIND: tl.conste
     return tl.where(live, slot_of(ring, env, t, KIND), -1)
 
 
-@triton.jit(do_not_specialize=["ids", "slots", "count"])
+@kernel()
 def find(ids: tl.tensor, slots: tl.tensor, count: tl.int64, ring: tl.tuple, KIND: tl.constexpr) -> None:
     """slots[i] is the slot of ids[i], or -1. Both are int64 [count]."""
-    take_turn()
+    wait_for_previous_kernel()
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     valid = index < count
     tl.store(slots + index, slot_of_id(ring, tl.load(ids + index, mask=valid, other=-1), valid, KIND), mask=valid)

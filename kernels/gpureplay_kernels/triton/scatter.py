@@ -1,17 +1,10 @@
-"""Commits a write in one launch: every field, each row's books, and the cursors."""
+"""Commits a write in one launch: every field, each row's bookkeeping, and the cursors."""
 
 import triton
 import triton.language as tl
 
-from .copy import scatter_tiles
-from .place import running_max
-from .rows import size
-from .tally import first_tallies, tally
-from .tree import checked_priorities, record_largest
-from .turns import take_turn
-from .words import (
+from .constants import (
     BLOCK,
-    CROWDED,
     ENVS,
     EVEN_ROWS,
     FAULTS,
@@ -26,7 +19,15 @@ from .words import (
     PLACED_ENVS,
     ROWS,
     TAIL,
+    WARNED_OF_SPARE,
 )
+from .copy import scatter_tiles
+from .kernel import kernel
+from .place import running_max
+from .rows import size
+from .tally import first_tallies, tally
+from .tree import checked_priorities, record_largest
+from .turns import wait_for_previous_kernel
 
 
 @triton.jit
@@ -49,7 +50,7 @@ def _commit_cursors(start: tl.tensor, scratch: tl.tensor, rows: tl.tensor, ring:
         most = tl.maximum(most, own_most)
         tl.store(ring.header + EVEN_ROWS, tl.where(live + own_live == most * envs, most, 0))
         if KIND.stack > 0 and (lost + own_lost) * 10 >= envs * size(ring, ROWS):
-            reported = tl.atomic_xchg(ring.header + CROWDED, 1, sem="relaxed")
+            reported = tl.atomic_xchg(ring.header + WARNED_OF_SPARE, 1, sem="relaxed")
             tl.atomic_or(ring.header + FAULTS, (1 - reported) * FRAMES_SHORT, sem="relaxed")
 
 
@@ -87,7 +88,7 @@ def _commit_rows(
         tl.store(ring.priorities + slot, priority, mask=present)
 
 
-@triton.jit(do_not_specialize=["priorities", "scratch", "rows", "plan_at"])
+@kernel()
 def scatter(
     sources: tl.tuple,
     priorities: tl.tensor,
@@ -99,8 +100,8 @@ def scatter(
     COLUMNS: tl.constexpr,
     KIND: tl.constexpr,
 ) -> None:
-    """The first programs commit BLOCK envs' cursors each, the next BLOCK rows' books, and the rest copy a tile."""
-    take_turn()
+    """The first programs commit BLOCK envs' cursors each, the next BLOCK rows' bookkeeping; the rest copy a tile."""
+    wait_for_previous_kernel()
     program, rows, plan = tl.program_id(0).to(tl.int64), rows.to(tl.int64), scratch + plan_at
     env_blocks = (size(ring, ENVS) + (BLOCK - 1)) // BLOCK
     keepers = env_blocks + (rows + (BLOCK - 1)) // BLOCK

@@ -8,11 +8,11 @@ import triton
 from torch import Tensor
 
 from ..contract import Source
-from ..gpu import GpuTable, successor_of
+from ..gpu.table import GpuTable, successor_of
 from ..layout import INT_OF_SIZE, LOOKUP, Column
 from . import copy
-from .launch import Launcher, as_words
-from .words import Tiling
+from .constants import Tiling
+from .launch import TritonLauncher, as_words
 
 TILE_BYTES = 8192  # four 128-bit accesses for each thread of four warps
 TILE_WORDS = 1024  # for runs that move word by word, each with its own address
@@ -46,12 +46,12 @@ def _wide(tilings: Sequence[Tiling]) -> list[int]:
     return [place for place, tiling in enumerate(tilings) if tiling.width % 2 == 0]
 
 
-def skipping(tilings: tuple[Tiling, ...], skipped: int) -> tuple[Tiling, ...]:
-    """The same tilings, with no tiles for column `skipped`."""
-    return tuple(dataclasses.replace(t, spans=0) if t.index == skipped else t for t in tilings)
+def skipping(tilings: tuple[Tiling, ...], skipped: tuple[int, ...]) -> tuple[Tiling, ...]:
+    """The same tilings, with no tiles for the `skipped` columns."""
+    return tuple(dataclasses.replace(t, spans=0) if t.index in skipped else t for t in tilings)
 
 
-def count_tiles(tilings: Sequence[Tiling], rows: int) -> int:
+def _count_tiles(tilings: Sequence[Tiling], rows: int) -> int:
     return sum(-(-rows // tiling.rows) * tiling.spans * tiling.pieces for tiling in tilings)
 
 
@@ -72,18 +72,23 @@ class TritonTable(GpuTable):
             for column, words in zip(columns, self.words, strict=True)
         )
         self.streams.held += [lookup for lookup, c in zip(self.lookups, columns, strict=True) if c.decode == LOOKUP]
-        self._gather = Launcher(copy.gather_slots, device, self.words, self.lookups, self.tilings, wide=self.wide)
-        self._scatters: dict[tuple[Tiling, ...], Launcher] = {}
+        self.arguments = {"stores": self.words, "lookups": self.lookups, "columns": self.tilings}  # of its kernels
+        self._gather = TritonLauncher(copy.gather_slots, device, self.arguments, self.wide)
+        self._scatters: dict[tuple[Tiling, ...], TritonLauncher] = {}
+
+    def count_tiles(self, rows: int, skipped: tuple[int, ...] = ()) -> int:
+        return _count_tiles([tiling for tiling in self.tilings if tiling.index not in skipped], rows)
 
     def scatter_rows(self, slots: Tensor, rows: int, sources: Sequence[Source | None]) -> None:
         tensors = self.on_device(sources, rows)
         tilings = tuple(tiling for tiling in self.tilings if tensors[tiling.index] is not None)
         if tilings not in self._scatters:
-            stores = tuple(self.words[tiling.index] for tiling in tilings)
-            self._scatters[tilings] = Launcher(copy.scatter_slots, self.device, stores, tilings, wide=_wide(tilings))
-        if tiles := count_tiles(tilings, rows):
-            self._scatters[tilings](tiles, [tensor for tensor in tensors if tensor is not None], (slots,), rows)
+            fixed = {"stores": tuple(self.words[tiling.index] for tiling in tilings), "columns": tilings}
+            self._scatters[tilings] = TritonLauncher(copy.scatter_slots, self.device, fixed, _wide(tilings))
+        if tiles := _count_tiles(tilings, rows):
+            given = [tensor for tensor in tensors if tensor is not None]
+            self._scatters[tilings](tiles, io_columns=given, slots=slots, rows=rows)
 
     def gather(self, slots: Tensor, fields: Sequence[Tensor]) -> None:
-        if tiles := count_tiles(self.tilings, slots.numel()):
-            self._gather(tiles, fields, (slots,), slots.numel())
+        if tiles := self.count_tiles(slots.numel()):
+            self._gather(tiles, io_columns=fields, slots=slots, rows=slots.numel())

@@ -6,8 +6,8 @@ Only a ring of more than BLOCK envs keeps tallies. They fit where the scratch ha
 import triton
 import triton.language as tl
 
+from .constants import BLOCK, ENVS, FLOOR, ROWS
 from .rows import cursor, size
-from .words import BLOCK, ENVS, FLOOR, ROWS
 
 
 @triton.jit

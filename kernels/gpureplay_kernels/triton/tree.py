@@ -7,9 +7,7 @@ them all, between barriers; for a large one each is a launch.
 import triton
 import triton.language as tl
 
-from .rows import cursor, drawable, size, slot_of, slot_of_id
-from .turns import take_turn
-from .words import (
+from .constants import (
     ALPHA,
     BAD_PRIORITY,
     BLOCK,
@@ -26,6 +24,9 @@ from .words import (
     ROWS,
     TAIL,
 )
+from .kernel import kernel
+from .rows import cursor, drawable, size, slot_of, slot_of_id
+from .turns import wait_for_previous_kernel
 
 FOLDED = tl.constexpr(8)
 
@@ -106,9 +107,9 @@ def _repair_levels(
             group = ((children >> FAN_BITS) + parent) * FAN  # so written that the compiler sees it aligned
             total = _fold_siblings(ring.tree, group, wanted, False)
             tl.store(ring.tree + parents + parent, total, mask=wanted)
-            if KIND.has_least:
-                least = _fold_siblings(ring.least, group, wanted, True)
-                tl.store(ring.least + parents + parent, tl.where(total > 0, least, 0.0), mask=wanted)
+            if KIND.has_min_tree:
+                least = _fold_siblings(ring.min_tree, group, wanted, True)
+                tl.store(ring.min_tree + parents + parent, tl.where(total > 0, least, 0.0), mask=wanted)
             start += _index_step()
         children = parents
         height += 1
@@ -116,8 +117,8 @@ def _repair_levels(
 
 @triton.jit
 def _mass(ring: tl.tuple, priority: tl.tensor) -> tl.tensor:
-    base = priority.to(tl.float64) + tl.load(ring.reals + EPS)
-    exponent = tl.load(ring.reals + ALPHA) * tl.log2(tl.where(base > 0, base, 1.0))
+    base = priority.to(tl.float64) + tl.load(ring.float_state + EPS)
+    exponent = tl.load(ring.float_state + ALPHA) * tl.log2(tl.where(base > 0, base, 1.0))
     return tl.where(base > 0, tl.exp2(tl.minimum(tl.maximum(exponent, -MAX_LOG2_MASS), MAX_LOG2_MASS)), 0.0)
 
 
@@ -125,8 +126,8 @@ def _mass(ring: tl.tuple, priority: tl.tensor) -> tl.tensor:
 def _set_leaves(ring: tl.tuple, slot: tl.tensor, mass: tl.tensor, valid: tl.tensor, KIND: tl.constexpr) -> None:
     leaf = size(ring, LEAVES_AT) + slot
     tl.store(ring.tree + leaf, mass, mask=valid)
-    if KIND.has_least:
-        tl.store(ring.least + leaf, mass, mask=valid)
+    if KIND.has_min_tree:
+        tl.store(ring.min_tree + leaf, mass, mask=valid)
 
 
 @triton.jit
@@ -143,38 +144,38 @@ def checked_priorities(ring: tl.tuple, pointers: tl.tensor, valid: tl.tensor) ->
 def record_largest(ring: tl.tuple, priorities: tl.tensor) -> None:
     # Floats that are not negative are ordered as their bits are.
     bits = tl.max(priorities).to(tl.float64).to(tl.int64, bitcast=True)
-    tl.atomic_max((ring.reals + LARGEST).to(tl.pointer_type(tl.int64)), bits, sem="relaxed")
+    tl.atomic_max((ring.float_state + LARGEST).to(tl.pointer_type(tl.int64)), bits, sem="relaxed")
 
 
 @triton.jit
 def _claim(ring: tl.tuple, slot: tl.tensor, index: tl.tensor) -> None:
-    tl.atomic_max(ring.stamps + slot, (index + 1).to(tl.int32), mask=slot >= 0, sem="relaxed")
+    tl.atomic_max(ring.last_writer + slot, (index + 1).to(tl.int32), mask=slot >= 0, sem="relaxed")
 
 
 @triton.jit
 def _came_last(ring: tl.tuple, slot: tl.tensor, index: tl.tensor) -> tl.tensor:
     """Whose claim stood. It is withdrawn: a loser sees the winner's stamp or 0, and never its own."""
-    won = (slot >= 0) & (tl.atomic_or(ring.stamps + slot, 0, mask=slot >= 0, sem="relaxed") == index + 1)
-    tl.atomic_and(ring.stamps + slot, 0, mask=won, sem="relaxed")
+    won = (slot >= 0) & (tl.atomic_or(ring.last_writer + slot, 0, mask=slot >= 0, sem="relaxed") == index + 1)
+    tl.atomic_and(ring.last_writer + slot, 0, mask=won, sem="relaxed")
     return won
 
 
-@triton.jit(do_not_specialize=["ids", "priorities", "slots", "count"])
-def reweigh(
+@kernel()
+def set_priorities(
     ids: tl.tensor,
     priorities: tl.tensor,
     slots: tl.tensor,
     count: tl.int64,
     ring: tl.tuple,
     KIND: tl.constexpr,
-    CLAIM: tl.constexpr,
-    SETTLE: tl.constexpr,
-    REPAIR: tl.constexpr,
+    CLAIMS: tl.constexpr,
+    SETTLES: tl.constexpr,
+    REPAIRS: tl.constexpr,
 ) -> None:
     """Set the priority and mass of each of ids[count], and leave their slots in the scratch `slots`."""
-    take_turn()
+    wait_for_previous_kernel()
     count = count.to(tl.int64)
-    if CLAIM:
+    if CLAIMS:
         start = _first_index()
         while start < count:
             index = start + tl.arange(0, BLOCK)
@@ -184,7 +185,7 @@ def reweigh(
             _claim(ring, slot, index)
             start += _index_step()
         tl.debug_barrier()
-    if SETTLE:
+    if SETTLES:
         start = _first_index()
         while start < count:
             index = start + tl.arange(0, BLOCK)
@@ -195,19 +196,19 @@ def reweigh(
             _set_leaves(ring, slot, _mass(ring, priority), won, KIND)
             record_largest(ring, priority)
             start += _index_step()
-    if REPAIR:
+    if REPAIRS:
         _repair_levels(ring, slots, count, 1, size(ring, DEPTH), KIND)
 
 
-@triton.jit(do_not_specialize=["slots", "count", "newest"])
+@kernel()
 def refresh(
-    slots: tl.tensor, count: tl.int64, newest: tl.int64, ring: tl.tuple, KIND: tl.constexpr, REPAIR: tl.constexpr
+    slots: tl.tensor, count: tl.int64, newest: tl.int64, ring: tl.tuple, KIND: tl.constexpr, REPAIRS: tl.constexpr
 ) -> None:
     """Recompute the masses of each env's `newest` rows, and of the rows that left it just before its tail.
 
     There are count / envs candidates an env, all in distinct slots. Those that changed go into `slots`.
     """
-    take_turn()
+    wait_for_previous_kernel()
     count, envs, start = count.to(tl.int64), size(ring, ENVS), _first_index()
     while start < count:
         index = start + tl.arange(0, BLOCK)
@@ -224,26 +225,26 @@ def refresh(
         tl.debug_barrier()
         _set_leaves(ring, slot, mass, changed, KIND)
         start += _index_step()
-    if REPAIR:
+    if REPAIRS:
         _repair_levels(ring, slots, count, 1, size(ring, DEPTH), KIND)
 
 
-@triton.jit(do_not_specialize=["slots", "count", "lowest", "stop"])
+@kernel()
 def repair(
     slots: tl.tensor, count: tl.int64, lowest: tl.int64, stop: tl.int64, ring: tl.tuple, KIND: tl.constexpr
 ) -> None:
     """Heights [lowest, stop) above slots[count]. Several heights need a launch of one program."""
-    take_turn()
+    wait_for_previous_kernel()
     _repair_levels(ring, slots, count.to(tl.int64), lowest, stop, KIND)
 
 
-@triton.jit(do_not_specialize=["slots", "count"])
-def keep_last(slots: tl.tensor, count: tl.int64, ring: tl.tuple, CLAIM: tl.constexpr) -> None:
-    """A launch with CLAIM and one without turn all but the last duplicate in slots[count] into -1."""
-    take_turn()
+@kernel()
+def keep_last(slots: tl.tensor, count: tl.int64, ring: tl.tuple, CLAIMS: tl.constexpr) -> None:
+    """A launch with CLAIMS and one without turn all but the last duplicate in slots[count] into -1."""
+    wait_for_previous_kernel()
     index = _first_index() + tl.arange(0, BLOCK)
     slot = tl.load(slots + index, mask=index < count, other=-1)
-    if CLAIM:
+    if CLAIMS:
         _claim(ring, slot, index)
     else:
         lost = ~_came_last(ring, slot, index)

@@ -9,7 +9,7 @@ COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def take_turn() -> None:
+def wait_for_previous_kernel() -> None:
     """Every kernel calls this before it touches memory: it waits until the kernel ahead has ended."""
     if COMPILED and cuda_capability_geq(9):
         gdc_wait()

@@ -1,0 +1,163 @@
+"""What a buffer holds, and the calls that only look at it or reset it."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from gpureplay_kernels.backends import choose
+from gpureplay_kernels.compat.torch import between_graphs
+from gpureplay_kernels.contract import PreparedRead, Read, Ring
+from gpureplay_kernels.layout import FAULTS, FRAMES_SHORT, NO_WINDOWS
+from gpureplay_kernels.streams import capturing
+
+from .. import _memory
+from .._errors import BufferFault
+from .._inputs.arguments import as_seed
+from .._schema import nesting
+from .._schema.schema import Schema
+from .._schema.settings import Settings
+from .._schema.writer import Writer
+from .faults import describe_faults, warn_of_faults
+from .locks import fork_safe_lock
+
+
+class Core:
+    """Every public call holds `_lock` while it touches `_ring`, and first calls its `enter`."""
+
+    # A buffer's own state is in slots, so that `vars(buffer)` is exactly what a user or a subclass has added.
+    __slots__ = (
+        *("_settings", "_device", "_backend", "_ring_type", "_seed", "_lock", "_env_axis"),
+        *("_ring", "_schema", "_writer", "_prepared", "_has_drawn", "_fitting_bytes", "_unchecked"),
+    )
+    _kind: ClassVar[str]  # as checkpoints name it
+
+    def __init__(
+        self, settings: Settings, device: torch.device | str | int | None, backend: str | None, seed: int | None
+    ) -> None:
+        self._settings = settings
+        self._device, self._backend, self._ring_type = choose(device, backend)
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        self._seed = as_seed(seed)
+        self._lock = fork_safe_lock()
+        # All three are None until the first write.
+        self._ring: Ring | None = None
+        self._schema: Schema | None = None
+        self._writer: Writer | None = None
+        self._prepared: dict[Read, PreparedRead] = {}
+        self._env_axis = () if settings.num_envs is None else (settings.num_envs,)
+        self._has_drawn = False
+        self._fitting_bytes = 0  # of the largest batch that has been found to fit
+        self._unchecked = 0  # faults that were warned of, and that check() has yet to raise
+
+    @property
+    def device(self) -> torch.device:
+        """Where the rows are stored, and batches are returned."""
+        return self._device
+
+    @property
+    def backend(self) -> str:
+        """Whose kernels run."""
+        return self._backend
+
+    @property
+    def capacity(self) -> int:
+        """As given. Each env keeps its newest `capacity // num_envs` rows."""
+        return self._settings.capacity
+
+    @property
+    def num_envs(self) -> int | None:
+        return self._settings.num_envs
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes of storage and bookkeeping; 0 before the first write."""
+        return 0 if self._ring is None else self._ring.bytes_needed(self._ring.layout)
+
+    def _allocate(self, schema: Schema) -> Ring:
+        layout = self._settings.layout(schema.leaves)
+        if capturing(self._device):
+            raise RuntimeError("the first write allocates the buffer, so it must come before a graph is captured")
+        needed = self._ring_type.bytes_needed(layout)
+        repeats = {self._settings.role("obs"), self._settings.role("next_obs")} <= {
+            leaf.path[:depth] for leaf in schema.leaves for depth in range(1, len(leaf.path) + 1)
+        }
+        advice = _memory.ways_to_shrink(layout, needed, self._device, repeats_observations=repeats)
+        _memory.require_memory("the buffer", needed, self._device, advice)
+        with torch.inference_mode(False):  # or the state could not be changed outside that mode
+            return self._ring_type(layout, self._device, self._seed)
+
+    def _attach(self, schema: Schema, ring: Ring) -> None:
+        """From here on the buffer has fields. The ring comes last, since calls go by it."""
+        copied = self._settings.role("discount") if ring.layout.discount == len(schema.leaves) else None
+        self._writer = Writer(schema, ring.staging, self._settings.envs, copied)
+        self._schema, self._ring = schema, ring
+
+    def _waited_ring(self) -> Ring | None:
+        """The ring for a call that may wait, and which therefore reports faults. Needs the lock."""
+        ring = self._ring
+        if ring is not None:
+            ring.enter()
+            self._report_faults(ring)
+        return ring
+
+    def _take_faults(self, ring: Ring) -> int:
+        faults = int(ring.header[FAULTS])
+        if faults:
+            self._unchecked |= faults  # first, so that Ctrl-C cannot lose them
+            ring.header[FAULTS].zero_()
+        return faults
+
+    def _report_faults(self, ring: Ring) -> None:
+        warn_of_faults(self._take_faults(ring))
+
+    @between_graphs
+    def check(self) -> None:
+        """Raise the faults recorded since the last check as `BufferFault`, and clear them. Waits."""
+        with self._lock:
+            if self._ring is not None:
+                self._ring.enter()
+                warn_of_faults(self._take_faults(self._ring) & FRAMES_SHORT)
+            message, self._unchecked = describe_faults(self._unchecked), 0
+        if message:
+            raise BufferFault(message)
+
+    @between_graphs
+    def __len__(self) -> int:
+        """The number of live rows. Waits for the device."""
+        with self._lock:
+            ring = self._waited_ring()
+            return 0 if ring is None else int(ring.live_rows())
+
+    @between_graphs
+    def ids(self) -> Tensor:
+        """The ids of the live rows, or of the drawable windows, ascending. Waits for the device."""
+        with self._lock:
+            ring = self._waited_ring()
+            if ring is None:
+                return torch.empty(0, dtype=torch.int64, device=self._device)
+            ids = ring.live_ids()
+            if ring.layout.boundary != NO_WINDOWS and len(ids):
+                ids = ids[ring.find(ids) >= 0]
+        return ids.sort().values
+
+    @between_graphs
+    def clear(self) -> None:
+        """Drop every row. The schema and the memory stay, and ids are not reused."""
+        with self._lock:
+            if self._ring is not None:
+                self._ring.enter()
+                self._ring.clear()
+
+    def _options(self) -> dict[str, Any]:
+        """What `repr` shows of the constructor's arguments."""
+        return {name: getattr(self._settings, name) for name in ("capacity", "num_envs", "priority", "frames")}
+
+    def __repr__(self) -> str:
+        parts = [f"{name}={value!r}" for name, value in self._options().items() if value is not None]
+        parts += [f"device='{self._device}'", f"backend={self._backend!r}"]
+        if self._schema is not None:
+            fields = ", ".join(nesting.describe(leaf.path, leaf.dtype, leaf.shape) for leaf in self._schema.leaves)
+            parts += [f"len={len(self)}", f"nbytes={self.nbytes:_}", f"fields={{{fields}}}"]
+        return f"{type(self).__name__}({', '.join(parts)})"

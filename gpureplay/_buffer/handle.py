@@ -1,0 +1,119 @@
+"""What a wrapper may do with a buffer beyond its public calls."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpureplay_kernels.contract import Ring
+from gpureplay_kernels.layout import FAULTS, NOTHING_TO_DRAW, SEED, SMALLEST
+
+from .._batch import Batch
+from .._errors import EmptyBufferError
+from .._inputs.arguments import as_seed
+from .._options import Path
+from .._schema.as_json import decode_nest, encode_nest
+from .._schema.leaf import Leaf
+from .._schema.schema import Schema
+from .reading import Reading
+
+
+class Handle:
+    """Wrappers touch no private member of a buffer: what they need is added here. Each call is one step."""
+
+    def __init__(self, buffer: Reading) -> None:
+        self._buffer = buffer
+
+    @property
+    def lock(self) -> Any:
+        """Hold it to make several calls one step."""
+        return self._buffer._lock
+
+    def role(self, role: str) -> Path | None:
+        """The path of the field that has a role of `Keys`, whether or not it exists."""
+        return self._buffer._settings.role(role)
+
+    @property
+    def seed(self) -> int:
+        return self._buffer._seed
+
+    def set_seed(self, seed: int) -> None:
+        """The count of draws goes on."""
+        buffer, seed = self._buffer, as_seed(seed)
+        with buffer._lock:
+            if seed != buffer._seed and buffer._ring is not None:
+                buffer._ring.enter()
+                buffer._ring.header[SEED].fill_(seed)
+            buffer._seed = seed
+
+    @property
+    def has_schema(self) -> bool:
+        return self._buffer._ring is not None
+
+    def describe_schema(self) -> str:
+        """As JSON, for `adopt_schema`; empty before the first write."""
+        schema = self._buffer._schema
+        return "" if schema is None else json.dumps(encode_nest(schema.nest, schema.leaves))
+
+    def adopt_schema(self, description: str) -> None:
+        """Allocate as the first write of such a step would. A buffer that has a schema keeps it."""
+        buffer = self._buffer
+        leaves: list[Leaf] = []
+
+        def add_leaf(path: Path, shape: list[Any], dtype: torch.dtype) -> int:
+            leaves.append(buffer._settings.leaf(path, tuple(shape), dtype))
+            return len(leaves) - 1
+
+        with buffer._lock:
+            if buffer._ring is None:
+                schema = Schema(decode_nest(json.loads(description), add_leaf), leaves, buffer.device)
+                buffer._attach(schema, buffer._allocate(schema))
+
+    @property
+    def defers_faults(self) -> bool:
+        """Whether reading a value that the buffer's kernels made would wait for them."""
+        return self._buffer._ring is not None and self._buffer._ring.defers_faults
+
+    def sample_with_mass(
+        self, batch_size: Any, options: dict[str, Any], mass: Tensor, smallest: Tensor, may_wait: bool
+    ) -> Batch | None:
+        """A batch, or None if there is known to be nothing to draw, which is no fault here.
+
+        The 0-d `mass` receives the total that this very draw was from, and `smallest` the mass that its weights
+        are normalized by. Without `may_wait`, a GPU is not asked whether it has anything to draw.
+        """
+        buffer = self._buffer
+        with buffer._lock:
+            ring = buffer._ring
+            try:
+                if ring is not None and ring.defers_faults:
+                    buffer._has_drawn |= not may_wait
+                    batch = self._sample_without_fault(ring, batch_size, options)
+                else:
+                    batch = buffer.sample(batch_size, **options)
+            except EmptyBufferError:
+                return None
+            assert ring is not None
+            mass.copy_(ring.total_mass())
+            if ring.layout.prioritized:
+                smallest.copy_(ring.float_state[SMALLEST])
+            else:
+                smallest.fill_(1)
+            return batch
+
+    def _sample_without_fault(self, ring: Ring, batch_size: Any, options: dict[str, Any]) -> Batch:
+        ring.enter()
+        faults = ring.header[FAULTS]
+        kept = faults | ~NOTHING_TO_DRAW
+        batch = self._buffer.sample(batch_size, **options)
+        faults.bitwise_and_(kept)
+        return batch
+
+    def record_nothing_to_draw(self, happened: Tensor) -> None:
+        """Record that fault if the 0-d `happened` is true, without waiting to know."""
+        with self._buffer._lock:
+            ring = self._buffer._ring
+            assert ring is not None
+            ring.enter()
+            ring.header[FAULTS].bitwise_or_(happened * NOTHING_TO_DRAW)

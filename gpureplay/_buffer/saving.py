@@ -1,0 +1,208 @@
+"""The calls that carry a buffer's whole state: files, state dicts, pickles and copies."""
+
+import contextlib
+import copy
+import os
+import stat
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import torch
+
+from gpureplay_kernels.backends import choose
+
+from .. import _memory
+from .._checkpoint.checks import checked_chunks
+from .._checkpoint.description import Description, encode_options, kind_of
+from .._checkpoint.file import FileState, write_state
+from .._checkpoint.replace import replacing
+from .._checkpoint.ring import RingState, fill
+from .._checkpoint.state import Bytes, Chunk, DictState, Part, State, as_dict
+from .._errors import CheckpointError
+from .._inputs.arrays import CPU
+from .._options import ROLES
+from .._schema import nesting
+from .._schema.schema import Schema
+from .._schema.settings import Settings
+from .core import Core
+
+_PROGRESS_BYTES = 256 << 20  # less is over before a bar could be read
+
+
+class Saving(Core):
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the buffer to one file, atomically: `path` always holds the old checkpoint or the new one.
+
+        Other threads' calls wait while the rows are copied out, but not for the disk to sync.
+
+        Raises:
+            FileExistsError: `path` holds something other than a checkpoint or an empty file.
+        """
+        with _refusing(f"cannot save {os.fspath(path)!r}"), replacing(path) as file, self._lock:
+            state = self._state()
+            with _progress(state, "saving") as chunks:
+                write_state(file, state, chunks)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], device: torch.device | str | int | None = None, *, backend: str | None = None
+    ) -> Self:
+        """The buffer that `save` wrote. It continues exactly as that one would have, on any device.
+
+        `device` and `backend` are the constructor's: the file does not say where it was saved from.
+
+        Raises:
+            CheckpointError: The file is damaged, is not a checkpoint of this class, or is from a newer release.
+        """
+        with _refusing(f"cannot load {os.fspath(path)!r}"):
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise CheckpointError("it is not a file, so not a gpureplay checkpoint")
+            with open(path, "rb") as file:
+                state, buffer = FileState(file), cls.__new__(cls)
+                with _progress(state, "loading") as chunks:
+                    buffer._become(state.description, chunks, device, backend)
+        return buffer
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the whole state: a string and CPU tensors, which `torch.load(weights_only=True)` takes."""
+        with _refusing("cannot copy the buffer's state"), self._lock:
+            state = self._state()
+            _memory.require_memory("a copy of the state", state.nbytes, CPU, "call save() instead, which streams")
+            return as_dict(state, checked_chunks(state))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take on the state of a buffer with the same options and fields, its seed included.
+
+        Storage stays where it is, so captured graphs and batches for `out=` remain valid.
+
+        Raises:
+            CheckpointError: The state is damaged or does not fit this buffer, which is left unchanged.
+        """
+        with _refusing("cannot load the state"):
+            state = DictState(state_dict)
+            with self._lock:
+                self._require_fit(state.description)
+                for _ in checked_chunks(state):  # to its end, before anything is overwritten
+                    pass
+                self._restore(state.description, checked_chunks(state))
+
+    def __getstate__(self) -> dict[str, Any]:
+        place = {"device": str(self._device), "backend": self._backend}
+        return {"state": self.state_dict(), "attributes": dict(vars(self)), **place}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        with _refusing("cannot unpickle the buffer"):
+            state, place = DictState(pickled["state"]), _nearest_place(pickled["device"], pickled["backend"])
+            self._become(state.description, checked_chunks(state), *place)
+        vars(self).update(pickled["attributes"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Ring to ring, without the whole copy on the host that a pickle needs."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        with _refusing("cannot copy the buffer"), self._lock:
+            state = self._state()
+            twin._become(state.description, checked_chunks(state), self._device, self._backend)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def _state(self) -> State:
+        """Needs the lock, until the state has been read."""
+        ring = self._waited_ring()  # which moves the ring's faults to `_unchecked`
+        if ring is None or self._schema is None:
+            return _Unwritten(Description(self._settings, self._seed))
+        return RingState(ring, self._settings, self._schema, self._unchecked)
+
+    def _become(
+        self,
+        description: Description,
+        chunks: Iterable[Chunk],
+        device: torch.device | str | int | None,
+        backend: str | None,
+    ) -> None:
+        """Stands in for `__init__`, whose arguments a subclass may have changed."""
+        self._require_kind(description)
+        Core.__init__(self, description.settings, device, backend, description.seed)
+        self._restore(description, chunks)
+
+    def _restore(self, description: Description, chunks: Iterable[Chunk]) -> None:
+        ring, schema = self._ring, self._schema
+        if ring is None and description.nest is not None:
+            schema = Schema(description.nest, description.leaves, self._device)
+            ring = self._allocate(schema)
+        if ring is not None and schema is not None:
+            ring.enter()
+            fill(ring, schema.leaves, description, chunks)
+            if self._ring is None:
+                self._attach(schema, ring)
+        self._seed, self._unchecked = description.seed, description.faults
+
+    def _require_kind(self, description: Description) -> None:
+        kind = kind_of(description.settings)
+        if kind != self._kind:
+            raise CheckpointError(f"it holds a {kind}, not a {self._kind}")
+
+    def _require_fit(self, description: Description) -> None:
+        self._require_kind(description)
+        theirs, ours = _comparable_options(description.settings), _comparable_options(self._settings)
+        for name in ours:
+            if theirs[name] != ours[name]:
+                raise CheckpointError(f"it has {name}={theirs[name]!r}, and this buffer has {ours[name]!r}")
+        if self._schema is None or description.nest is None:
+            return
+        saved, own = set(description.leaves), set(self._schema.leaves)
+        if saved != own:
+            only_saved, only_own = (
+                sorted(nesting.describe(leaf.path, leaf.dtype, leaf.shape) for leaf in leaves)
+                for leaves in (saved - own, own - saved)
+            )
+            raise CheckpointError(f"its fields differ: it has {only_saved}, where this buffer has {only_own}")
+
+
+class _Unwritten(State):
+    """A buffer before its first write has no parts."""
+
+    def read(self, part: Part, start: int, stop: int) -> dict[str, Bytes]:
+        return {}
+
+
+def _comparable_options(settings: Settings) -> dict[str, Any]:
+    """The order of `fields` does not matter, nor whether a role's default name was spelled out."""
+    keys = {role: settings.role(role) for role in ROLES} | {"last": tuple(settings.keys.last)}
+    return encode_options(settings) | {"fields": dict(settings.fields), "keys": keys}
+
+
+def _nearest_place(device: str, backend: str) -> tuple[str | None, str | None]:
+    """Where a pickle was made, or as near as this machine has."""
+    for place in ((device, backend), (device, None)):
+        with contextlib.suppress(RuntimeError, ValueError):
+            choose(*place)
+            return place
+    return None, None
+
+
+@contextlib.contextmanager
+def _refusing(action: str) -> Iterator[None]:
+    """Say what was being done in front of the reason why it cannot be."""
+    try:
+        yield
+    except CheckpointError as error:
+        error.args = (f"{action}: {error}",)
+        raise
+
+
+@contextlib.contextmanager
+def _progress(state: State, action: str) -> Iterator[Iterator[Chunk]]:
+    """The state's chunks, counted by a bar if they are many and there is a terminal to show it."""
+    if state.nbytes < _PROGRESS_BYTES or sys.stderr is None or not sys.stderr.isatty():
+        yield checked_chunks(state)
+        return
+    from tqdm import tqdm
+
+    def counted() -> Iterator[Chunk]:
+        for chunk in checked_chunks(state):
+            yield chunk
+            bar.update(sum(data.size for data in chunk.data.values()))
+
+    with tqdm(desc=f"{action} the buffer", total=state.nbytes, unit="B", unit_scale=True, leave=False) as bar:
+        yield counted()

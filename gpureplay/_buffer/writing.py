@@ -1,0 +1,190 @@
+"""The calls that change rows, shared by every kind of buffer."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpureplay_kernels.compat.torch import between_graphs
+from gpureplay_kernels.contract import Ring, Source
+
+from .._inputs.arguments import id_vector, one_a_row
+from .._schema import nesting
+from .._schema.nesting import Step
+from .._schema.schema import count_steps
+from .._schema.writer import Writer
+from .core import Core
+
+
+class Writing(Core):
+    @overload
+    def add(
+        self, step: Step, *, mask: Any = None, priorities: Any = None, return_ids: Literal[False] = False
+    ) -> None: ...
+    @overload
+    def add(self, step: Step, *, mask: Any = None, priorities: Any = None, return_ids: Literal[True]) -> Tensor: ...
+    @overload
+    def add(self, step: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool) -> Tensor | None: ...
+    @between_graphs
+    def add(self, step: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool = False) -> Tensor | None:
+        """Append one row for each env. Leaves are [num_envs, ...], or have no env axis if that is None.
+
+        Envs where `mask` is false add nothing, and their id is -1. A row without a priority gets the
+        largest so far. Bad input raises, and changes nothing.
+        """
+        with self._lock:
+            ring, writer = self._ring, self._writer
+            if ring is None or writer is None or mask is not None or priorities is not None or return_ids:
+                return self._write(step, None, self._env_axis, 1, mask, priorities, return_ids)
+            sources = writer.sources(writer.values(step), self._env_axis)
+            ring.enter()
+            if ring.write(sources, 1, None, None, None):
+                self._report_faults(ring)
+            return None
+
+    @overload
+    def extend(
+        self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: Literal[False] = False
+    ) -> None: ...
+    @overload
+    def extend(self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: Literal[True]) -> Tensor: ...
+    @overload
+    def extend(self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool) -> Tensor | None: ...
+    @between_graphs
+    def extend(
+        self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool = False
+    ) -> Tensor | None:
+        """As T calls of `add`. Leaves, `mask` and `priorities` are [T, num_envs, ...], or [T, ...]."""
+        with self._lock:
+            values = None if self._writer is None else self._writer.values(steps)
+            count = self._count_steps(steps, values, mask, priorities)
+            return self._write(steps, values, (count, *self._env_axis), count, mask, priorities, return_ids)
+
+    def _count_steps(self, steps: Step, values: Sequence[Any] | None, mask: Any, priorities: Any) -> int:
+        if self._schema is None or values is None:
+            given = nesting.first_leaves(nesting.as_step(steps))
+            named = [(path, value, self._settings.field(path).batch_dim) for path, value in given]
+        else:
+            pairs = zip(self._schema.leaves, values, strict=True)
+            named = [(leaf.path, value, leaf.field.batch_dim) for leaf, value in pairs]
+        count = count_steps([*named, (("mask",), mask, 0), (("priorities",), priorities, 0)], bool(self._env_axis))
+        if count is None:
+            raise ValueError("extend needs an array with a time axis, got only numbers; add takes one step")
+        return count
+
+    def _write(
+        self,
+        step: Step,
+        values: Sequence[Any] | None,
+        lead: tuple[int, ...],
+        steps: int,
+        mask: Any,
+        priorities: Any,
+        return_ids: bool,
+    ) -> Tensor | None:
+        """`values` are the step's leaves, if the caller has walked it already."""
+        if mask is not None:
+            mask = one_a_row("mask", mask, lead, torch.bool, self._device)
+        if priorities is not None:
+            self._require_priorities("priorities")
+            priorities = one_a_row("priorities", priorities, lead, torch.float32, self._device)
+        ring, writer = self._ring, self._writer
+        if ring is None or writer is None:
+            ring, writer = self._first_write(step, lead)
+        sources = writer.sources(writer.values(step) if values is None else values, lead)
+        ids = torch.empty(lead, dtype=torch.int64, device=self._device) if return_ids else None
+        ring.enter()
+        if steps == 1:
+            faults = ring.write(sources, 1, mask, priorities, ids)
+        else:
+            faults = self._write_chunks(ring, steps, sources, mask, priorities, ids)
+        if faults:
+            self._report_faults(ring)
+        return ids
+
+    @staticmethod
+    def _write_chunks(ring: Ring, steps: int, sources: Sequence[Source], *per_row: Tensor | None) -> int:
+        size, faults = ring.layout.most_steps, 0
+        for start in range(0, steps, size):
+            parts: list[Any] = [*sources, *per_row]
+            if size < steps:
+                parts = [x[start : start + size] if isinstance(x, Tensor | np.ndarray) else x for x in parts]
+            faults |= ring.write(parts[:-3], min(size, steps - start), *parts[-3:])
+        return faults
+
+    def _first_write(self, step: Step, lead: tuple[int, ...]) -> tuple[Ring, Writer]:
+        """Fix the schema and allocate, once the step is known to be good."""
+        schema = self._settings.first_schema(step, lead, self._device)
+        trial = Writer(schema)
+        trial.sources(trial.values(step), lead)
+        self._attach(schema, ring := self._allocate(schema))
+        assert self._writer is not None
+        return ring, self._writer
+
+    @between_graphs
+    def end_episodes(self, mask: Any = None) -> None:
+        """Break the streams of the envs in `mask`, or of all: no stack or window reaches across."""
+        if mask is not None:
+            mask = one_a_row("mask", mask, self._env_axis, torch.bool, self._device)
+        with self._lock:
+            if self._ring is not None:
+                self._ring.enter()
+                self._ring.end_episodes(mask)
+
+    @between_graphs
+    def update(self, ids: Any, values: Step) -> None:
+        """Overwrite some fields of the live rows among `ids`. The last duplicate wins.
+
+        `values` is shaped like a batch (batch-major, for windows). Flags and frames cannot be changed.
+        """
+        ids = id_vector("ids", ids, self._device)
+        with self._lock:
+            ring, schema, writer = self._ring, self._schema, self._writer
+            if ring is None or schema is None or writer is None:
+                raise ValueError("update needs fields that exist, and nothing has been written yet")
+            given = writer.some_values(values)
+            for index in given:
+                leaf = schema.leaves[index]
+                if leaf.is_flag or ring.layout.columns[index].framed:
+                    reason = "episodes are cut by it" if leaf.is_flag else "rows share its frames"
+                    raise ValueError(f"{leaf.name} cannot be updated, since {reason}")
+            sources = writer.some_sources(given, ring.layout.lead(len(ids), time_major=False))
+            if given and len(ids):
+                ring.enter()
+                ring.overwrite(ids, sources)
+
+    @between_graphs
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set the priorities of the live rows among `ids` to `|priorities|`. The last duplicate wins.
+
+        A NaN or infinite priority is ignored, and recorded as a fault.
+        """
+        self._require_priorities("update_priorities")
+        ids = id_vector("ids", ids, self._device)
+        count = ids.numel()
+        priorities = one_a_row("priorities", priorities, (count,), torch.float32, self._device)
+        with self._lock:
+            ring = self._ring
+            if ring is not None and count:
+                ring.enter()
+                if ring.set_priorities(ids, priorities):
+                    self._report_faults(ring)
+
+    @between_graphs
+    def priorities(self, ids: Any) -> Tensor:
+        """float32 [N]: the absolute priority of each id, or 0 if it is not live."""
+        self._require_priorities("priorities")
+        ids = id_vector("ids", ids, self._device)
+        with self._lock:
+            ring = self._ring
+            if ring is None or not len(ids):
+                return torch.zeros(len(ids), dtype=torch.float32, device=self._device)
+            ring.enter()
+            slots = ring.find(ids)
+            return ring.priorities[slots].where(slots >= 0, 0)
+
+    def _require_priorities(self, what: str) -> None:
+        if self._settings.priority is None:
+            raise ValueError(f"{what} needs a buffer made with priority=Prioritized(...)")

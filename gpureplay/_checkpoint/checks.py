@@ -1,0 +1,128 @@
+"""Streams a state in chunks, and checks on the way everything that kernels take on trust."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpureplay_kernels.layout import CROSS, NO_WINDOWS, Layout
+
+from .._errors import CheckpointError
+from .description import Description
+from .state import Chunk, Part, Runs, State, leaf_name
+
+CHUNK_BYTES = 8 << 20
+CHUNK_ITEMS = 1 << 16  # bounds the indices, which can outweigh narrow rows
+_MOST_IDS = 1 << 60  # leaves room in int64 for marks, and for all the ids to come
+
+
+def checked_chunks(state: State) -> Iterator[Chunk]:
+    """All envs in one chunk, then the rows, then the frames. The state is sound if this runs to its end."""
+    if not state.parts:
+        return
+    envs, rows, frames = state.parts
+    whole = Chunk(envs, 0, envs.length, state.read(envs, 0, envs.length))
+    checker = _Checker(state.description, whole)
+    yield whole
+    for chunk in _chunks(state, rows):
+        checker.check_rows(chunk)
+        yield chunk
+    yield from _chunks(state, frames)
+
+
+def _chunks(state: State, part: Part) -> Iterator[Chunk]:
+    item_bytes = sum(entry.item_bytes for entry in part.entries.values())
+    size = max(1, min(CHUNK_ITEMS, CHUNK_BYTES // max(item_bytes, 1)))
+    for start in range(0, part.length, size):
+        stop = min(start + size, part.length)
+        yield Chunk(part, start, stop, state.read(part, start, stop))
+
+
+def raised(chunk: Chunk, layout: Layout, flag: int) -> NDArray[np.bool_]:
+    """Which of the chunk's rows have the flag in column `flag`, or -1, set."""
+    if flag < 0:
+        return np.zeros(chunk.stop - chunk.start, bool)
+    bits = chunk.numbers(leaf_name(flag), f"i{layout.columns[flag].stored.itemsize}").astype(np.int64)
+    return (bits & layout.truth_bits(flag)).astype(np.bool_)
+
+
+def _require(holds: Any, otherwise: str) -> None:
+    if not np.all(holds):
+        raise CheckpointError(f"it is inconsistent: {otherwise}")
+
+
+def _within(values: NDArray[Any], low: Any, high: Any, name: str) -> NDArray[Any]:
+    """Call before any arithmetic on `values`, which could overflow."""
+    _require((low <= values) & (values <= high), f"{name} is out of range")
+    return values
+
+
+def _bounded(chunk: Chunk, name: str, high: Any, dtype: Any = np.int64) -> NDArray[Any]:
+    """A tensor of numbers from 0 to `high`, or zeros if this kind of buffer has none."""
+    if name not in chunk.data:
+        return np.zeros(chunk.stop - chunk.start, dtype)
+    return _within(chunk.numbers(name, dtype), 0, high, name)
+
+
+class _Checker:
+    def __init__(self, description: Description, envs: Chunk) -> None:
+        self._layout = layout = description.layout
+        added = _bounded(envs, "envs.added", _MOST_IDS // layout.envs)
+        self._counts = _bounded(envs, "envs.rows", np.minimum(added, layout.rows))
+        self._tails = added - self._counts
+        _bounded(envs, "envs.cleared", self._tails)
+        frames = _bounded(envs, "envs.frames", layout.frames.length if layout.frames else 0)
+        self._rows, self._frames = Runs(self._counts), Runs(frames)
+        _require(self._rows.bounds[-1] == description.rows, "envs.rows does not sum to the number of rows")
+        _require(self._frames.bounds[-1] == description.frames, "envs.frames does not sum to the number of frames")
+        self._next_first = _bounded(envs, "envs.next_first", 1, np.uint8) != 0
+        self._next_step = _bounded(envs, "envs.next_step", added)
+        fresh = self._next_first & (self._next_step == 0) & (frames == 0)
+        _require(fresh | (self._counts > 0), "an env without rows has frames, or is within an episode")
+        # Of the last row of the previous chunk: whether it ended an episode, its step, its newest stack.
+        self._previous: tuple[Any, ...] = (False, 0, 0)
+
+    def check_rows(self, chunk: Chunk) -> None:
+        layout = self._layout
+        env, place = self._rows.locate(chunk.start, chunk.stop)
+        oldest, newest = place == 0, place == self._counts[env] - 1
+        _bounded(chunk, "rows.priority", np.finfo(np.float32).max, np.float32)
+        first = _bounded(chunk, "rows.first", 1, np.uint8) != 0
+        step = _bounded(chunk, "rows.step", self._tails[env] + place)
+        obs_at = _bounded(chunk, "rows.obs_at", self._frames.bounds[-1])
+        next_at = obs_at
+        if "rows.next_obs_at" in chunk.data:
+            next_at = _bounded(chunk, "rows.next_obs_at", self._frames.bounds[-1])
+        ended = raised(chunk, layout, layout.terminated) | raised(chunk, layout, layout.truncated)
+
+        own = (ended, step, next_at)
+        ended_before, step_before, stack_before = (
+            np.concatenate([[previous], values[:-1]]) for previous, values in zip(self._previous, own, strict=True)
+        )
+        self._previous = tuple(values[-1] for values in own)
+        _require(oldest | self._follows(ended_before, step_before, first, step), "a row does not follow the one before")
+        due = self._next_first[env[newest]], self._next_step[env[newest]]
+        _require(self._follows(ended[newest], step[newest], *due), "an env's next row does not follow its newest")
+        _require(self._starts_rightly(first, step), "rows.first disagrees with rows.step")
+
+        if (frames := layout.frames) is None:
+            return
+        stack, gap, moved = frames.stack, obs_at - stack_before, next_at - obs_at
+        if frames.has_next:
+            placed = gap == np.where(first, stack, 0)
+            _require((moved == 1) | (frames.stacked & (moved == stack)), "a next_obs is not placed after its obs")
+        else:
+            placed = np.where(first, gap == stack, (gap == 1) | (frames.stacked & (gap == stack)))
+        _require(np.where(oldest, obs_at == self._frames.bounds[env], placed), "an obs is not placed after the last")
+        _require(next_at[newest] + stack == self._frames.bounds[env[newest] + 1], "an env's frames outlast its rows")
+
+    def _starts_rightly(self, first: NDArray[Any], step: NDArray[Any]) -> Any:
+        if self._layout.boundary == NO_WINDOWS:
+            return True
+        return first | (step > 0) if self._layout.boundary == CROSS else first == (step == 0)
+
+    def _follows(self, ended: NDArray[Any], before: NDArray[Any], first: NDArray[Any], step: NDArray[Any]) -> Any:
+        """Whether rows with `first` and `step` can come after rows with `ended` and the step `before`."""
+        counted = (step == 0) | (step == before + 1)
+        return (first | ~ended) & counted & self._starts_rightly(first, step)

@@ -1,0 +1,222 @@
+"""Translates between a saved state and a ring. The only checkpoint code that knows slots and marks."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpureplay_kernels.contract import Ring
+from gpureplay_kernels.layout import (
+    DRAWS,
+    FAULTS,
+    FIRST,
+    FLOOR,
+    FRAME_HEAD,
+    HEAD,
+    LARGEST,
+    NEXT_MARK,
+    SEED,
+    STEP_SHIFT,
+    TAIL,
+    TERMINAL,
+    WARNED_OF_SPARE,
+)
+
+from .._schema.leaf import Leaf
+from .._schema.schema import Schema
+from .._schema.settings import Settings
+from .checks import raised
+from .description import Description
+from .state import Bytes, Chunk, Part, Runs, State, as_bytes, leaf_name
+
+Integers = NDArray[np.int64]
+
+
+def _row_slots(ring: Ring, env: Integers, t: Integers) -> Tensor:
+    layout = ring.layout
+    return torch.from_numpy(env * layout.strides[0] + t % layout.rows * layout.strides[1]).to(ring.device)
+
+
+def _frame_slots(ring: Ring, env: Integers, position: Integers) -> Tensor:
+    layout = ring.layout
+    assert layout.frames is not None
+    return torch.from_numpy(position % layout.frames.length * layout.envs + env).to(ring.device)
+
+
+def _records(store: Tensor) -> NDArray[Any] | None:
+    """A host store with each slot as one opaque element: NumPy moves those many times quicker than torch."""
+    if not store.is_cpu:
+        return None
+    array = store.numpy().reshape(len(store), -1)
+    return array.view(f"V{array[0].nbytes}")[:, 0]
+
+
+def _take(store: Tensor, slots: Tensor) -> Bytes:
+    if not store.numel():
+        return np.empty((len(slots), 0), np.uint8)
+    if (records := _records(store)) is None:
+        return as_bytes(store.index_select(0, slots))
+    items: Bytes = records[slots.numpy()].view(np.uint8)
+    return items.reshape(len(slots), -1)
+
+
+def _put(store: Tensor, slots: Tensor, items: NDArray[Any]) -> None:
+    if not store.numel():
+        return
+    if (records := _records(store)) is None:
+        store.index_copy_(0, slots, torch.from_numpy(items).to(store.device))
+    else:
+        records[slots.numpy()] = items.reshape(-1).view(records.dtype)
+
+
+class RingState(State):
+    """A ring as it is now. The caller holds the buffer's lock for as long as this is read."""
+
+    def __init__(self, ring: Ring, settings: Settings, schema: Schema, faults: int) -> None:
+        self._ring = ring
+        header, cursors = ring.header.tolist(), ring.cursors.cpu().numpy().copy()
+        self._tails, counts = cursors[TAIL], cursors[HEAD] - cursors[TAIL]
+        self._oldest_frames = frames = np.zeros_like(counts)
+        if ring.layout.frames:
+            oldest_rows = _row_slots(ring, np.arange(len(counts)), self._tails)
+            self._oldest_frames = _take(ring.stacks, oldest_rows).view(np.int64)[:, 0]
+            frames = np.where(counts > 0, cursors[FRAME_HEAD] - self._oldest_frames, 0)
+        self._rows, self._frames = Runs(counts), Runs(frames)
+        self._envs = {
+            "envs.added": cursors[HEAD],
+            "envs.cleared": cursors[FLOOR],
+            "envs.rows": counts,
+            "envs.frames": frames,
+            "envs.next_first": cursors[NEXT_MARK] & FIRST != 0,
+            "envs.next_step": cursors[NEXT_MARK] >> STEP_SHIFT,
+        }
+        self._stores = {leaf_name(index): ring.table.stores[index] for index in range(len(schema.leaves))}
+        description = Description(
+            settings,
+            header[SEED],
+            schema.nest,
+            tuple(schema.leaves),
+            rows=int(counts.sum()),
+            frames=int(frames.sum()),
+            draws=header[DRAWS],
+            largest_priority=float(ring.float_state[LARGEST]),
+            faults=faults,
+            warned_of_spare=bool(header[WARNED_OF_SPARE]),
+        )
+        super().__init__(description)
+
+    def read(self, part: Part, start: int, stop: int) -> dict[str, Bytes]:
+        if part.name == "envs":
+            return {name: as_bytes(torch.from_numpy(self._envs[name][start:stop])) for name in part.entries}
+        if part.name == "frames":
+            env, place = self._frames.locate(start, stop)
+            slots = _frame_slots(self._ring, env, self._oldest_frames[env] + place)
+            return {name: _take(self._stores[name], slots) for name in part.entries}
+        env, place = self._rows.locate(start, stop)
+        slots = _row_slots(self._ring, env, self._tails[env] + place)
+        bookkeeping, leaves = self._bookkeeping(env, slots), self._leaves(part, slots)
+        return {
+            name: as_bytes(torch.from_numpy(bookkeeping[name])) if name in bookkeeping else leaves[name]
+            for name in part.entries
+        }
+
+    def _leaves(self, part: Part, slots: Tensor) -> dict[str, Bytes]:
+        """Leaves that share a record are cut from one copy of it, so that memory is visited once."""
+        stores = {name: self._stores[name] for name in part.entries if name in self._stores}
+        packed = {name: store for name, store in stores.items() if 0 < store.shape[1] < store.stride(0)}
+        leaves = {name: _take(store, slots) for name, store in stores.items() if name not in packed}
+        if packed:
+            memory, count = self._ring.table.memory, self._ring.layout.slots
+            [size] = {store.stride(0) for store in packed.values()}  # records lie at the start of host memory
+            records = memory[: count * size].numpy().reshape(count, size).take(slots.numpy(), 0)
+            for name, store in packed.items():
+                start, width = store.data_ptr() - memory.data_ptr(), store.shape[1]
+                leaves[name] = records[:, start : start + width].view(f"V{width}").copy().view(np.uint8)
+        return leaves
+
+    def _bookkeeping(self, env: Integers, slots: Tensor) -> dict[str, NDArray[Any]]:
+        ring = self._ring
+        marks = _take(ring.marks, slots).view(np.int64)[:, 0]
+        bookkeeping = {"rows.first": marks & FIRST != 0, "rows.step": marks >> STEP_SHIFT}
+        if ring.layout.prioritized:
+            bookkeeping["rows.priority"] = _take(ring.priorities, slots)
+        if ring.layout.frames:
+            stacks = _take(ring.stacks, slots).view(np.int64)
+            shift = self._frames.bounds[env] - self._oldest_frames[env]
+            bookkeeping["rows.obs_at"], bookkeeping["rows.next_obs_at"] = stacks[:, 0] + shift, stacks[:, 1] + shift
+        return bookkeeping
+
+
+def fill(ring: Ring, leaves: Sequence[Leaf], description: Description, chunks: Iterable[Chunk]) -> None:
+    """Make `ring`, whose `leaves` are the description's in any order, hold the state. Addresses stay.
+
+    The ring is empty until `chunks` has run to its end, so no kernel sees a state that is refused or cut short.
+    """
+    ring.clear()
+    filler = _Filler(ring, leaves, description)
+    for chunk in chunks:
+        {"envs": filler.take_envs, "rows": filler.put_rows, "frames": filler.put_frames}[chunk.part.name](chunk)
+    ring.header[SEED].fill_(description.seed)
+    ring.header[DRAWS].fill_(description.draws)
+    ring.header[FAULTS].zero_()
+    ring.header[WARNED_OF_SPARE].fill_(description.warned_of_spare)
+    ring.float_state[LARGEST].fill_(description.largest_priority)
+    ring.needs_rebuild = True
+    ring.cursors.copy_(torch.from_numpy(filler.cursors))
+    ring.rebuild()
+
+
+class _Filler:
+    """Each env's frames are placed from position 0: only the distances between positions have meaning."""
+
+    def __init__(self, ring: Ring, leaves: Sequence[Leaf], description: Description) -> None:
+        self._ring, self._description = ring, description
+        stores = {leaf.path: store for leaf, store in zip(leaves, ring.table.stores, strict=False)}
+        self._stores = {leaf_name(index): stores[leaf.path] for index, leaf in enumerate(description.leaves)}
+        self.cursors = np.zeros(ring.cursors.shape, np.int64)
+        self.cursors[NEXT_MARK] = FIRST
+
+    def take_envs(self, chunk: Chunk) -> None:
+        cursors, counts = self.cursors, chunk.numbers("envs.rows")
+        cursors[HEAD], cursors[FLOOR] = chunk.numbers("envs.added"), chunk.numbers("envs.cleared")
+        cursors[TAIL] = cursors[HEAD] - counts
+        cursors[NEXT_MARK] = self._marks(chunk, "envs.next_first", "envs.next_step")
+        if self._ring.layout.frames:
+            cursors[FRAME_HEAD] = chunk.numbers("envs.frames")
+        self._rows, self._frames = Runs(counts), Runs(cursors[FRAME_HEAD])
+
+    @staticmethod
+    def _marks(chunk: Chunk, first: str, step: str) -> Integers:
+        marks = chunk.numbers(first, np.uint8).astype(np.int64) * FIRST
+        return marks | chunk.numbers(step) << STEP_SHIFT if step in chunk.data else marks
+
+    def put_rows(self, chunk: Chunk) -> None:
+        ring, saved = self._ring, self._description.layout
+        env, place = self._rows.locate(chunk.start, chunk.stop)
+        slots = _row_slots(ring, env, self.cursors[TAIL][env] + place)
+        terminal = raised(chunk, saved, saved.terminated) * TERMINAL
+        _put(ring.marks, slots, self._marks(chunk, "rows.first", "rows.step") | terminal)
+        if saved.prioritized:
+            _put(ring.priorities, slots, chunk.numbers("rows.priority", np.float32))
+        if saved.frames:
+            names = ("rows.obs_at", "rows.next_obs_at" if saved.frames.has_next else "rows.obs_at")
+            _put(ring.stacks, slots, np.stack([chunk.numbers(name) - self._frames.bounds[env] for name in names], 1))
+        self._put_leaves(chunk, slots)
+        if saved.discount == len(self._stores):
+            _put(ring.table.stores[ring.layout.discount], slots, self._float32_discounts(chunk))
+
+    def _float32_discounts(self, chunk: Chunk) -> Bytes:
+        path = self._description.settings.role("discount")
+        index, leaf = next((index, leaf) for index, leaf in enumerate(self._description.leaves) if leaf.path == path)
+        return as_bytes(torch.from_numpy(chunk.numbers(leaf_name(index), np.uint8)).view(leaf.dtype).float())
+
+    def put_frames(self, chunk: Chunk) -> None:
+        self._put_leaves(chunk, _frame_slots(self._ring, *self._frames.locate(chunk.start, chunk.stop)))
+
+    def _put_leaves(self, chunk: Chunk, slots: Tensor) -> None:
+        for name, items in chunk.data.items():
+            if name in self._stores:
+                _put(self._stores[name], slots, items)

@@ -1,0 +1,92 @@
+"""Checks the arguments of calls, and puts ids, masks and priorities on the device."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpureplay_kernels.contract import Scalar
+
+from .arrays import as_array, dtype_of, filled, is_integer, to_device
+
+
+def whole_number(name: str, value: Any, least: int, most: int = 2**62) -> int:
+    """Takes integers of any type, and floats such as 1e6."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    number = operator.index(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, got {number}")
+    if number > most:
+        raise ValueError(f"{name} must be at most {most}, got {number}")
+    return number
+
+
+def as_seed(seed: Any) -> int:
+    """Any 64 bits, as the int64 that kernels hold."""
+    return (whole_number("seed", seed, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
+
+
+def real_number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    number = float(value)
+    if not (math.isfinite(number) and least <= number <= most):
+        raise ValueError(f"{name} must be finite and in [{least}, {most}], got {number}")
+    return number
+
+
+def scalar(name: str, value: Any, most: float, device: torch.device) -> Scalar:
+    """A number from 0 to `most`. A GPU tensor stays one, unread and so unchecked."""
+    if not isinstance(value, Tensor | np.ndarray):
+        return real_number(name, value, 0, most)
+    if math.prod(value.shape) != 1:
+        raise ValueError(f"{name} must be one number, got shape {tuple(value.shape)}")
+    if isinstance(value, Tensor) and value.device == device and not value.is_cpu:
+        return value if value.dtype in (torch.float32, torch.float64) else value.float()
+    return real_number(name, value.item(), 0, most)
+
+
+def id_vector(name: str, ids: Any, device: torch.device) -> Tensor:
+    """int64 [N], from [N], [N, 1] or one id."""
+    if (
+        type(ids) is Tensor
+        and ids.dtype is torch.int64
+        and ids.ndim == 1
+        and ids.device == device
+        and ids.is_contiguous()
+    ):
+        return ids
+    array = as_array(name, list(ids) if isinstance(ids, tuple | range) else ids)
+    if not is_integer(dtype_of(array)) and 0 not in array.shape:
+        raise TypeError(f"{name} must be integers, got {dtype_of(array)}")
+    if tuple(array.shape[1:]) not in ((), (1,)):
+        raise ValueError(f"{name} must have shape [N] or [N, 1], got {tuple(array.shape)}")
+    return to_device(array.reshape(-1), torch.int64, device)
+
+
+def one_a_row(name: str, values: Any, lead: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A mask or priorities, shaped `lead`: from that shape, from [*lead, 1], or from one number for all."""
+    if (
+        type(values) is Tensor
+        and values.dtype is dtype
+        and values.shape == lead
+        and values.device == device
+        and values.is_contiguous()
+    ):
+        return values
+    array = as_array(name, list(values) if isinstance(values, tuple) else values)
+    given = dtype_of(array)
+    if given.is_complex or (dtype is torch.bool and given is not torch.bool and 0 not in array.shape):
+        raise TypeError(f"{name} must be {'bool' if dtype is torch.bool else 'real numbers'}, got {given}")
+    if isinstance(values, int | float | np.generic):
+        return filled(lead, array, dtype, device)
+    if tuple(array.shape) not in (lead, (*lead, 1)) and not (lead == (1,) and array.ndim == 0):
+        raise ValueError(f"{name} must have shape {lead}, one for each row, got {tuple(array.shape)}")
+    return to_device(array.reshape(lead), dtype, device)

@@ -1,0 +1,138 @@
+"""One leaf of the schema: checks what is written to it, and turns that into a kernel's source."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpureplay_kernels.contract import NUMPY_DTYPES, Source
+
+from .._inputs.arrays import CPU, Array, as_array, as_tensor, dtype_of, filled, holds_range, is_integer, to_device
+from .._options import Field, Path
+from .nesting import label
+
+NUMBERS = (int, float, complex, np.generic)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    path: Path
+    shape: tuple[int, ...]  # of one row
+    dtype: torch.dtype
+    field: Field
+    is_flag: bool = False
+    optional: bool = False  # None stands for zeros
+
+    def __post_init__(self) -> None:
+        store, dtype = self.field.store, self.dtype
+        if self.field.quantize and not (dtype.is_floating_point and dtype.itemsize > 1):
+            raise TypeError(f"{self.name} must be floating point, of 16 bits or more, to be quantized, got {dtype}")
+        if store is not None and store != dtype:
+            floats = store.is_floating_point and dtype.is_floating_point
+            integers = is_integer(store) and is_integer(dtype) and holds_range(dtype, store)
+            if not (floats or integers) or store.itemsize >= dtype.itemsize:
+                raise TypeError(f"{self.name} is {dtype}, so store must be a narrower dtype of its kind, got {store}")
+
+    @cached_property
+    def name(self) -> str:
+        return label(self.path)
+
+    @cached_property
+    def stored(self) -> torch.dtype:
+        return torch.uint8 if self.field.quantize else self.field.store or self.dtype
+
+    @cached_property
+    def verbatim(self) -> bool:
+        """Whether contiguous data of the leaf's dtype and shape is a source as it stands."""
+        return self.stored == self.dtype and not self.field.batch_dim and not self.dtype.is_complex
+
+    @cached_property
+    def verbatim_numbers(self) -> frozenset[type]:
+        """The types of number that fit the leaf whatever their value."""
+        if not self.verbatim or self.dtype not in NUMPY_DTYPES or math.prod(self.shape) != 1:
+            return frozenset()
+        wide = self.dtype in (torch.float32, torch.float64) and not self.is_flag
+        return frozenset({bool, np.bool_, NUMPY_DTYPES[self.dtype].type, *([float, np.float64] if wide else [])})
+
+    def convert(self, value: Any, lead: tuple[int, ...], device: torch.device, row_axes: int = 1) -> Source:
+        """`value` as rows [*lead, *shape] of the stored dtype. The last `row_axes` of `lead` sit at batch_dim."""
+        if value is None:
+            if not self.optional:
+                raise TypeError(f"{self.name} must be an array or a number, got None; only a next_* field may be None")
+            array = as_array(self.name, False)
+        else:
+            array = as_array(self.name, value)
+        repeated = value is None or (isinstance(value, NUMBERS) and math.prod(self.shape) == 1)
+        if not repeated:
+            array = self._in_row_order(array, lead, row_axes)
+        array = self._encoded(array)
+        if repeated and isinstance(array, Tensor):
+            return filled(lead + self.shape, array, self.stored, device)
+        if repeated:
+            return array[()]
+        return to_device(array, self.stored, device) if isinstance(array, Tensor) else array
+
+    def _in_row_order(self, array: Array, lead: tuple[int, ...], row_axes: int) -> Array:
+        given, dim = tuple(array.shape), self.field.batch_dim
+        outer = max(len(lead) - row_axes, 0)
+        expected = lead[:outer] + self.shape[:dim] + lead[outer:] + self.shape[dim:]
+        if given != expected:
+            one_element = not dim and self.shape in ((), (1,))
+            no_steps = given == (0,) and lead[:1] == (0,)  # as in an empty list
+            if not (no_steps or (one_element and given in (lead, (*lead, 1)))):
+                raise ValueError(f"{self.name} must have shape {expected}, got {given}")
+            return array.reshape(lead + self.shape)
+        if not dim:
+            return array
+        moved = (tuple(range(outer + dim, len(lead) + dim)), tuple(range(outer, len(lead))))
+        return array.movedim(*moved) if isinstance(array, Tensor) else np.moveaxis(array, *moved)
+
+    def _encoded(self, array: Array) -> Array:
+        given = dtype_of(array)
+        if given != self.dtype and self.is_flag:
+            array, given = as_array(self.name, array != 0), torch.bool
+        if 0 not in array.shape:
+            self._check_cast(array, given)
+        if given == self.stored and not self.field.quantize:
+            return array
+        # torch rounds to 16 bits by way of float32 and NumPy does not, so torch does all such casts.
+        through_torch = self.field.quantize or (self.stored.is_floating_point and self.stored.itemsize < 4)
+        if isinstance(array, np.ndarray) and not through_torch:
+            return array.astype(NUMPY_DTYPES[self.stored])
+        tensor = as_tensor(array).to(self.dtype)
+        return as_array(self.name, self._quantized(tensor) if self.field.quantize else tensor.to(self.stored))
+
+    def _check_cast(self, array: Array, given: torch.dtype) -> None:
+        if given != self.dtype and not torch.can_cast(given, self.dtype) and not self._converts_exactly(array):
+            advice = "convert it yourself" if self.field.dtype else "the first write or Field(dtype=...) sets the dtype"
+            raise TypeError(f"{self.name} is {self.dtype}, which cannot hold the {given} given; {advice}")
+        if not (is_integer(given) and is_integer(self.dtype)) or holds_range(self.stored, given):
+            return
+        if isinstance(array, Tensor):
+            raise TypeError(
+                f"{self.name} is stored as {self.stored}, and the range of a {given} tensor on the GPU "
+                f"cannot be checked without waiting; convert it with .to({self.stored})"
+            )
+        limits = torch.iinfo(self.stored)
+        for extreme in (int(array.min()), int(array.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise ValueError(f"{self.name} is {self.stored}, from {limits.min} to {limits.max}, got {extreme}")
+
+    def _converts_exactly(self, array: Array) -> bool:
+        """Field(dtype=...) asks for a conversion, so it also takes host values that happen to fit, such as 3.0."""
+        if self.field.dtype is None or isinstance(array, Tensor) or self.stored not in NUMPY_DTYPES:
+            return False
+        with np.errstate(invalid="ignore"):
+            return not np.iscomplexobj(array) and np.array_equal(array.astype(NUMPY_DTYPES[self.stored]), array)
+
+    def _quantized(self, tensor: Tensor) -> Tensor:
+        assert self.field.quantize is not None
+        low, high = self.field.quantize
+        if tensor.device == CPU and tensor.isnan().any():
+            raise ValueError(f"{self.name} is quantized, and no level stands for the NaN given")
+        levels = (tensor.double() - low).mul_(255 / (high - low))
+        return levels.nan_to_num_(0).clamp_(0, 255).round_().to(torch.uint8)

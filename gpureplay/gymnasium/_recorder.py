@@ -1,0 +1,129 @@
+"""Follows the episodes of an env or a vector env, and writes their transitions to a buffer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.error import ResetNeeded
+from torch import Tensor
+
+from .._buffer.handle import Handle
+from .._options import ROLES, Path
+from .._replay import ReplayBuffer
+from .._sequence import SequenceBuffer
+from ._spaces import Values, beside, flags
+
+_NO_FINAL_OBS = (
+    "an episode ended in SAME_STEP mode, but there is no info['final_obs']. Put Record inside wrappers that change "
+    "info. If the simulator drops final observations, add rows yourself: "
+    "buffer.add(step, mask=~truncated), then buffer.end_episodes(truncated)"
+)
+
+
+class Recorder:
+    """Flags are [num_envs], or 0-d for a single env. Those that are tensors are not read on the host."""
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer | SequenceBuffer,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        same_step: bool = False,
+        reset_keeps_filler: bool = False,
+    ) -> None:
+        self._buffer = buffer
+        self._observations = Values("the observation", observation_space)
+        self._actions = Values("the action", action_space)
+        self._same_step, self._reset_keeps_filler = same_step, reset_keeps_filler
+        self._paths = _paths(buffer)
+        self._shape = () if buffer.num_envs is None else (buffer.num_envs,)
+        self._obs: Any = None  # None while the env's state is unknown
+        # Envs whose next step is no transition: it only resets them.
+        self._filler: Any = np.zeros(self._shape, bool)
+        # Envs whose newest row ends an episode. The buffer may come with unfinished ones.
+        self._closed: Any = np.zeros(self._shape, bool)
+
+    def reset(self, reset: Callable[[], tuple[Any, Any]], mask: Any = None) -> tuple[Any, Any]:
+        """Call `reset`, which restarts the envs in `mask`, or all."""
+        if mask is not None and self._obs is None:
+            raise ResetNeeded("Record has not seen every env's state: call reset() without a reset_mask first")
+        mask = np.ones(self._shape, bool) if mask is None else flags("reset_mask", mask, self._shape)
+        self._obs = None
+        obs, info = reset()
+        mask = beside(self._closed, mask)
+        self._buffer.end_episodes(mask & ~self._closed)
+        self._closed = self._closed | mask
+        if not self._reset_keeps_filler:
+            self._filler = self._filler & ~beside(self._filler, mask)
+        self._obs = self._observations.copy(obs)
+        return obs, info
+
+    def step(self, step: Callable[[Any], Any], action: Any) -> Any:
+        """Call `step` with `action`, and store what happened."""
+        if self._obs is None:
+            raise ResetNeeded("Record needs a reset() before the first step, and after a step or reset that raised")
+        taken = self._actions.copy(action)
+        obs, self._obs = self._obs, None
+        shown, reward, terminated, truncated, info = result = step(action)
+        shown = self._observations.copy(shown)
+        terminated, truncated = flags("terminated", terminated, self._shape), flags("truncated", truncated, self._shape)
+        done = terminated | beside(terminated, truncated)
+        values = {
+            "obs": obs,
+            "action": taken,
+            "reward": reward,
+            "next_obs": self._final(shown, done, info) if self._same_step else shown,
+            "terminated": terminated,
+            "truncated": truncated,
+        }
+        if "discount" in self._paths:
+            values["discount"] = (~terminated).float() if isinstance(done, Tensor) else np.float32(~terminated)
+        if isinstance(done, Tensor) or np.count_nonzero(self._filler):
+            filler = beside(done, self._filler)
+            self._buffer.add(self._named(values), mask=~filler)
+            self._closed = done | filler
+        else:
+            self._buffer.add(self._named(values))
+            self._closed = done
+        for role in ("terminated", "truncated"):
+            if role not in self._paths:  # the buffer cannot see this kind of ending
+                self._buffer.end_episodes(values[role])
+        if not self._same_step:
+            self._filler = done
+        elif isinstance(done, Tensor):
+            self._filler = beside(done, self._filler)  # all false, and uploaded once
+        self._obs = shown
+        return result
+
+    def _final(self, shown: Any, done: Any, info: Any) -> Any:
+        """The observations that the actions led to, where `shown` has the next episodes' first."""
+        final = info.get("final_obs") if isinstance(info, dict) else None
+        if final is not None:
+            return self._observations.merged(shown, final, done)
+        if done.any():  # an env that leaves the key out at times has itself waited for its flags
+            raise ValueError(_NO_FINAL_OBS)
+        return shown
+
+    def _named(self, values: dict[str, Any]) -> dict[Any, Any]:
+        step: dict[Any, Any] = {}
+        for role, path in self._paths.items():
+            parent = step
+            for key in path[:-1]:
+                parent = parent.setdefault(key, {})
+            parent[path[-1]] = values[role]
+        return step
+
+
+def _paths(buffer: ReplayBuffer | SequenceBuffer) -> dict[str, Path]:
+    """Where each value goes in a step."""
+    paths: dict[str, Path] = {"action": ("action",)}
+    for role in ROLES:
+        path = Handle(buffer).role(role)
+        if path is None:
+            continue
+        for other, taken in paths.items():
+            if path[: len(taken)] == taken[: len(path)]:
+                raise ValueError(f"Record stores the {other} at {taken}, so Keys.{role} cannot be {path}: rename it")
+        paths[role] = path
+    return paths

@@ -1,0 +1,84 @@
+"""Turns what Stable-Baselines3 passes to `add` into arrays of the shapes and dtypes that its buffers hold."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+from stable_baselines3.common.preprocessing import get_obs_shape
+
+from .._options import Frames, as_path
+
+_OBSERVATIONS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Format(NamedTuple):
+    """The name, shape and dtype of one array of a step."""
+
+    name: str
+    shape: tuple[int, ...]  # [n_envs, ...]
+    dtype: Any
+
+    def conform(self, value: Any) -> NDArray[Any]:
+        array = np.asarray(value, self.dtype)
+        if array.shape == self.shape:
+            return array
+        # Rows of scalars and actions are flattened. Reshaping an image would scramble it.
+        if len(self.shape) == 2 and array.size == self.shape[0] * self.shape[1]:
+            if self.shape[0] == 1 or array.shape[0] == self.shape[0]:
+                return array.reshape(self.shape)
+        elif (1, *array.shape) == self.shape:
+            return array[None]
+        raise ValueError(
+            f"{self.name} must have shape {self.shape}, got {array.shape}: the buffer was made for "
+            f"n_envs={self.shape[0]}, and needs an env with that many copies and the same spaces"
+        )
+
+
+class Observations:
+    """The format of an array of observations, or of each in a dict."""
+
+    def __init__(self, space: spaces.Space[Any], n_envs: int) -> None:
+        self.is_dict = isinstance(space, spaces.Dict)
+        self.formats: dict[Any, Format] = {}
+        for key, leaf in space.spaces.items() if isinstance(space, spaces.Dict) else [(None, space)]:
+            name = f"observation {key!r}" if self.is_dict else "the observation"
+            if not isinstance(leaf, _OBSERVATIONS):
+                raise TypeError(
+                    f"{name} has the space {leaf}, but Stable-Baselines3 takes Box, Discrete, MultiDiscrete, "
+                    "MultiBinary or one Dict of those; wrap the env in gymnasium.wrappers.FlattenObservation"
+                )
+            shape: Any = get_obs_shape(leaf)
+            self.formats[key] = Format(name, (n_envs, *shape), leaf.dtype)
+
+    def conform(self, obs: Any) -> Any:
+        if self.is_dict:
+            return {key: leaf.conform(obs[key]) for key, leaf in self.formats.items()}
+        return self.formats[None].conform(obs)
+
+    def as_bytes(self, obs: Any) -> list[bytes]:
+        return [leaf.tobytes() for leaf in obs.values()] if self.is_dict else [obs.tobytes()]
+
+    def check_stacking(self, frames: Frames, obs: Any, next_obs: Any, running: NDArray[np.bool_]) -> None:
+        """Stacks that do not slide would be stored whole, and crowd most rows out of the buffer."""
+        if not self.is_dict:
+            obs, next_obs = {None: obs}, {None: next_obs}
+        covered = None if frames.leaves is None else {as_path("leaves", name)[0] for name in frames.leaves}
+        for key, leaf in self.formats.items():
+            if len(leaf.shape) < 2 or (covered is not None and key not in covered):
+                continue
+            frame, odd = divmod(leaf.shape[1], frames.stack)
+            if odd or obs[key][running, frame:].tobytes() != next_obs[key][running, :-frame].tobytes():
+                raise ValueError(
+                    f"{leaf.name}, of shape {leaf.shape[1:]}, is not {frames.stack} frames sliding along its first "
+                    f"axis; use VecFrameStack(env, {frames.stack}, channels_order='first'), or leave frames out"
+                )
+
+
+def differ(left: list[bytes], right: list[bytes], running: NDArray[np.bool_]) -> bool:
+    """Whether two results of `as_bytes` differ for any running env."""
+    for one, other in zip(left, right, strict=True):
+        rows = [np.frombuffer(data, np.uint8).reshape(len(running), -1)[running] for data in (one, other)]
+        if not np.array_equal(rows[0], rows[1]):
+            return True
+    return False

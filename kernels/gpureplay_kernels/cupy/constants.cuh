@@ -1,0 +1,71 @@
+// Constants and argument types of the kernels. No header is included: NVRTC comes with none.
+#pragma once
+
+#define DEVICE static __device__ __forceinline__
+// A kernel takes one struct. Its fields are 8 bytes each, and launch.py packs them by name.
+#define KERNEL extern "C" __global__ __launch_bounds__(BLOCK, 2) void
+// Copies leave registers for four blocks on a multiprocessor, which keeps enough loads in flight.
+#define COPY_KERNEL extern "C" __global__ __launch_bounds__(BLOCK, 4) void
+
+typedef long long i64;
+typedef unsigned long long u64;
+
+// As in layout.py, which says what they mean.
+constexpr int FIRST_ROW = 0, LAST_ROW = 1, OBS_FRAMES = 2, NEXT_FRAMES = 3, READ_LANES = 4;
+constexpr int SEED = 0, DRAWS = 1, FAULTS = 2, WARNED_OF_SPARE = 3, EVEN_ROWS = 4;
+constexpr int ALPHA = 0, EPS = 1, LARGEST = 2, SMALLEST = 3;
+constexpr int HEAD = 0, TAIL = 1, FLOOR = 2, FRAME_HEAD = 3, NEXT_MARK = 4, LIVE_SUM = 5;
+constexpr int FIRST = 1, TERMINAL = 2, STEP_SHIFT = 2;
+constexpr int BAD_PRIORITY = 1, NOTHING_TO_DRAW = 2, FRAMES_SHORT = 4;
+constexpr int NO_WINDOWS = 0, PAD = 2, CROSS = 3;
+constexpr int DRAW = 0, GET = 1, AMONG = 2;
+constexpr int VERBATIM = 0, LOOKUP = 1, FLOAT16 = 2, BFLOAT16 = 3, SIGNED = 5, UNSIGNED = 6;
+constexpr double MAX_LOG2_MASS = 900;
+constexpr u64 GOLDEN = 0x9E3779B97F4A7C15, MIX_A = 0xBF58476D1CE4E5B9, MIX_B = 0x94D049BB133111EB;
+constexpr int SCRAMBLE_ODD = 0x2C1B3C6D, SCRAMBLE_ROUNDS = 3;
+
+// As in geometry.py.
+constexpr int BLOCK = 256, FAN_BITS = 5, STAGED_WORDS = 5, MARK = 1, DIFFERS = 9, PLACED_ENVS = 16;
+
+// As in launch.py, table.py and ring.py.
+constexpr int FEW_COLUMNS = 32, POINTED = 500, TILE_BITS = 10, SPAN_BITS_WIDTH = 4, TEAM = 8;
+
+// The other lanes of a write's plan: how many of each stack's last frames to write; where each stack
+// begins in the frame ring; and how many frames obs appends. Then the bits of a DIFFERS lane.
+constexpr int OBS_WRITTEN = 4, NEXT_WRITTEN = 5, OBS_AT = 6, NEXT_AT = 7, OBS_APPENDED = 8;
+constexpr int OBS_DIFFERS = 1, NEXT_DIFFERS = 2;
+
+// The contract's state, and the layout. `stack` is 0 without frames.
+struct Ring {
+    i64* header;
+    double* float_state;
+    i64* cursors;
+    i64* marks;
+    i64* stacks;
+    float* priorities;
+    double* tree;
+    double* min_tree;
+    unsigned* last_writer;  // for each slot, 0 between calls: which duplicate of an id came last
+    i64 envs, rows, boundary, length, stride, prioritized, has_tree, has_min_tree;
+    i64 depth, leaves_at, frame_length;
+    i64 stack, stacked, zero_padding, has_next, overlap;
+};
+
+// Every kernel calls this before it touches memory. From sm_90 on it may have started before the kernel ahead
+// of it ended, so it waits for that one, and then lets the next start early in turn.
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// A float64 that is read when the kernel runs. `bits` is its value, or with an address its size there.
+DEVICE double scalar(const void* address, i64 bits) {
+    if (!address) return __longlong_as_double(bits);
+    return bits == 4 ? *(const float*)address : *(const double*)address;
+}
+
+DEVICE i64 lesser(i64 left, i64 right) { return left < right ? left : right; }
+DEVICE i64 greater(i64 left, i64 right) { return left > right ? left : right; }
+DEVICE i64 blocks_for(i64 count) { return (count + (BLOCK - 1)) / BLOCK; }

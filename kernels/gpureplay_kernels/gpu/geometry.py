@@ -1,0 +1,17 @@
+"""How work is cut into programs, and how scratch memory is laid out. Kernels and launches must agree on both."""
+
+from ..layout import NEXT_MARK
+
+BLOCK = 256  # rows or envs whose bookkeeping a program does at a time
+FAN_BITS = 5
+ONE_PROGRAM_ROWS = 1024  # up to here a repair is quicker in one program than in a launch for each level
+PLACED_ENVS = 16  # in a program of `place` that has several steps and many envs
+
+# A write's scratch is a copy of the first STAGED_WORDS cursors, the largest priority before the write, and
+# the plan. That ends at lane MARK, or with frames has a lane from DIFFERS on for each that is compared.
+# A read's is the plan, the next value of DRAWS, and as float64 each entry's mass and each program's least.
+STAGED_WORDS, MARK, DIFFERS = NEXT_MARK + 1, 1, 9
+
+
+def blocks(count: int, block: int = BLOCK) -> int:
+    return -(-count // block)

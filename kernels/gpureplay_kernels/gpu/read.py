@@ -1,0 +1,149 @@
+"""A read on a GPU: the memory of its batches, and its two launches."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..contract import Output, PreparedRead, Read, Scalar
+from ..layout import DRAW, GET, NO_WINDOWS, READ_LANES
+from .geometry import blocks
+from .launch import BoundLaunch, Late
+
+if TYPE_CHECKING:
+    from .ring import GpuRing
+
+# The attributes end an output's tensors. The last is the discounts of rows, or the `first` of windows.
+ATTRIBUTE_COUNT = 5
+_PLACES = {"ids": -5, "steps": -4, "weights": -3, "mask": -2, "discounts": -1, "first": -1}
+# What each call brings to the launches, ahead of its output's tensors.
+_PLAN, _GIVEN, _GIVEN_COUNT, _GAMMA, _GAMMA_BITS, _BETA, _BETA_BITS, _OUTPUT = map(Late, range(8))
+
+_FLOAT64, _INT64 = struct.Struct("d"), struct.Struct("q")
+_address = Tensor.data_ptr
+# What torch.compile's programs allocate with. It skips the dispatcher, which is most of torch.empty's time.
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def _address_and_bits(scalar: Scalar) -> tuple[int, int]:
+    """A scalar as kernels take it: a tensor's address and itemsize, or else 0 and the bits of a float64."""
+    if type(scalar) is float:
+        return 0, _INT64.unpack(_FLOAT64.pack(scalar))[0]
+    return scalar.data_ptr(), scalar.itemsize  # type: ignore[union-attr]
+
+
+def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * (shape[axis] or 1)
+    return tuple(strides)
+
+
+class GpuOutput(Output):
+    __slots__ = ()
+
+    def attribute(self, name: str) -> Tensor:
+        return self.tensors[_PLACES[name]]
+
+
+class GpuRead(PreparedRead):
+    """`draw` picks the rows and resolves them into a plan, and `gather` copies by it."""
+
+    def __init__(self, ring: "GpuRing", read: Read) -> None:
+        layout, entries = ring.layout, read.entries
+        super().__init__(layout, read)
+        self._ring, self._read, self._scratch = ring, read, ring.table.scratch
+        self._windows = windows = layout.boundary != NO_WINDOWS
+        lead = layout.lead(entries, read.time_major)
+        self._shapes = [*self.form.shapes, *[(entries,)] * 3, lead, lead if windows else (entries, *layout.reward_axes)]
+        self._dtypes = [*self.form.dtypes, torch.int64, torch.int64, torch.float32, torch.bool]
+        self._dtypes.append(torch.bool if windows else torch.float32)
+        self._strides = [*map(_contiguous_strides, self._shapes)]
+        self._sizes = [
+            math.prod(shape) * dtype.itemsize for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
+        ]
+        self._gpu = ring.device.index if ring.device.type == "cuda" else None
+        self._sums_rewards = read.n_step > 1 and layout.reward >= 0  # then the draw writes that column
+        self._drawers = blocks(entries, ring.program_entries)
+        self._scratch_words = (READ_LANES * layout.length + 1) * entries + 1 + self._drawers
+        self._launches: dict[tuple[type, type], tuple[BoundLaunch, BoundLaunch]] = {}  # by the types of gamma and beta
+
+    def _empty(self, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._ring.device)
+
+    def allocate(self) -> GpuOutput:
+        direct = self._gpu is not None and torch._C._cuda_getDevice() == self._gpu
+        output = GpuOutput()
+        output.form, output.sizes = self.form, self._sizes
+        output.tensors = [
+            *map(_empty_on_current_gpu if direct else self._empty, self._shapes, self._strides, self._dtypes)
+        ]
+        output.addresses = [*map(_address, output.tensors)]
+        return output
+
+    def run(self, output: Output, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:
+        kinds = type(gamma), type(beta)
+        draw, gather = self._launches.get(kinds) or self._bind(*kinds)
+        plan = self._scratch(self._scratch_words)
+        given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
+        gamma_at, gamma_bits = _address_and_bits(gamma) if self._read.discounted else (0, 0)
+        beta_at, beta_bits = _address_and_bits(beta)
+        values = [plan, ids, given_count, gamma, gamma_bits, beta, beta_bits, *output.tensors]
+        words = [plan.data_ptr(), given, given_count, gamma_at, gamma_bits, beta_at, beta_bits, *output.addresses]
+        draw(values, words)
+        gather(values, words)
+        return self._ring.known_faults()
+
+    def plan(self, ids: Tensor) -> Tensor:
+        """The draw of a GET alone. Returns the scratch, which begins with the slot of each row."""
+        assert self._read.mode == GET
+        plan, attributes = self._scratch(self._scratch_words), range(-ATTRIBUTE_COUNT, 0)
+        tensors = [self._empty(self._shapes[at], None, self._dtypes[at]) for at in attributes]
+        self._bind_draw([], tensors, float)([plan, ids, ids.numel(), 0.0, 0], [])
+        return plan
+
+    def _bind(self, gamma_type: type, beta_type: type) -> tuple[BoundLaunch, BoundLaunch]:
+        late = [Late(_OUTPUT.place + index) for index in range(len(self._shapes))]
+        outs, attributes = late[:-ATTRIBUTE_COUNT], late[-ATTRIBUTE_COUNT:]
+        launches = self._bind_draw(outs, attributes, gamma_type), self._bind_gather(outs, attributes, beta_type)
+        self._launches[gamma_type, beta_type] = launches
+        return launches
+
+    def _bind_draw(self, outs: list[Late], attributes: Sequence[Any], gamma_type: type) -> BoundLaunch:
+        ring, read, sums = self._ring, self._read, self._sums_rewards
+        layout = ring.layout
+        width = math.prod(layout.columns[layout.reward].shape) if sums else 0
+        return BoundLaunch(
+            ring.launcher("draw", mode=read.mode, rewards=ring.rewards if sums else None, reward_width=width),
+            self._drawers,
+            **{name: attributes[_PLACES[name]] for name in ("ids", "steps", "weights", "mask")},
+            discounts_or_first=attributes[-1] if read.discounted or self._windows else None,
+            returns=outs[layout.reward] if sums else None,
+            given=None if read.mode == DRAW else _GIVEN,
+            given_count=_GIVEN_COUNT,
+            gamma=None if gamma_type is float else _GAMMA,
+            gamma_bits=_GAMMA_BITS,
+            plan=_PLAN,
+            count=read.entries,
+            n_step=read.n_step,
+            time_major=int(read.time_major),
+        )
+
+    def _bind_gather(self, outs: list[Late], attributes: list[Late], beta_type: type) -> BoundLaunch:
+        ring, read = self._ring, self._read
+        rows, weighs = read.entries * ring.layout.length, read.mode == DRAW and ring.layout.prioritized
+        skipped = (ring.layout.reward,) if self._sums_rewards else ()
+        return BoundLaunch(
+            ring.launcher("gather", skipped=skipped),
+            (blocks(read.entries) if weighs else 1) + ring.table.count_tiles(rows, skipped),
+            outs=outs,
+            weights=attributes[_PLACES["weights"]] if weighs else None,
+            beta=_BETA if weighs and beta_type is not float else None,
+            beta_bits=_BETA_BITS if weighs else 0,
+            plan=_PLAN,
+            count=read.entries,
+            rows=rows,
+        )

@@ -1,0 +1,129 @@
+"""Constants and argument types of the kernels.
+
+A kernel may only use globals that are `tl.constexpr`, and only those named directly key Triton's cache.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton.language as tl
+
+from .. import layout
+from ..gpu import geometry
+
+FIRST_ROW = tl.constexpr(layout.FIRST_ROW)
+LAST_ROW = tl.constexpr(layout.LAST_ROW)
+OBS_FRAMES = tl.constexpr(layout.OBS_FRAMES)
+NEXT_FRAMES = tl.constexpr(layout.NEXT_FRAMES)
+READ_LANES = tl.constexpr(layout.READ_LANES)
+
+SEED = tl.constexpr(layout.SEED)
+DRAWS = tl.constexpr(layout.DRAWS)
+FAULTS = tl.constexpr(layout.FAULTS)
+WARNED_OF_SPARE = tl.constexpr(layout.WARNED_OF_SPARE)
+EVEN_ROWS = tl.constexpr(layout.EVEN_ROWS)
+
+ALPHA = tl.constexpr(layout.ALPHA)
+EPS = tl.constexpr(layout.EPS)
+LARGEST = tl.constexpr(layout.LARGEST)
+SMALLEST = tl.constexpr(layout.SMALLEST)
+
+HEAD = tl.constexpr(layout.HEAD)
+TAIL = tl.constexpr(layout.TAIL)
+FLOOR = tl.constexpr(layout.FLOOR)
+FRAME_HEAD = tl.constexpr(layout.FRAME_HEAD)
+NEXT_MARK = tl.constexpr(layout.NEXT_MARK)
+LIVE_SUM = tl.constexpr(layout.LIVE_SUM)
+
+FIRST = tl.constexpr(layout.FIRST)
+TERMINAL = tl.constexpr(layout.TERMINAL)
+STEP_SHIFT = tl.constexpr(layout.STEP_SHIFT)
+
+BAD_PRIORITY = tl.constexpr(layout.BAD_PRIORITY)
+NOTHING_TO_DRAW = tl.constexpr(layout.NOTHING_TO_DRAW)
+FRAMES_SHORT = tl.constexpr(layout.FRAMES_SHORT)
+
+NO_WINDOWS = tl.constexpr(layout.NO_WINDOWS)
+PAD = tl.constexpr(layout.PAD)
+CROSS = tl.constexpr(layout.CROSS)
+
+DRAW = tl.constexpr(layout.DRAW)
+GET = tl.constexpr(layout.GET)
+AMONG = tl.constexpr(layout.AMONG)
+
+LOOKUP = tl.constexpr(layout.LOOKUP)
+FLOAT16 = tl.constexpr(layout.FLOAT16)
+BFLOAT16 = tl.constexpr(layout.BFLOAT16)
+FLOAT32 = tl.constexpr(layout.FLOAT32)
+SIGNED = tl.constexpr(layout.SIGNED)
+UNSIGNED = tl.constexpr(layout.UNSIGNED)
+
+MAX_LOG2_MASS = tl.constexpr(layout.MAX_LOG2_MASS)
+GOLDEN = tl.constexpr(layout.GOLDEN)
+MIX_A = tl.constexpr(layout.MIX_A)
+MIX_B = tl.constexpr(layout.MIX_B)
+SCRAMBLE_ODD = tl.constexpr(layout.SCRAMBLE_ODD)
+SCRAMBLE_ROUNDS = tl.constexpr(layout.SCRAMBLE_ROUNDS)
+
+# State.sizes. They are read from memory, so that no capacity or env count costs a compilation.
+SIZES = ("envs", "rows", "length", "stride", "frame_length", "depth", "leaves_at")
+ENVS, ROWS, LENGTH, STRIDE, FRAME_LENGTH, DEPTH, LEAVES_AT = map(tl.constexpr, range(len(SIZES)))
+
+# The lanes of a write's plan, besides the slots that a read has:
+# the row's mark; how many of each stack's last frames to write; where each stack begins in the frame
+# ring; how many frames obs appends; and from DIFFERS on, what `compare` found for each frame.
+STAGED_WORDS = tl.constexpr(geometry.STAGED_WORDS)
+MARK, DIFFERS = tl.constexpr(geometry.MARK), tl.constexpr(geometry.DIFFERS)
+OBS_WRITTEN, NEXT_WRITTEN, OBS_AT, NEXT_AT, OBS_APPENDED = map(tl.constexpr, range(layout.READ_LANES, geometry.DIFFERS))
+OBS_DIFFERS, NEXT_DIFFERS = tl.constexpr(1), tl.constexpr(2)
+
+PLACED_ENVS = tl.constexpr(geometry.PLACED_ENVS)
+FAN_BITS = tl.constexpr(geometry.FAN_BITS)  # a group of siblings is one warp's load
+FAN = tl.constexpr(1 << geometry.FAN_BITS)
+BLOCK = tl.constexpr(geometry.BLOCK)  # rows or envs that a program does the bookkeeping of at a time
+
+
+class State(NamedTuple):
+    """What kernels take as `ring`: pointers to its state. The contract describes all but `sizes` and `last_writer`."""
+
+    sizes: tl.tensor
+    header: tl.tensor
+    float_state: tl.tensor
+    cursors: tl.tensor
+    marks: tl.tensor
+    stacks: tl.tensor
+    priorities: tl.tensor
+    tree: tl.tensor
+    min_tree: tl.tensor
+    last_writer: tl.tensor  # int32 for each slot, 0 between calls: which duplicate of an id came last
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The features of a ring that kernels are compiled for. `stack` is 0 without frames."""
+
+    boundary: int
+    prioritized: bool
+    has_tree: bool
+    has_min_tree: bool
+    stack: int
+    stacked: bool
+    zero_padding: bool
+    has_next: bool
+    overlap: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a column is copied: each program takes `rows` rows by `span` words of one piece."""
+
+    index: int  # of the column's store
+    lane: int
+    pieces: int
+    width: int  # words in a piece
+    rows: int
+    span: int
+    spans: int  # that cover a piece
+    piece_major: bool
+    decode: int
+    successor: int  # for frames of obs, the column whose stack the next row's obs should repeat

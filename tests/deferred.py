@@ -1,0 +1,39 @@
+"""Makes a buffer on the CPU report its faults as one on a GPU does: later."""
+
+from gpureplay_kernels.layout import NOTHING_TO_DRAW
+
+
+def defer_faults(buffer):
+    """The buffer must have been written. GPU kernels need no more than to be told; the CPU's are wrapped."""
+    ring = buffer._ring
+    ring.defers_faults = True
+    if buffer.backend != "cpu":
+        return buffer
+
+    class DeferredRing(type(ring)):
+        def write(self, *arguments):
+            super().write(*arguments)
+            return 0
+
+        def set_priorities(self, *arguments):
+            super().set_priorities(*arguments)
+            return 0
+
+        def prepare(self, read):
+            prepared = super().prepare(read)
+            run = prepared.run
+
+            def run_as_a_gpu_does(output, *arguments):
+                if run(output, *arguments) & NOTHING_TO_DRAW and not self.total_mass():
+                    for tensor in output.tensors:
+                        tensor.zero_()
+                    output.block[:] = 0
+                    output.attribute("ids").fill_(-1)
+                return 0
+
+            prepared.run = run_as_a_gpu_does
+            return prepared
+
+    ring.__class__ = DeferredRing
+    buffer._prepared.clear()
+    return buffer

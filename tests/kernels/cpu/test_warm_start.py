@@ -1,0 +1,31 @@
+"""A process that finds the CPU kernels in Numba's cache runs them all without readying its compiler."""
+
+from tests.concurrency import python
+
+EVERY_KERNEL = """
+import numpy as np, torch
+from numba.core.base import BaseContext
+from gpureplay import Frames, Prioritized, SequenceBuffer, SlotPool
+
+readied, refresh = [], BaseContext.refresh
+BaseContext.refresh = lambda context: (readied.append(True), refresh(context))
+torch.set_num_threads(2)
+buffer = SequenceBuffer(64, 2, boundary="pad", priority=Prioritized(), frames=Frames(1), device="cpu")
+buffer.extend({"obs": np.ones((8, 2**16)), "x": np.arange(8)}, priorities=np.arange(8.0))
+buffer.end_episodes()
+buffer.update(buffer.ids(), {"x": np.full((8, 2), 5)})
+buffer.update_priorities(buffer.sample(16).ids, 2.0)
+pool = SlotPool(1, 1, {"x": 0}, device="cpu")
+pool.write(pool.acquire(1), {"x": [7]})
+print(buffer.get([0])["x"].tolist(), pool.gather([[0]])["x"].tolist(), any(readied))
+
+import numba
+
+numba.njit(lambda: 0)()  # whereas compiling anything is seen
+print(any(readied))
+"""
+
+
+def test_cached_kernels_need_no_compiler():
+    python("-c", EVERY_KERNEL)
+    assert python("-c", EVERY_KERNEL).splitlines() == ["[[5, 5]] [[7]] False", "True"]

@@ -1,0 +1,41 @@
+"""The README's code, the reference's code and the docstrings' examples run, and links lead somewhere."""
+
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run_blocks(page):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        exec(compile(block, page, "exec"), names)
+    return names
+
+
+def test_the_readme_trains():
+    names = run_blocks("README.md")
+    buffer, batch = names["buffer"], names["batch"]
+    assert len(buffer) == 800 and names["loss"].isfinite()
+    assert buffer.priorities(batch.ids).tolist() == names["td"].abs().tolist()
+
+
+def test_the_reference_example_runs():
+    assert run_blocks("docs/replay-buffer.md")["batch"].steps.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("module", ["_options", "_replay", "_sequence", "_pool"])
+def test_docstring_examples(module):
+    results = doctest.testmod(importlib.import_module(f"gpureplay.{module}"))
+    assert results.attempted and not results.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,1 +1,0 @@
-"""What a week-long run relies on: threads, prefetching, limits and ranks."""
