@@ -20,7 +20,7 @@ from .constants import (
     SEED,
     TAIL,
 )
-from .rows import cursor, size
+from .rows import cursor, only_if, size
 from .tree import search
 
 
@@ -57,7 +57,7 @@ def choose_uniform(ring: tl.tuple, key: tl.tensor, index: tl.tensor, valid: tl.t
     """Each entry's env and t, and whether there was a row to draw."""
     envs, even = size(ring, ENVS), tl.load(ring.header + EVEN_ROWS)
     total = tl.load(ring.cursors + envs * (LIVE_SUM + 1) - 1)
-    valid = valid & (total > 0)
+    valid = only_if(valid, total > 0)
     rank = random_below(key, index, tl.maximum(total, 1))
     env = tl.where(even > 0, rank // tl.maximum(even, 1), 0)
     span = tl.where(even > 0, 1, envs)

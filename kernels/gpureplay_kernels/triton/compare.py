@@ -16,7 +16,7 @@ from .constants import (
     STAGED_WORDS,
 )
 from .kernel import kernel
-from .rows import cursor, size
+from .rows import cursor, only_if, size
 from .turns import wait_for_previous_kernel
 
 
@@ -89,7 +89,7 @@ def compare(
             )
             if KIND.has_next and GIVEN > 1:
                 next_obs = successors + (row * GIVEN + frame) * COLUMNS[i].width
-                shared = present & (frame < GIVEN - 1)
+                shared = only_if(present, frame < GIVEN - 1)
                 differs |= _frames_differ(obs + COLUMNS[i].width, next_obs, shared, COLUMNS, i) * NEXT_DIFFERS
     plan = scratch + envs * STAGED_WORDS + 1
     tl.store(plan + rows * (frame + DIFFERS) + row, differs, mask=row < rows)

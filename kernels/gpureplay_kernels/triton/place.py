@@ -32,7 +32,7 @@ from .constants import (
     TERMINAL,
 )
 from .kernel import kernel
-from .rows import cursor, size, slot_of
+from .rows import cursor, only_if, size, slot_of
 from .tally import store_tally
 from .turns import wait_for_previous_kernel
 
@@ -213,7 +213,7 @@ def place(
     next_mark = (begins == head).to(tl.int64) * FIRST
     if KIND.boundary != NO_WINDOWS:
         next_mark += tl.where((begins != head) | (KIND.boundary == CROSS), head - origin, 0) << STEP_SHIFT
-    last_share = is_env & (stop == steps)
+    last_share = only_if(is_env, stop == steps)
     tl.store(scratch + envs * HEAD + env, head, mask=last_share)
     tl.store(scratch + envs * TAIL + env, tail, mask=last_share)
     tl.store(scratch + envs * FRAME_HEAD + env, frame_head, mask=last_share)

@@ -9,6 +9,15 @@ from .turns import wait_for_previous_kernel
 
 
 @triton.jit
+def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
+    """`mask & condition` for a scalar `condition`, and it compiles to that.
+
+    The interpreter broadcasts a scalar comparison in its operands' type, and since Triton 3.9 refuses such a mask.
+    """
+    return mask & (tl.full((), True, tl.int1) & condition)
+
+
+@triton.jit
 def size(ring: tl.tuple, which: tl.constexpr) -> tl.tensor:
     return tl.load(ring.sizes + which)
 
