@@ -5,9 +5,11 @@ import sys
 import time
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
-from gpureplay_kernels.backends import OBSTACLES, PREFERRED
+from gpureplay_kernels.backends import PREFERRED, obstacle_to
+from gpureplay_kernels.builds import why_no_gpu
 
 from ._self_check import self_check
 
@@ -35,18 +37,17 @@ def _passes(device: torch.device, backend: str) -> bool:
 def _main(argv: Sequence[str] | None = None) -> int:
     argparse.ArgumentParser("python -m gpureplay", description=__doc__).parse_args(argv)
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
-    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {sys.platform}")
+    print(f"torch {torch.__version__}, NumPy {np.__version__}, Python {sys.version.split()[0]}, {sys.platform}")
     if not gpus:
-        built = torch.version.cuda or torch.version.hip
-        cause = "torch finds no GPU, or no driver for one" if built else "this torch is built without CUDA"
-        print(f"cuda: {cause}, so {' and '.join(PREFERRED['cuda'])} cannot run")
+        print(f"cuda: {' and '.join(PREFERRED['cuda'])} cannot run: {why_no_gpu()}")
     failed = False
     for device in (*gpus, torch.device("cpu")):
         print(_describe(device))
         role = " (default)"
         for backend in PREFERRED[device.type]:
-            if obstacle := OBSTACLES[backend](device):
-                print(f"  {backend}: cannot run: {obstacle}")
+            if obstacle := obstacle_to(backend, device):
+                print(f"  {backend}: cannot run: {obstacle.reason}")
+                failed |= obstacle.broken
                 continue
             print(f"  {backend}{role}: self-check ", end="", flush=True)
             failed |= not _passes(device, backend)

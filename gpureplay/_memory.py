@@ -1,5 +1,6 @@
 """Refuses what cannot fit, before anything is allocated."""
 
+import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -11,7 +12,7 @@ from gpureplay_kernels.layout import READ_LANES, Layout
 MOST_BATCH_ROWS = 2**31 - 1
 UNCHECKED_BYTES = 1 << 24  # asking what is free costs more than allocating this
 
-MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+MEMINFO, MEMBERSHIPS, CGROUPS = Path("/proc/meminfo"), Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For cgroups v2 and v1: the files of the limit and the usage, and the prefix of memory.stat's totals.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ""),
@@ -37,8 +38,24 @@ def _size(count: int) -> str:
 def _free_on_gpu(device: torch.device) -> int:
     """Blocks that torch has cached count as free, since it gives them back before it fails."""
     free, total = torch.cuda.mem_get_info(device)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    if _holds_file_cache(device):
+        free += max(0, _meminfo("MemAvailable") - _meminfo("MemFree"))
+    share = getattr(torch.cuda, "get_per_process_memory_fraction", None)  # since torch 2.6
+    allowed = int(total * share(device)) if share else total
     return max(0, min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device))
+
+
+def _holds_file_cache(device: torch.device) -> bool:
+    """Whether Linux may cache files in a GPU's memory. The driver counts that as used, yet it is given up on demand.
+
+    An integrated GPU (DGX Spark, Jetson) has the host's memory, and an Arm host may adopt its GPU's (GH200).
+    """
+    integrated = torch.cuda.get_device_properties(device).is_integrated
+    return sys.platform == "linux" and bool(integrated or platform.machine() == "aarch64")
+
+
+def _meminfo(name: str) -> int:
+    return 1024 * int(MEMINFO.read_text().partition(f"{name}:")[2].split()[0])
 
 
 def _free_on_host() -> int:
@@ -48,7 +65,7 @@ def _free_on_host() -> int:
 
 def _available() -> int:
     if sys.platform == "linux":  # where a checkout runs with torch, NumPy and Numba alone
-        return 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+        return _meminfo("MemAvailable")
     import psutil
 
     return int(psutil.virtual_memory().available)

@@ -9,14 +9,26 @@ from typing import NamedTuple
 
 import torch
 
+from . import builds
 from .contract import Ring
 from .warn import warn
+
+OLDEST_TRITON = (3, 6)
 
 
 class Choice(NamedTuple):
     device: torch.device
     backend: str
     ring_type: type[Ring]
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    broken: bool  # the backend is installed and meant for this machine, and yet it fails
+
+
+class _Broken(Exception):
+    """Its message is the whole reason."""
 
 
 def _cpu_obstacle(device: torch.device) -> str | None:
@@ -29,13 +41,22 @@ def _triton_obstacle(device: torch.device) -> str | None:
     if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
         return "Triton needs compute capability 8.0 or later"
     if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed (pip install triton)"
-    if device.type == "cuda":
-        has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-        return None if has_compiler else "Triton needs a C compiler (install gcc or clang, or set CC)"
+        remedy = "reinstall torch's ROCm build, which brings its own" if torch.version.hip else "pip install triton"
+        return f"Triton is not installed ({remedy})"
+    version = importlib.import_module("triton").__version__  # its package has several names
+    if builds.release(version) < OLDEST_TRITON:
+        return f"Triton {version} is too old (torch 2.10 and later bring 3.6 or later)"
     if device.type == "meta" or (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
         return None
-    return "it needs a CUDA device, or TRITON_INTERPRET=1 on the CPU"
+    if device.type != "cuda":
+        return "it needs a CUDA device, or TRITON_INTERPRET=1 on the CPU"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler (install gcc or clang, or set CC)"
+    from .triton.probe import failure_on
+
+    if failure := failure_on(device):
+        raise _Broken(failure)
+    return None
 
 
 def _cupy_obstacle(device: torch.device) -> str | None:
@@ -44,9 +65,7 @@ def _cupy_obstacle(device: torch.device) -> str | None:
     if torch.version.hip:
         return "it runs on NVIDIA GPUs only, and this torch is built for ROCm"
     capability = torch.cuda.get_device_capability(device)
-    # The CuPy that matches torch finds the NVRTC that torch brought. CUDA 13 dropped GPUs before 7.5.
-    extra = "cuda12" if capability < (7, 5) or str(torch.version.cuda).startswith("12.") else "cuda13"
-    install = f"pip install cupy-{extra}x, which is gpureplay[{extra}]"
+    install = builds.cupy_install(capability)
     if importlib.util.find_spec("cupy") is None:
         return f"CuPy is not installed ({install})"
     from .cupy.program import require_driver, target_for
@@ -54,16 +73,35 @@ def _cupy_obstacle(device: torch.device) -> str | None:
     try:
         require_driver()
         target = target_for(capability)
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"the CuPy that is installed does not work (uninstall it, then {install}): {str(error).strip()}"
+    except Exception as error:
+        remedy = f"uninstall it, then {install}"
+        raise _Broken(f"the CuPy that is installed does not work ({remedy}): {str(error).strip()}") from error
     if target is None:
         return f"the CuPy that is installed cannot compile for a GPU this old (uninstall it, then {install})"
     return None
 
 
-# For each backend, why it cannot serve a device, or None if it can.
+# For each backend, why it is not meant for a device, or None if it is. One that is broken raises.
 OBSTACLES = {"triton": _triton_obstacle, "cupy": _cupy_obstacle, "cpu": _cpu_obstacle}
 PREFERRED = {"cuda": ("triton", "cupy"), "cpu": ("cpu",)}
+
+
+def _ring_type(backend: str) -> type[Ring]:
+    ring_type: type[Ring] = importlib.import_module(f".{backend}", __package__).RING_TYPE
+    return ring_type
+
+
+def obstacle_to(backend: str, device: torch.device) -> Obstacle | None:
+    """Why a backend cannot serve a device, or None if it can. Asking imports its library."""
+    try:
+        if reason := builds.torch_obstacle(device) or OBSTACLES[backend](device):
+            return Obstacle(reason, broken=False)
+        _ring_type(backend)
+    except _Broken as error:
+        return Obstacle(str(error), broken=True)
+    except Exception as error:
+        return Obstacle(f"it fails to load ({type(error).__name__}: {str(error).strip()})", broken=True)
+    return None
 
 
 def _indexed(device: torch.device) -> torch.device:
@@ -71,7 +109,7 @@ def _indexed(device: torch.device) -> torch.device:
     if device.type != "cuda":
         return torch.device(device.type)
     if not torch.cuda.is_available():
-        raise RuntimeError(f"device '{device}' was asked for, but torch finds no CUDA device")
+        raise RuntimeError(f"device '{device}' was asked for, but torch finds no CUDA device: {builds.why_no_gpu()}")
     index = torch.cuda.current_device() if device.index is None else device.index
     if index >= torch.cuda.device_count():
         raise RuntimeError(f"device '{device}' was asked for, but there are {torch.cuda.device_count()} GPUs")
@@ -88,12 +126,15 @@ def choose(device: torch.device | str | int | None, backend: str | None) -> Choi
     names = (backend,) if backend else PREFERRED.get(device.type, ())
     if not names:
         raise ValueError(f"device must be a CUDA device or the CPU, got '{device}'")
-    reasons = []
+    reasons, broken = [], False
     for name in names:  # in turn, since asking after CuPy imports it
-        obstacle = OBSTACLES[name](device)
+        obstacle = obstacle_to(name, device)
         if obstacle is None:
-            return Choice(device, name, importlib.import_module(f".{name}", __package__).RING_TYPE)
-        reasons.append(f"backend '{name}': {obstacle}")
+            if broken:
+                warn(f"using backend '{name}' in place of {'; '.join(reasons)}. Pass backend='{name}' to accept this")
+            return Choice(device, name, _ring_type(name))
+        reasons.append(f"backend '{name}': {obstacle.reason}")
+        broken |= obstacle.broken
     problem = f"cannot serve device '{device}'. {'; '.join(reasons)}"
     if not may_fall_back:
         raise RuntimeError(problem)

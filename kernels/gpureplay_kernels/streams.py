@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .compat.torch import stream_getter
+
 
 def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -20,6 +22,7 @@ class StreamOrder:
         # Everything that kernels touch. It is never freed early, since a captured graph may point into it.
         self.held = held
         self._latest = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._stream_of = stream_getter()
         self._recorded: dict[int, int] = {}  # for each stream's handle, how much of `held` is known to be used on it
 
     def follow(self) -> None:
@@ -28,8 +31,7 @@ class StreamOrder:
         It waits for all that is queued there by now, so calls that stay on one stream need no event.
         """
         latest = self._latest
-        # The raw handle, as Triton reads it: torch.cuda.current_stream() costs as much as a launch.
-        if latest is None or torch._C._cuda_getCurrentRawStream(self.device.index) == latest.cuda_stream:
+        if latest is None or self._stream_of(self.device.index) == latest.cuda_stream:
             return
         with torch.cuda.device(self.device):  # torch only tells whether the current device is capturing
             if capturing(self.device):  # a graph cannot wait for work outside it; who replays it orders it

@@ -1,6 +1,7 @@
 """What cannot fit is refused at once, with the numbers and a way out, and changes nothing."""
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -108,6 +109,7 @@ def test_a_containers_limit_counts(host, memberships, files, free):
 def test_cached_gpu_blocks_are_free_within_the_processs_share(monkeypatch, fraction, free):
     answers = {
         "mem_get_info": (100 * MB, 1000 * MB),
+        "get_device_properties": SimpleNamespace(is_integrated=0),
         "memory_reserved": 400 * MB,
         "memory_allocated": 200 * MB,
         "get_per_process_memory_fraction": fraction,

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from ..compat.torch import stream_getter as current_stream
+
 # CUlaunchConfig: the grid's width; the rest of the grid, the block and shared memory; the stream; attributes.
 _CONFIG = "I28sQ16s"
 WORDS_AT = struct.calcsize(_CONFIG)
@@ -23,11 +25,6 @@ _EARLY_START = ctypes.create_string_buffer(struct.pack("I4xi", 6, 1), 72)
 @cache
 def library() -> Any:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
-def current_stream() -> Any:
-    """The function from a GPU's index to the handle of torch's current stream, which makes no Stream object."""
-    return torch._C._cuda_getCurrentRawStream
 
 
 def _check(status: int, name: str) -> None:

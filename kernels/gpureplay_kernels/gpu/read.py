@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..compat.torch import gpu_allocator, gpu_getter
 from ..contract import Output, PreparedRead, Read, Scalar
 from ..layout import DRAW, GET, NO_WINDOWS, READ_LANES
 from .geometry import blocks
@@ -24,8 +25,6 @@ _PLAN, _GIVEN, _GIVEN_COUNT, _GAMMA, _GAMMA_BITS, _BETA, _BETA_BITS, _OUTPUT = m
 
 _FLOAT64, _INT64 = struct.Struct("d"), struct.Struct("q")
 _address = Tensor.data_ptr
-# What torch.compile's programs allocate with. It skips the dispatcher, which is most of torch.empty's time.
-_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def _address_and_bits(scalar: Scalar) -> tuple[int, int]:
@@ -66,6 +65,7 @@ class GpuRead(PreparedRead):
             math.prod(shape) * dtype.itemsize for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
         ]
         self._gpu = ring.device.index if ring.device.type == "cuda" else None
+        self._current_gpu, self._empty_here = gpu_getter(), gpu_allocator()
         self._sums_rewards = read.n_step > 1 and layout.reward >= 0  # then the draw writes that column
         self._drawers = blocks(entries, ring.program_entries)
         self._scratch_words = (READ_LANES * layout.length + 1) * entries + 1 + self._drawers
@@ -75,12 +75,10 @@ class GpuRead(PreparedRead):
         return torch.empty(shape, dtype=dtype, device=self._ring.device)
 
     def allocate(self) -> GpuOutput:
-        direct = self._gpu is not None and torch._C._cuda_getDevice() == self._gpu
+        direct = self._gpu is not None and self._current_gpu() == self._gpu
         output = GpuOutput()
         output.form, output.sizes = self.form, self._sizes
-        output.tensors = [
-            *map(_empty_on_current_gpu if direct else self._empty, self._shapes, self._strides, self._dtypes)
-        ]
+        output.tensors = [*map(self._empty_here if direct else self._empty, self._shapes, self._strides, self._dtypes)]
         output.addresses = [*map(_address, output.tensors)]
         return output
 

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..compat.triton import Cubin, compile_ahead, cubin_of
 from ..gpu import driver
 from ..gpu.launch import COLUMNS, NUMBER, TENSOR, Launcher, Parameter
 from ..layout import INT_OF_SIZE
@@ -41,14 +42,11 @@ def _pointers(argument: Any) -> Iterator[int]:
         yield argument.data_ptr()
 
 
-def _takes_words(compiled: Any, count: int) -> bool:
-    """Whether a kernel is CUDA's, and needs only `count` 64-bit arguments. Triton's instrumentation adds to them."""
-    declared = re.search(r"\.entry \w+\(([^)]*)\)", compiled.asm.get("ptx", ""))
-    if declared is None:
-        return False
-    widths = re.findall(r"\.param \.[a-z](\d+)", declared[1])
-    needs = compiled.metadata
-    plain = not (needs.global_scratch_size or needs.profile_scratch_size or needs.shared > DEFAULT_SHARED_BYTES)
+def _takes_words(cubin: Cubin, count: int) -> bool:
+    """Whether a kernel needs only `count` 64-bit arguments. Triton's instrumentation adds to them."""
+    declared = re.search(r"\.entry \w+\(([^)]*)\)", cubin.ptx)
+    widths = re.findall(r"\.param \.[a-z](\d+)", declared[1]) if declared else []
+    plain = not cubin.scratch_bytes and cubin.shared_bytes <= DEFAULT_SHARED_BYTES
     return plain and widths == ["64"] * (count + SCRATCH_PARAMETERS)
 
 
@@ -70,7 +68,8 @@ class TritonLauncher(Launcher):
         ]
         super().__init__([*map(Parameter, moving, kinds)])
         self._fixed = tuple(fixed[name.lower()] for name in kernel.arg_names[len(moving) :])
-        self._kernel, self._device, self._wide, self._options = kernel, device, wide, options
+        self._kernel, self._device, self._wide = kernel, device, wide
+        self._options = {"enable_fp_fusion": True, **options}  # the default, which Triton 3.9 warns will change
         self._interpreted = not isinstance(kernel, triton.JITFunction)
         self._gpu = device.index if device.type == "cuda" else -1
         self._variants: dict[tuple[Any, ...], Any] = {}
@@ -106,15 +105,15 @@ class TritonLauncher(Launcher):
     def _compile(
         self, columns: Sequence[Tensor], tensors: Sequence[Tensor | None], numbers: Sequence[int], count: int
     ) -> Any:
-        """A kernel for the driver, or else Triton's compiled kernel, which launches itself."""
+        """A kernel for the driver, or else Triton's compiled kernel, which launches itself, or else None."""
         aligned = [index in self._wide and not column.data_ptr() & 15 for index, column in enumerate(columns)]
         first = [tuple(map(_stand_in, columns, aligned))] if columns else []
         with torch.cuda.device(self._gpu):
-            compiled = self._kernel.warmup(*first, *tensors, *numbers, *self._fixed, grid=(1,), **self._options)
-        pointers = [*_pointers(self._fixed)]
-        if not _takes_words(compiled, count + len(pointers)):
+            compiled = compile_ahead(self._kernel, *first, *tensors, *numbers, *self._fixed, **self._options)
+        cubin, pointers = cubin_of(compiled), [*_pointers(self._fixed)]
+        if cubin is None or not _takes_words(cubin, count + len(pointers)):
             return compiled
         fixed = struct.pack(f"{len(pointers)}q{8 * SCRATCH_PARAMETERS}x", *pointers)
-        function = driver.load(compiled.kernel, compiled.name, self._device)
-        threads, offsets = 32 * compiled.metadata.num_warps, range(0, 8 * count + len(fixed), 8)
-        return driver.Kernel(function, self._device, threads, compiled.metadata.shared, f"{count}q", fixed, offsets)
+        function = driver.load(cubin.image, cubin.name, self._device)
+        threads, offsets = 32 * cubin.warps, range(0, 8 * count + len(fixed), 8)
+        return driver.Kernel(function, self._device, threads, cubin.shared_bytes, f"{count}q", fixed, offsets)

@@ -2,15 +2,15 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
 
-COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+from ..compat.triton import CAN_WAIT, cuda_capability_geq, gdc_launch_dependents, gdc_wait
+
+WAITS = tl.constexpr(CAN_WAIT)
 
 
 @triton.jit
 def wait_for_previous_kernel() -> None:
     """Every kernel calls this before it touches memory: it waits until the kernel ahead has ended."""
-    if COMPILED and cuda_capability_geq(9):
+    if WAITS and cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()

@@ -14,14 +14,27 @@ import torch
 
 from gpureplay import ReplayBuffer
 from gpureplay import __main__ as command
-from gpureplay_kernels import backends
+from gpureplay_kernels import backends, builds
 from gpureplay_kernels.cupy import program
+from gpureplay_kernels.triton import probe
 
 NVRTC_12, NVRTC_13 = (50, 60, 70, 75, 80, 90), (75, 80, 90)
 
 
 @contextlib.contextmanager
-def machine(capability=(9, 0), platform="linux", missing=(), cuda="13.0", hip=None, archs=NVRTC_13, broken=None):
+def machine(
+    capability=(9, 0),
+    platform="linux",
+    missing=(),
+    cuda="13.0",
+    hip=None,
+    archs=NVRTC_13,
+    broken=None,
+    torch_archs=NVRTC_12,
+    numpy="2.0.0",
+    triton="3.6.0",
+    triton_failure=None,
+):
     """One GPU. Yields the mock of `cupy.cuda`."""
     find_spec, cupy_cuda = importlib.util.find_spec, mock.Mock()
     cupy_cuda.nvrtc.getSupportedArchs.return_value = archs
@@ -34,10 +47,14 @@ def machine(capability=(9, 0), platform="linux", missing=(), cuda="13.0", hip=No
             current_device=lambda: 0,
             device_count=lambda: 1,
             get_device_capability=lambda device: capability,
+            get_arch_list=lambda: [f"sm_{arch}" for arch in torch_archs],
             get_device_properties=lambda device: card,
         ),
         mock.patch.multiple(torch.version, cuda=cuda, hip=hip),
-        mock.patch.object(backends, "sys", SimpleNamespace(platform=platform, _getframe=sys._getframe)),
+        mock.patch.object(backends, "sys", SimpleNamespace(platform=platform)),
+        mock.patch.multiple(builds, sys=SimpleNamespace(platform=platform), np=SimpleNamespace(__version__=numpy)),
+        mock.patch("triton.__version__", triton),
+        mock.patch.object(probe, "failure_on", lambda device: triton_failure),
         mock.patch.object(importlib.util, "find_spec", lambda name: None if name in missing else find_spec(name)),
         mock.patch.object(shutil, "which", lambda name: None if "cc" in missing else name),
         mock.patch.dict(os.environ, CC=""),
@@ -78,7 +95,7 @@ def test_a_gpu_gets_triton_where_it_is_supported_and_else_cupy(traits, backend, 
         ({"capability": (7, 0)}, r"a GPU this old.*gpureplay\[cuda12\]"),
         ({"capability": (7, 5), "broken": RuntimeError("old driver")}, r"does not work.*cuda13.*old driver"),
         ({"capability": (7, 5), "broken": ImportError("no DLL")}, "does not work.*no DLL"),
-        ({"cuda": None, "hip": "7.0", "missing": ["triton"]}, "pip install triton.*ROCm"),
+        ({"cuda": None, "hip": "7.0", "missing": ["triton"]}, "torch's ROCm build.*built for ROCm"),
     ],
 )
 def test_with_neither_only_an_unnamed_device_falls_back_to_the_cpu(traits, cause):
