@@ -1,6 +1,6 @@
 """The buffer of transitions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class ReplayBuffer(Writing, Reading, Saving):
         keys: The names of the fields that have a role.
         backend: Whose kernels run. None takes the best for the device.
         seed: Of the draws. None takes one from torch's global generator.
+        offload: The fields to keep in page-locked host memory, so that the buffer can be larger than the GPU.
 
     >>> buffer = ReplayBuffer(1000)
     >>> buffer.add({"obs": [0.0, 1.0], "reward": 1, "next_obs": [1.0, 2.0], "terminated": False})
@@ -55,8 +56,11 @@ class ReplayBuffer(Writing, Reading, Saving):
         keys: Keys = Keys(),
         backend: str | None = None,
         seed: int | None = None,
+        offload: Iterable[Name] | None = None,
     ) -> None:
-        super().__init__(check_settings(capacity, num_envs, priority, frames, fields, keys), device, backend, seed)
+        super().__init__(
+            check_settings(capacity, num_envs, priority, frames, fields, keys), device, backend, seed, offload
+        )
 
     def sample(
         self,

@@ -1,7 +1,7 @@
 """The buffer of windows."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -58,6 +58,7 @@ class SequenceBuffer(Writing, Reading, Saving):
         keys: Keys = Keys(),
         backend: str | None = None,
         seed: int | None = None,
+        offload: Iterable[Name] | None = None,
     ) -> None:
         settings = check_settings(capacity, num_envs, priority, frames, fields, keys)
         if not isinstance(boundary, str) or boundary not in BOUNDARIES:
@@ -69,7 +70,7 @@ class SequenceBuffer(Writing, Reading, Saving):
             raise ValueError(f"stride=None gives whole episodes, and needs boundary='pad', got {boundary!r}")
         stride = EPISODE_STRIDE if stride is None else whole_number("stride", stride, 1)
         settings = dataclasses.replace(settings, boundary=BOUNDARIES[boundary], length=length, stride=stride)
-        super().__init__(settings, device, backend, seed)
+        super().__init__(settings, device, backend, seed, offload)
 
     def sample(
         self,

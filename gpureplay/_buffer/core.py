@@ -14,7 +14,9 @@ from gpureplay_kernels.streams import capturing
 from .. import _memory
 from .._errors import BufferFault
 from .._inputs.arguments import as_seed
+from .._inputs.arrays import CPU
 from .._schema import nesting
+from .._schema.names import as_paths, offloaded_columns, with_offloaded
 from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .._schema.writer import Writer
@@ -27,15 +29,21 @@ class Core:
 
     # A buffer's own state is in slots, so that `vars(buffer)` is exactly what a user or a subclass has added.
     __slots__ = (
-        *("_settings", "_device", "_backend", "_ring_type", "_seed", "_lock", "_env_axis"),
+        *("_settings", "_device", "_backend", "_ring_type", "_seed", "_lock", "_env_axis", "_offload"),
         *("_ring", "_schema", "_writer", "_prepared", "_has_drawn", "_fitting_bytes", "_unchecked"),
     )
     _kind: ClassVar[str]  # as checkpoints name it
 
     def __init__(
-        self, settings: Settings, device: torch.device | str | int | None, backend: str | None, seed: int | None
+        self,
+        settings: Settings,
+        device: torch.device | str | int | None,
+        backend: str | None,
+        seed: int | None,
+        offload: Any = None,
     ) -> None:
         self._settings = settings
+        self._offload = () if offload is None else as_paths("offload", offload)
         self._device, self._backend, self._ring_type = choose(device, backend)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
@@ -72,11 +80,13 @@ class Core:
 
     @property
     def nbytes(self) -> int:
-        """Bytes of storage and bookkeeping; 0 before the first write."""
+        """Bytes of storage and bookkeeping, offloaded ones included; 0 before the first write."""
         return 0 if self._ring is None else self._ring.bytes_needed(self._ring.layout)
 
     def _allocate(self, schema: Schema) -> Ring:
         layout = self._settings.layout(schema.leaves)
+        if (offloaded := offloaded_columns(self._offload, schema.leaves, layout)) and self._ring_type.can_offload:
+            layout = with_offloaded(layout, offloaded)
         if capturing(self._device):
             raise RuntimeError("the first write allocates the buffer, so it must come before a graph is captured")
         needed = self._ring_type.bytes_needed(layout)
@@ -84,7 +94,11 @@ class Core:
             leaf.path[:depth] for leaf in schema.leaves for depth in range(1, len(leaf.path) + 1)
         }
         advice = _memory.ways_to_shrink(layout, needed, self._device, repeats_observations=repeats)
-        _memory.require_memory("the buffer", needed, self._device, advice)
+        on_host = self._ring_type.bytes_offloaded(layout) if self._device.type != "cpu" else 0
+        _memory.require_memory("the buffer", needed - on_host, self._device, advice)
+        _memory.require_memory(
+            "the offloaded part of the buffer", on_host, CPU, "offload fewer fields, or lower capacity"
+        )
         with torch.inference_mode(False):  # or the state could not be changed outside that mode
             return self._ring_type(layout, self._device, self._seed)
 
@@ -156,6 +170,8 @@ class Core:
 
     def __repr__(self) -> str:
         parts = [f"{name}={value!r}" for name, value in self._options().items() if value is not None]
+        if self._offload:
+            parts.append(f"offload={[path[0] if len(path) == 1 else path for path in self._offload]}")
         parts += [f"device='{self._device}'", f"backend={self._backend!r}"]
         if self._schema is not None:
             fields = ", ".join(nesting.describe(leaf.path, leaf.dtype, leaf.shape) for leaf in self._schema.leaves)

@@ -21,7 +21,7 @@ from .._checkpoint.ring import RingState, fill
 from .._checkpoint.state import Bytes, Chunk, DictState, Part, State, as_dict
 from .._errors import CheckpointError
 from .._inputs.arrays import CPU
-from .._options import ROLES
+from .._options import ROLES, Name
 from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.settings import Settings
@@ -46,11 +46,16 @@ class Saving(Core):
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], device: torch.device | str | int | None = None, *, backend: str | None = None
+        cls,
+        path: str | os.PathLike[str],
+        device: torch.device | str | int | None = None,
+        *,
+        backend: str | None = None,
+        offload: Iterable[Name] | None = None,
     ) -> Self:
         """The buffer that `save` wrote. It continues exactly as that one would have, on any device.
 
-        `device` and `backend` are the constructor's: the file does not say where it was saved from.
+        `device`, `backend` and `offload` are the constructor's: the file does not say where it was saved from.
 
         Raises:
             CheckpointError: The file is damaged, is not a checkpoint of this class, or is from a newer release.
@@ -61,7 +66,7 @@ class Saving(Core):
             with open(path, "rb") as file:
                 state, buffer = FileState(file), cls.__new__(cls)
                 with _progress(state, "loading") as chunks:
-                    buffer._become(state.description, chunks, device, backend)
+                    buffer._become(state.description, chunks, device, backend, offload)
         return buffer
 
     def state_dict(self) -> dict[str, Any]:
@@ -88,13 +93,13 @@ class Saving(Core):
                 self._restore(state.description, checked_chunks(state))
 
     def __getstate__(self) -> dict[str, Any]:
-        place = {"device": str(self._device), "backend": self._backend}
+        place = {"device": str(self._device), "backend": self._backend, "offload": self._offload}
         return {"state": self.state_dict(), "attributes": dict(vars(self)), **place}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         with _refusing("cannot unpickle the buffer"):
             state, place = DictState(pickled["state"]), _nearest_place(pickled["device"], pickled["backend"])
-            self._become(state.description, checked_chunks(state), *place)
+            self._become(state.description, checked_chunks(state), *place, pickled.get("offload"))
         vars(self).update(pickled["attributes"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -102,7 +107,7 @@ class Saving(Core):
         twin = memo[id(self)] = type(self).__new__(type(self))
         with _refusing("cannot copy the buffer"), self._lock:
             state = self._state()
-            twin._become(state.description, checked_chunks(state), self._device, self._backend)
+            twin._become(state.description, checked_chunks(state), self._device, self._backend, self._offload)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
@@ -119,10 +124,11 @@ class Saving(Core):
         chunks: Iterable[Chunk],
         device: torch.device | str | int | None,
         backend: str | None,
+        offload: Iterable[Name] | None,
     ) -> None:
         """Stands in for `__init__`, whose arguments a subclass may have changed."""
         self._require_kind(description)
-        Core.__init__(self, description.settings, device, backend, description.seed)
+        Core.__init__(self, description.settings, device, backend, description.seed, offload)
         self._restore(description, chunks)
 
     def _restore(self, description: Description, chunks: Iterable[Chunk]) -> None:

@@ -126,22 +126,24 @@ class Table(ABC):
         """`memory` is uint8, of `bytes_needed`. It may be shared with tables in other processes."""
         self.columns = columns
         self.device = device
-        places, size = self.arrange(columns, slots, frame_slots)
+        places, size, offloaded_size = self.arrange(columns, slots, frame_slots)
+        offloaded = [self.allocate_offloaded(offloaded_size, device)] if any(c.offloaded for c in columns) else []
         self.memory = self.allocate(size, device) if memory is None else memory
-        self.streams = StreamOrder(device, [self.memory])
+        blocks = [self.memory, *offloaded]
+        self.streams = StreamOrder(device, [*blocks])
         # uint8 [slots or frame slots, slot_bytes] for each column.
         self.stores = [
-            self.memory[offset:].as_strided((frame_slots if c.framed else slots, c.slot_bytes), (pitch, 1))
+            blocks[c.offloaded][offset:].as_strided((frame_slots if c.framed else slots, c.slot_bytes), (pitch, 1))
             for c, (offset, pitch) in zip(columns, places, strict=True)
         ]
 
     @classmethod
     def bytes_needed(cls, columns: Sequence[Column], slots: int, frame_slots: int = 0) -> int:
-        return cls.arrange(columns, slots, frame_slots)[1]
+        return sum(cls.arrange(columns, slots, frame_slots)[1:])
 
     @classmethod
-    def arrange(cls, columns: Sequence[Column], slots: int, frame_slots: int) -> tuple[list[tuple[int, int]], int]:
-        """Each column's byte offset and slot pitch, and the bytes of all."""
+    def arrange(cls, columns: Sequence[Column], slots: int, frame_slots: int) -> tuple[list[tuple[int, int]], int, int]:
+        """Each column's byte offset and slot pitch, the bytes on the device, and the bytes that are offloaded."""
         packed = cls.packed(columns)
         record = sum(columns[index].slot_bytes for index in packed)
         places: dict[int, tuple[int, int]] = {}
@@ -149,13 +151,13 @@ class Table(ABC):
         for index in packed:
             places[index] = (size, record)
             size += columns[index].slot_bytes
-        size *= slots
+        sizes = [size * slots, 0]
         for index, column in enumerate(columns):
             if index not in places and column.frames_of < 0:
-                size += -size % 256
-                places[index] = (size, column.slot_bytes)
-                size += column.slot_bytes * (frame_slots if column.framed else slots)
-        return [places[i if c.frames_of < 0 else c.frames_of] for i, c in enumerate(columns)], size
+                start = sizes[column.offloaded] + -sizes[column.offloaded] % 256
+                places[index] = (start, column.slot_bytes)
+                sizes[column.offloaded] = start + column.slot_bytes * (frame_slots if column.framed else slots)
+        return [places[i if c.frames_of < 0 else c.frames_of] for i, c in enumerate(columns)], sizes[0], sizes[1]
 
     @staticmethod
     def packed(columns: Sequence[Column]) -> list[int]:
@@ -166,6 +168,11 @@ class Table(ABC):
     def allocate(size: int, device: torch.device) -> Tensor:
         """Uninitialized bytes, aligned to at least 64."""
         return torch.empty(size, dtype=torch.uint8, device=device)
+
+    @classmethod
+    def allocate_offloaded(cls, size: int, device: torch.device) -> Tensor:
+        """As `allocate`, for the columns that are offloaded."""
+        return cls.allocate(size, device)
 
     @abstractmethod
     def scatter(self, slots: Tensor, sources: Sequence[Source | None]) -> None:
@@ -184,6 +191,7 @@ class Ring(ABC):
 
     table_type: ClassVar[type[Table]]
     fan_bits: ClassVar[int]
+    can_offload: ClassVar[bool] = False
 
     def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
         self.layout = layout
@@ -235,6 +243,11 @@ class Ring(ABC):
     def bytes_needed(cls, layout: Layout) -> int:
         state = sum(math.prod(shape) * dtype.itemsize for shape, dtype in cls._state_shapes(layout).values())
         return state + cls.table_type.bytes_needed(layout.columns, layout.slots, layout.frame_slots)
+
+    @classmethod
+    def bytes_offloaded(cls, layout: Layout) -> int:
+        """The part of `bytes_needed` that is in host memory."""
+        return cls.table_type.arrange(layout.columns, layout.slots, layout.frame_slots)[2]
 
     def numbers(self) -> dict[str, Any]:
         """The sizes and options that kernels read from a record, by name. Those of frames are 0 without them."""

@@ -61,6 +61,7 @@ class Column:
     stack: int = 1
     frames_of: int = -1  # for a NEXT_FRAMES column, the OBS_FRAMES column whose storage it shares
     quantize: tuple[float, float] | None = None
+    offloaded: bool = False  # stored in host memory, which a GPU's kernels reach directly
 
     @cached_property
     def framed(self) -> bool:

@@ -35,7 +35,7 @@ class GpuRing(Ring):
     `scatter` commits a whole write, and what follows it only derives state, under `needs_rebuild`.
     """
 
-    fan_bits = FAN_BITS
+    fan_bits, can_offload = FAN_BITS, True
     table: GpuTable
     program_entries: int  # that a program of `draw` takes
     _compare_rows: int  # that a program of `compare` takes
