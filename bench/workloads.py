@@ -1,7 +1,7 @@
 """What is measured, and against which targets."""
 
 from dataclasses import dataclass, replace
-from enum import StrEnum
+from enum import Enum
 
 import torch
 
@@ -14,13 +14,15 @@ RING_GRAPH = f"{RING} {GRAPH}"
 LIBRARY = "fastest library"
 
 
-class Op(StrEnum):
+class Op(str, Enum):
     ADD = "add"
     SAMPLE = "sample"
     SAMPLE_UPDATE = "sample + update"
     ADD_SAMPLE = "add + sample"
     CYCLE = "add + sample + update"
     TRAIN = "SAC step"
+
+    __str__ = str.__str__
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Self
 
 import torch
+from typing_extensions import Self
 
 from .._batch import Batch
 

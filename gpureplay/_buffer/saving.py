@@ -6,9 +6,10 @@ import os
 import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from gpureplay_kernels.backends import choose
 

@@ -1,6 +1,6 @@
 """Copies of packed records, generated for a schema: constant widths make each field a few vector moves."""
 
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -9,6 +9,7 @@ from .generated import BYTE, INT, Code, counting, emit_memcpy, emit_prefetch
 from .native import RECORD_COPY
 
 AHEAD = 12  # rows between a record's prefetch and its copy
+KEPT_LOOPS = 16  # that outlive their buffers, so that a copied or loaded buffer compiles nothing
 _RUN = 128  # LLVM calls memcpy for more than about this
 
 
@@ -75,11 +76,7 @@ class _Loop:
             emit_prefetch(self.builder, self.builder.add(record, INT(offset)))
 
 
-@cache
-def _record_loop(parts: tuple[Part, ...], record_bytes: int, inward: bool) -> Code:
+@lru_cache(KEPT_LOOPS)
+def record_copy(parts: tuple[Part, ...], record_bytes: int, inward: bool) -> Code:
+    """The loop that copies `parts` into records, or out of them."""
     return Code(RECORD_COPY, partial(_Loop, parts, record_bytes, inward))
-
-
-def record_copy(parts: tuple[Part, ...], record_bytes: int, inward: bool) -> int:
-    """The address of the loop that copies `parts` into records, or out of them. It is never unloaded."""
-    return _record_loop(parts, record_bytes, inward).address

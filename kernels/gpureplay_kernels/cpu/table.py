@@ -64,7 +64,8 @@ class CpuTable(Table):
             offset += column.slot_bytes
         if not parts:
             return {}
-        return {"pack": record_copy(tuple(parts), offset, True), "unpack": record_copy(tuple(parts), offset, False)}
+        self._loops = {name: record_copy(tuple(parts), offset, name == "pack") for name in ("pack", "unpack")}
+        return {name: loop.address for name, loop in self._loops.items()}
 
     def _describe(self, index: int) -> dict[str, int]:
         column, store, lookup = self.columns[index], self.stores[index], self._lookups[index]

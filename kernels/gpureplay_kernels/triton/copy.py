@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .constants import BFLOAT16, ENVS, FLOAT16, FLOAT32, FRAME_LENGTH, LOOKUP, OBS_FRAMES, OBS_WRITTEN, SIGNED, UNSIGNED
 from .kernel import kernel
-from .rows import size
+from .rows import only_if, size
 from .turns import wait_for_previous_kernel
 
 
@@ -100,7 +100,7 @@ def _scatter_tile(
         count = tl.load(plan + rows * (OBS_WRITTEN + COLUMN.lane - OBS_FRAMES) + row, mask=row < rows, other=0)
         slot = tl.load(plan + rows * COLUMN.lane + row, mask=row < rows, other=0)
         written = (piece >= COLUMN.pieces - count)[:, None] & (word < COLUMN.width)
-        read = written & (piece == COLUMN.pieces - 1) if KIND.zero_padding else written
+        read = only_if(written, piece == COLUMN.pieces - 1) if KIND.zero_padding else written
         if not KIND.stacked:
             given = row
     else:
