@@ -1,11 +1,12 @@
 """torch's private names, each behind the public call that is slower."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -52,3 +53,26 @@ def between_graphs(function: Function) -> Function:
         return cast(Function, torch.compiler.disable(function))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether it is one of autograd's zeros, which have a shape and no memory."""
+    return _private("Tensor._is_zerotensor", _gains_memory_as_a_clone)(tensor)
+
+
+def _gains_memory_as_a_clone(tensor: Tensor) -> bool:
+    try:
+        at_null = tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+        return at_null and tensor.untyped_storage().nbytes() > 0 and tensor.clone().data_ptr() != 0
+    except RuntimeError:  # a wrapper, as under vmap
+        return False
+
+
+def _increment_each_version(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():  # which has no version
+            increment_version(tensor)
+
+
+# Tells autograd that a kernel has written to tensors. Before 2.5, torch takes one at a time.
+increment_versions = increment_version if torch.__version__ >= "2.5" else _increment_each_version
