@@ -1,19 +1,23 @@
 """What a read returns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gpureplay_kernels.compat.pytree import register_pytree
 from gpureplay_kernels.contract import Output
 
 from ._inputs import cupy_arrays
+from ._options import Path, as_path
 from ._schema import nesting
+from ._schema.schema import Schema
 
 TRANSITION = ("ids", "weights", "mask", "steps")
 DISCOUNTED = (*TRANSITION, "discounts")
 WINDOW = ("ids", "weights", "mask", "lengths", "first")
+_DELETED = object()
 
 
 class _Attribute:
@@ -30,12 +34,17 @@ class _Attribute:
         if batch is None or name not in batch._names or batch._output is None:
             hint = ": pass gamma= to the call that reads it" if name == "discounts" else ""
             raise AttributeError(f"this batch has no attribute {name!r}{hint}")
+        if torch.compiler.is_dynamo_compiling():
+            return batch._output.traced_attribute(self._source)
         tensor = batch.__dict__[name] = batch._output.attribute(self._source)
         return tensor
 
 
-class Batch(Mapping[Any, Any]):
+class Batch(MutableMapping[Any, Any]):
     """A mapping of the stored fields as tensors, nested as they were written. Buffers make batches.
+
+    A tuple is a path: `batch["next", "reward"]`. Fields can be set and deleted, which never touches the buffer.
+    A batch is a torch pytree of its fields and attributes.
 
     Attributes:
         ids: int64 [B], each row's id, or the id of each window's first row.
@@ -55,10 +64,11 @@ class Batch(Mapping[Any, Any]):
     lengths = _Attribute("steps")
     first = _Attribute("first")
 
-    _fields: Mapping[Any, Any]
+    _fields: dict[Any, Any]
     _names: tuple[str, ...]  # the attributes that this batch has
     _output: Output | None  # holds their values, until each is first read
     _owner: object
+    _edited = False  # whether the user has set or deleted a field
 
     def __init__(
         self, fields: Mapping[Any, Any], names: tuple[str, ...], output: Output | None = None, owner: object = None
@@ -71,11 +81,11 @@ class Batch(Mapping[Any, Any]):
             self.__dict__.setdefault("_replaced", {}).setdefault(name, getattr(self, name))
         self.__dict__[name] = value
 
-    def _refilled(self, names: tuple[str, ...], nested_fields: Mapping[Any, Any] | None) -> None:
+    def _refilled(self, names: tuple[str, ...], schema: Schema) -> None:
         """Show the output's tensors again, wherever the user has put others in their place."""
         state = self.__dict__
-        if nested_fields is not None:
-            state["_fields"] = nested_fields
+        if self._edited or not schema.flat_names:  # nested containers can be changed behind the batch's back
+            state["_fields"], state["_edited"] = schema.fields(state["_output"].tensors), False
         if "_replaced" in state:
             state.update(state.pop("_replaced"))
         if names is not self._names:
@@ -83,7 +93,25 @@ class Batch(Mapping[Any, Any]):
             state.pop("discounts", None)
 
     def __getitem__(self, name: Any) -> Any:
-        return self._fields[name]
+        if type(name) is not tuple:
+            return self._fields[name]
+        node: Any = self._fields
+        for key in name or [name]:
+            items = nesting.children(node)
+            if items is None or key not in items:
+                raise KeyError(name)
+            node = items[key]
+        return node
+
+    def __setitem__(self, name: Any, value: Any) -> None:
+        self._edit(name, value)
+
+    def __delitem__(self, name: Any) -> None:
+        self[name]  # which raises KeyError
+        self._edit(name, _DELETED)
+
+    def _edit(self, name: Any, value: Any) -> None:
+        self._fields, self._edited = _edited(self._fields, as_path("a batch's key", name), 0, value), True
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._fields)
@@ -105,10 +133,12 @@ class Batch(Mapping[Any, Any]):
         return self._map(cupy_arrays.viewer(self.mask.device))
 
     def _map(self, function: Callable[[Tensor], Any]) -> "Batch":
-        leaves: list[Any] = []
-        nest = nesting.outline(self._fields, leaves)
-        fields = nesting.fill(nest, [function(tensor) for _, tensor in leaves])
-        return assemble(fields, {name: function(getattr(self, name)) for name in self._names})
+        def apply(node: Any) -> Any:
+            if (items := nesting.children(node)) is None:
+                return function(node) if _is_array(node) else node
+            return nesting.like(node, {key: apply(item) for key, item in items.items()})
+
+        return assemble(apply(self._fields), {name: function(getattr(self, name)) for name in self._names})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return assemble, (self._fields, {name: getattr(self, name) for name in self._names})
@@ -116,8 +146,14 @@ class Batch(Mapping[Any, Any]):
     def __repr__(self) -> str:
         leaves: list[Any] = []
         nesting.outline(self._fields, leaves)
-        fields = ", ".join(nesting.describe(path, tensor.dtype, tensor.shape) for path, tensor in leaves)
-        return f"Batch({fields}, device='{self.mask.device}')"
+        parts = [
+            nesting.describe(path, leaf.dtype, leaf.shape)
+            if _is_array(leaf)
+            else f"{'.'.join(map(str, path))}: {leaf!r}"
+            for path, leaf in leaves
+        ]
+        parts += [f"device='{self.mask.device}'"] if hasattr(self.mask, "device") else []
+        return f"Batch({', '.join(parts)})"
 
 
 def assemble(fields: Mapping[Any, Any], attributes: dict[str, Tensor]) -> Batch:
@@ -125,3 +161,37 @@ def assemble(fields: Mapping[Any, Any], attributes: dict[str, Tensor]) -> Batch:
     batch = Batch(fields, tuple(attributes))
     batch.__dict__.update(attributes)
     return batch
+
+
+def _is_array(leaf: Any) -> bool:
+    """Users may keep anything else in a batch, and it is passed on as it is."""
+    return hasattr(leaf, "to") or cupy_arrays.is_array(leaf)
+
+
+def _edited(node: Any, path: Path, depth: int, value: Any) -> Any:
+    """A copy of `node` with `value` at `path`. Containers are not changed in place, since copies share them."""
+    items, key = nesting.children(node), path[depth]
+    if items is None:
+        raise KeyError(f"{nesting.label(path[:depth])} is one array, so nothing can be put below it")
+    items = dict(items)
+    if depth + 1 < len(path):
+        value = _edited(items.get(key, {}), path, depth + 1, value)
+    keeps_its_keys = key in items and value is not _DELETED
+    if value is _DELETED:
+        del items[key]
+    else:
+        items[key] = value
+    return nesting.like(node, items) if keeps_its_keys else items
+
+
+def _flatten(batch: Batch) -> tuple[list[Any], Any]:
+    attributes = [getattr(batch, name) for name in batch._names]
+    return [*batch._fields.values(), *attributes], (tuple(batch._fields), batch._names)
+
+
+def _unflatten(children: Iterable[Any], context: Any) -> Batch:
+    (keys, names), values = context, list(children)
+    return assemble(dict(zip(keys, values, strict=False)), dict(zip(names, values[len(keys) :], strict=True)))
+
+
+register_pytree(Batch, _flatten, _unflatten, names=lambda context: context)

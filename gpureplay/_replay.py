@@ -15,6 +15,8 @@ from ._buffer.saving import Saving
 from ._buffer.writing import Writing
 from ._inputs.arguments import scalar, whole_number
 from ._options import Field, Frames, Keys, Name, Prioritized
+from ._read_options import Image
+from ._schema.selection import as_choice
 from ._schema.settings import check_settings
 
 
@@ -64,8 +66,10 @@ class ReplayBuffer(Writing, Reading, Saving):
 
     def sample(
         self,
-        batch_size: int,
+        batch_size: int | tuple[int, ...],
         *,
+        fields: Iterable[Name] | None = None,
+        images: Mapping[Name, Image] | Mapping[str, Image] | None = None,
         n_step: int = 1,
         gamma: float | Tensor | None = None,
         beta: float | Tensor = 0.4,
@@ -75,33 +79,49 @@ class ReplayBuffer(Writing, Reading, Saving):
         """Draw `batch_size` rows with replacement.
 
         Args:
+            batch_size: A number, or a tuple such as (G, B): one draw of G * B rows, with those two axes.
+            fields: Copy only the leaves below these names or tuple paths.
+            images: An `Image` for each name or path whose leaves are to be shifted, scaled or cast.
             n_step: Each row covers up to this many steps, stopping at an episode's end or the newest row.
                 Its reward is their discounted sum, and its flags and next_obs are the last step's.
             gamma: The discount rate. It is needed for `n_step > 1` and for `batch.discounts`.
             beta: The exponent of the importance weights.
             among: Draw uniformly from these ids instead, and return them as `get` would.
-            out: An earlier batch of the same size, to refill in place.
+            out: An earlier batch of the same size and fields, to refill in place.
 
         Raises:
             EmptyBufferError: There is nothing to draw. On a GPU that has drawn before, the batch has
                 `mask` false instead, and a fault is recorded.
         """
         if torch.compiler.is_dynamo_compiling():
-            return read_in_full(self.sample, batch_size, n_step=n_step, gamma=gamma, beta=beta, among=among, out=out)
-        if type(batch_size) is not int:
-            batch_size = self._entries("batch_size", batch_size, 1)
+            options = {"n_step": n_step, "gamma": gamma, "beta": beta, "among": among, "out": out}
+            return read_in_full(self.sample, batch_size, fields=fields, images=images, **options)
+        axes = (batch_size,) if type(batch_size) is int else self._axes(batch_size)
         rate: Scalar = 0.0
         if gamma is not None or type(n_step) is not int or n_step != 1:
             n_step, rate = self._horizon(n_step, gamma)
-        read = Read(DRAW if among is None else AMONG, batch_size, n_step=n_step, discounted=gamma is not None)
-        return self._sample(read, rate, beta, among, out)
+        read = Read(DRAW if among is None else AMONG, axes, n_step=n_step, discounted=gamma is not None)
+        choice = None if fields is None and images is None else as_choice(fields, images)
+        return self._sample(read, choice, rate, beta, among, out)
 
-    def get(self, ids: Any, *, n_step: int = 1, gamma: float | Tensor | None = None) -> Batch:
-        """The given rows, with weight 1. An id that is not live gives zeros, `mask` false and weight 0."""
+    def get(
+        self,
+        ids: Any,
+        *,
+        fields: Iterable[Name] | None = None,
+        images: Mapping[Name, Image] | Mapping[str, Image] | None = None,
+        n_step: int = 1,
+        gamma: float | Tensor | None = None,
+        out: Batch | None = None,
+    ) -> Batch:
+        """The given rows, with weight 1. An id that is not live gives zeros, `mask` false and weight 0.
+
+        The batch has the axes of `ids`, except that [N, 1] is N rows. The options are those of `sample`.
+        """
         if torch.compiler.is_dynamo_compiling():
-            return read_in_full(self.get, ids, n_step=n_step, gamma=gamma)
+            return read_in_full(self.get, ids, fields=fields, images=images, n_step=n_step, gamma=gamma, out=out)
         n_step, rate = self._horizon(n_step, gamma)
-        return self._get(ids, rate, n_step=n_step, discounted=gamma is not None)
+        return self._get(ids, as_choice(fields, images), rate, out, n_step=n_step, discounted=gamma is not None)
 
     def _horizon(self, n_step: Any, gamma: Any) -> tuple[int, Scalar]:
         """Checked `n_step` and `gamma`. Kernels ignore the latter if there is none."""

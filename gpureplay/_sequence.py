@@ -16,6 +16,8 @@ from ._buffer.saving import Saving
 from ._buffer.writing import Writing
 from ._inputs.arguments import whole_number
 from ._options import Field, Frames, Keys, Name, Prioritized
+from ._read_options import Image
+from ._schema.selection import as_choice
 from ._schema.settings import check_settings
 
 BOUNDARIES = {"inside": INSIDE, "pad": PAD, "cross": CROSS}
@@ -74,8 +76,10 @@ class SequenceBuffer(Writing, Reading, Saving):
 
     def sample(
         self,
-        batch_size: int,
+        batch_size: int | tuple[int, ...],
         *,
+        fields: Iterable[Name] | None = None,
+        images: Mapping[Name, Image] | Mapping[str, Image] | None = None,
         time_major: bool = False,
         beta: float | Tensor = 0.4,
         among: Any = None,
@@ -87,17 +91,26 @@ class SequenceBuffer(Writing, Reading, Saving):
         arguments are those of `ReplayBuffer.sample`.
         """
         if torch.compiler.is_dynamo_compiling():
-            return read_in_full(self.sample, batch_size, time_major=time_major, beta=beta, among=among, out=out)
-        if type(batch_size) is not int:
-            batch_size = self._entries("batch_size", batch_size, 1)
-        read = Read(DRAW if among is None else AMONG, batch_size, time_major=bool(time_major))
-        return self._sample(read, 0.0, beta, among, out)
+            options = {"time_major": time_major, "beta": beta, "among": among, "out": out}
+            return read_in_full(self.sample, batch_size, fields=fields, images=images, **options)
+        axes = (batch_size,) if type(batch_size) is int else self._axes(batch_size)
+        read = Read(DRAW if among is None else AMONG, axes, time_major=bool(time_major))
+        choice = None if fields is None and images is None else as_choice(fields, images)
+        return self._sample(read, choice, 0.0, beta, among, out)
 
-    def get(self, ids: Any, *, time_major: bool = False) -> Batch:
+    def get(
+        self,
+        ids: Any,
+        *,
+        fields: Iterable[Name] | None = None,
+        images: Mapping[Name, Image] | Mapping[str, Image] | None = None,
+        time_major: bool = False,
+        out: Batch | None = None,
+    ) -> Batch:
         """The given windows, with weight 1. One that is not drawable gives zeros, `mask` false and weight 0."""
         if torch.compiler.is_dynamo_compiling():
-            return read_in_full(self.get, ids, time_major=time_major)
-        return self._get(ids, 0.0, time_major=bool(time_major))
+            return read_in_full(self.get, ids, fields=fields, images=images, time_major=time_major, out=out)
+        return self._get(ids, as_choice(fields, images), 0.0, out, time_major=bool(time_major))
 
     def _options(self) -> dict[str, Any]:
         settings = self._settings

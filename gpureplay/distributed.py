@@ -75,7 +75,7 @@ class Sharded:
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Sharded belongs to its process group: copy or pickle its .buffer, and wrap that again")
 
-    def sample(self, batch_size: int, *, beta: float | Tensor = 0.4, **options: Any) -> Batch:
+    def sample(self, batch_size: int | tuple[int, ...], *, beta: float | Tensor = 0.4, **options: Any) -> Batch:
         """Draw `batch_size` local rows, weighted so that the mean over ranks is that of one big buffer.
 
         Every rank must call it. `weights = (ranks * local mass / total mass) * (mass / smallest) ** -beta`,
@@ -92,7 +92,7 @@ class Sharded:
         return self._sample(batch_size, beta, options)
 
     @between_graphs
-    def _sample(self, batch_size: int, beta: float | Tensor, options: dict[str, Any]) -> Batch:
+    def _sample(self, batch_size: int | tuple[int, ...], beta: float | Tensor, options: dict[str, Any]) -> Batch:
         buffer = self._buffer
         rank_stats = torch.zeros(self._ranks, 3, dtype=torch.float64, device=buffer.device)
         try:
@@ -117,7 +117,7 @@ class Sharded:
         with self._handle.lock:
             self._handle.set_seed(self._handle.seed % 2**_SEED_BITS + (self._global_rank << _SEED_BITS))
 
-    def _draw(self, batch_size: int, options: dict[str, Any], own_stats: Tensor) -> Batch | None:
+    def _draw(self, batch_size: int | tuple[int, ...], options: dict[str, Any], own_stats: Tensor) -> Batch | None:
         """The local batch, or None if the shard is known to be empty."""
         with self._handle.lock:
             self._separate_draws()  # again, since load_state_dict brings a seed

@@ -9,20 +9,25 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gpureplay_kernels.compat.torch import between_graphs
-from gpureplay_kernels.contract import Output, PreparedRead, Read, Ring, Scalar
-from gpureplay_kernels.layout import DRAW, FAULTS, GET, NO_WINDOWS, NOTHING_TO_DRAW
+from gpureplay_kernels.compat.torch import between_graphs, increment_versions
+from gpureplay_kernels.contract import Form, Output, PreparedRead, Read, Ring, Scalar
+from gpureplay_kernels.layout import AMONG, FAULTS, GET, NO_WINDOWS, NOTHING_TO_DRAW, READ_LANES
 from gpureplay_kernels.streams import capturing
 
 from .. import _memory
 from .._batch import Batch
 from .._errors import EmptyBufferError
-from .._inputs.arguments import id_vector, scalar, whole_number
+from .._inputs.arguments import scalar, whole_number
+from .._inputs.ids import shaped_ids
+from .._schema import nesting
+from .._schema.names import as_paths
+from .._schema.schema import Schema
+from .._schema.selection import Choice, select
 from .core import Core
 from .prefetch import MOST_PREFETCH, Batches
 
 KEPT_READS = 32
-_mark_changed = torch.autograd.graph.increment_version
+MOST_BATCH_AXES = 8
 
 
 @between_graphs
@@ -39,11 +44,12 @@ def read_in_full(read: Callable[..., Batch], *arguments: Any, **options: Any) ->
 
 class Reading(Core):
     sample: Callable[..., Batch]  # each kind of buffer has options of its own
+    _prepared: dict[Any, Any]
     _attributes: ClassVar[tuple[tuple[str, ...], ...]]  # of its batches, without and with discounts
 
     def batches(
         self,
-        batch_size: int,
+        batch_size: int | tuple[int, ...],
         *,
         prefetch: int = 2,
         device: torch.device | str | int | None = None,
@@ -62,69 +68,80 @@ class Reading(Core):
         prefetch = whole_number("prefetch", prefetch, 1, MOST_PREFETCH)
         if sample_options.pop("out", None) is not None:
             raise ValueError("batches takes no out=, since several batches are alive at once")
+        if not isinstance(sample_options.get("fields"), str | None):  # an iterator would serve one batch
+            sample_options["fields"] = as_paths("fields", sample_options["fields"])
         if sample_options.get("among") is not None:
-            sample_options["among"] = id_vector("among", sample_options["among"], self._device)
+            sample_options["among"] = shaped_ids("among", sample_options["among"], self._device)[0]
         sample = functools.partial(self.sample, batch_size, **sample_options)
         with contextlib.suppress(EmptyBufferError):  # checks every other option, and draws nothing
             sample(among=torch.empty(0, dtype=torch.int64, device=self._device))
         destination = self._device if device is None else torch.empty(0, device=device).device
         return Batches(sample, self._device, destination, prefetch)
 
-    def _entries(self, name: str, count: Any, least: int) -> int:
-        return whole_number(name, count, least, _memory.MOST_BATCH_ROWS // self._settings.length)
+    def _axes(self, batch_size: Any) -> tuple[int, ...]:
+        """Their product is checked when the read is prepared."""
+        sizes = batch_size if isinstance(batch_size, tuple | list) else [batch_size]
+        if not 0 < len(sizes) <= MOST_BATCH_AXES:
+            raise ValueError(f"batch_size must be a number, or a tuple of 1 to {MOST_BATCH_AXES}, got {batch_size!r}")
+        return tuple(
+            whole_number("batch_size", size, 1, _memory.MOST_BATCH_ROWS // self._settings.length) for size in sizes
+        )
 
     @between_graphs
-    def _sample(self, read: Read, gamma: Scalar, beta: Any, among: Any, out: Batch | None) -> Batch:
+    def _sample(
+        self, read: Read, choice: Choice | None, gamma: Scalar, beta: Any, among: Any, out: Batch | None
+    ) -> Batch:
         if type(beta) is not float or not 0 <= beta <= 1:
             beta = scalar("beta", beta, math.inf, self._device)
-        if among is not None:
-            among = id_vector("among", among, self._device)
-            if not among.numel():
-                self._entries("batch_size", read.entries, 1)
-                raise EmptyBufferError("there is nothing to draw: among is empty")
-            if isinstance(out, Batch) and out._owner is self._lock and _overlap(among, out.ids):
-                among = among.clone()
-        return self._read(read, among, gamma, beta, out)
+        ids = None if among is None else shaped_ids("among", among, self._device)[0]
+        return self._read(read, choice, ids, gamma, beta, out)
 
     @between_graphs
-    def _get(self, ids: Any, gamma: Scalar, **options: Any) -> Batch:
-        ids = id_vector("ids", ids, self._device)
-        return self._read(Read(GET, ids.numel(), **options), ids, gamma, 0.0, None)
+    def _get(self, ids: Any, choice: Choice | None, gamma: Scalar, out: Batch | None, **options: Any) -> Batch:
+        ids, axes = shaped_ids("ids", ids, self._device)
+        if isinstance(out, Batch) and out._output is not None and out._output.form.axes == (*axes, 1):
+            axes = (*axes, 1)  # the ids of a batch of (N, 1) fit that batch
+        return self._read(Read(GET, axes, **options), choice, ids, gamma, 0.0, out)
 
-    def _read(self, read: Read, ids: Tensor | None, gamma: Scalar, beta: Scalar, out: Batch | None) -> Batch:
+    def _read(
+        self, read: Read, choice: Choice | None, ids: Tensor | None, gamma: Scalar, beta: Scalar, out: Batch | None
+    ) -> Batch:
         with self._lock:
-            prepared = self._prepared.get(read) or self._prepare(read)
-            ring, schema = self._ring, self._schema
-            assert ring is not None and schema is not None
+            ring, prepared, schema, attributes = self._prepared.get((read, choice)) or self._prepare(read, choice)
+            if ids is not None and read.mode == AMONG and not ids.numel():
+                raise EmptyBufferError("there is nothing to draw: among is empty")
             output = prepared.allocate() if out is None else self._refillable(out, prepared)
             ring.enter()
-            if not self._has_drawn and read.mode == DRAW:
-                self._require_something_to_draw(ring)
-            if read.entries and prepared.run(output, ids, gamma, beta) & NOTHING_TO_DRAW:
+            if ids is None:
+                if not self._has_drawn:
+                    self._require_something_to_draw(ring)
+            elif out is not None and _overlaps(ids, output):
+                ids = ids.clone()
+            if prepared.entries and prepared.run(output, ids, gamma, beta) & NOTHING_TO_DRAW:
                 ring.header[FAULTS].bitwise_and_(~NOTHING_TO_DRAW)
                 raise self._nothing_to_draw(ring)
             if out is None:
-                return Batch(schema.fields(output.tensors), self._attributes[read.discounted], output, self._lock)
-            out._refilled(
-                self._attributes[read.discounted], None if schema.flat_names else schema.fields(output.tensors)
-            )
+                return Batch(schema.fields(output.tensors), attributes, output, self._lock)
+            out._refilled(attributes, schema)
             return out
 
-    def _prepare(self, read: Read) -> PreparedRead:
-        """Check all that the description alone decides. The result is kept under the whole of it."""
-        name = "the number of ids" if read.mode == GET else "batch_size"
-        self._entries(name, read.entries, int(read.mode != GET))
-        ring = self._ring
-        if ring is None:
+    def _prepare(self, read: Read, choice: Choice | None) -> tuple[Ring, PreparedRead, Schema, tuple[str, ...]]:
+        """Check and work out all that the arguments decide. The result is kept under all of them."""
+        name, most = "the number of ids" if read.mode == GET else "batch_size", _memory.MOST_BATCH_ROWS
+        entries = whole_number(name, math.prod(read.axes), int(read.mode != GET), most // self._settings.length)
+        ring, schema = self._ring, self._schema
+        if ring is None or schema is None:
             raise EmptyBufferError("there is nothing to read: no row has been added yet")
-        needed = _memory.batch_bytes(ring.layout, read.entries)
+        described, schema = (read, schema) if choice is None else select(read, choice, schema, ring.layout)
+        # A row's plan takes a word a lane, and an entry's attributes and scratch about 64 bytes.
+        needed = Form.of(described, ring.layout).nbytes + entries * (ring.layout.length * 8 * READ_LANES + 64)
         if needed > self._fitting_bytes and not capturing(self._device):
-            _memory.require_memory(f"a batch of {read.entries:,}", needed, self._device, f"lower {name}")
+            _memory.require_memory(f"a batch of {entries:,}", needed, self._device, f"lower {name}")
             self._fitting_bytes = needed
         if len(self._prepared) >= KEPT_READS:
             self._prepared.clear()
-        prepared = self._prepared[read] = ring.prepare(read)
-        return prepared
+        result = self._prepared[read, choice] = ring, ring.prepare(described), schema, self._attributes[read.discounted]
+        return result
 
     def _refillable(self, out: Batch, prepared: PreparedRead) -> Output:
         if not isinstance(out, Batch):
@@ -133,14 +150,25 @@ class Reading(Core):
         if output is None or out._owner is not self._lock:
             raise ValueError("out must be a Batch that this buffer returned, got another buffer's, or a copy")
         if output.form is not form and output.form != form:
-            raise ValueError(
-                f"out holds a batch of {output.form.entries} (time_major={output.form.time_major}), "
-                f"but this call needs {form.entries} (time_major={form.time_major})"
-            )
+            raise ValueError(self._misfit(output.form, form))
         if not output.intact():
             raise ValueError("out cannot be refilled: one of its tensors was resized, transposed or moved in place")
-        _mark_changed(output.tensors)  # so that autograd refuses a backward pass over the old rows
+        increment_versions(output.tensors)  # so that autograd refuses a backward pass over the old rows
         return output
+
+    def _misfit(self, held: Form, needed: Form) -> str:
+        def size(form: Form) -> str:
+            return f"{' x '.join(map(str, form.axes))} (time_major={form.time_major})"
+
+        def fields(form: Form) -> list[str]:
+            assert self._schema is not None
+            columns = zip(form.columns, form.dtypes, strict=True)
+            leaves = self._schema.leaves
+            return [nesting.describe(leaves[i].path, dtype, leaves[i].shape) for i, dtype in columns if i < len(leaves)]
+
+        if size(held) != size(needed):
+            return f"out holds a batch of {size(held)}, but this call needs {size(needed)}"
+        return f"out holds {fields(held)}, but this call's fields and images give {fields(needed)}"
 
     def _require_something_to_draw(self, ring: Ring) -> None:
         if self._device.type == "meta" or capturing(self._device):  # neither can be waited for
@@ -151,14 +179,19 @@ class Reading(Core):
         self._report_faults(ring)
 
     def _nothing_to_draw(self, ring: Ring) -> EmptyBufferError:
+        layout = ring.layout
         if not ring.live_rows():
             reason = "the buffer is empty"
-        elif ring.layout.boundary != NO_WINDOWS and not (ring.find(ring.live_ids()) >= 0).any():
-            reason = f"no window of {ring.layout.length} steps is drawable yet"
-        else:
+        elif layout.boundary == NO_WINDOWS:
             reason = "every priority is 0"
+        else:  # telling the two apart would take a pass over the buffer
+            reason = f"no window of {layout.length} steps is drawable yet"
+            reason += ", or every priority is 0" * (layout.prioritized and not layout.eps)
         return EmptyBufferError(f"there is nothing to draw: {reason}")
 
 
-def _overlap(left: Tensor, right: Tensor) -> bool:
-    return left.data_ptr() < right.data_ptr() + right.nbytes and right.data_ptr() < left.data_ptr() + left.nbytes
+def _overlaps(ids: Tensor, output: Output) -> bool:
+    """Whether the ids lie in a tensor that the read would overwrite, such as the batch's own `ids`."""
+    start = ids.data_ptr()
+    stop = start + ids.nbytes
+    return any(at < stop and start < at + size for at, size in zip(output.addresses, output.sizes, strict=True))

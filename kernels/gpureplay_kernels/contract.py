@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .images import ImageCopy
 from .layout import (
     ALPHA,
     CURSOR_WORDS,
@@ -20,6 +21,7 @@ from .layout import (
     EVEN_ROWS,
     FIRST,
     FLOOR,
+    GET,
     HEAD,
     HEADER_WORDS,
     LARGEST,
@@ -53,37 +55,57 @@ class Read(NamedTuple):
     """The one description of a read. Only its ids, gamma and beta may change from call to call."""
 
     mode: int  # DRAW, GET or AMONG
-    entries: int  # rows, or windows
+    axes: tuple[int, ...]  # of the entries, which are rows or windows
     time_major: bool = False
     n_step: int = 1
     discounted: bool = False  # whether there is a gamma, and so `discounts`
+    columns: tuple[int, ...] | None = None  # those to copy, ascending; None for all
+    images: tuple[ImageCopy, ...] = ()  # those of them that are shifted or converted
 
 
 class Form(NamedTuple):
     """What a batch's memory looks like. Any read of the same form may refill it."""
 
-    entries: int
+    axes: tuple[int, ...]
     time_major: bool
-    shapes: tuple[tuple[int, ...], ...]  # of the columns
+    columns: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[torch.dtype, ...]
+
+    @classmethod
+    def of(cls, read: Read, layout: Layout) -> "Form":
+        columns = tuple(range(len(layout.columns))) if read.columns is None else read.columns
+        lead, converted = layout.lead(read.axes, read.time_major), {image.column: image.dtype for image in read.images}
+        shapes = tuple(layout.columns[index].batch_shape(lead) for index in columns)
+        dtypes = tuple(converted.get(index, layout.columns[index].dtype) for index in columns)
+        return cls(read.axes, read.time_major, columns, shapes, dtypes)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in zip(self.shapes, self.dtypes, strict=True))
 
 
 class Output(ABC):
-    """The memory of a batch: a tensor for each column, and its attributes.
+    """The memory of a batch: a tensor for each of the form's columns, and its attributes.
 
-    `ids`, `steps` and `weights` are [entries], and `mask` has the batch's row axes. Windows also have `first`,
-    shaped like `mask`, and their `steps` are their lengths. Rows have `discounts`, [entries, *reward_axes].
+    `ids`, `steps` and `weights` have the form's axes, and `mask` has the batch's row axes. Windows also have `first`,
+    shaped like `mask`, and their `steps` are their lengths. Rows have `discounts`, [*axes, *reward_axes].
     """
 
     __slots__ = ("addresses", "form", "sizes", "tensors")
     form: Form
-    tensors: list[Tensor]  # one for each column, then those attributes that are tensors yet
+    tensors: list[Tensor]  # the columns', then those attributes that are tensors yet
     # The address and bytes of each tensor as it was made. Kernels write to these addresses.
     addresses: list[int]
     sizes: list[int]
 
     @abstractmethod
-    def attribute(self, name: str) -> Tensor: ...
+    def attribute(self, name: str) -> Tensor:
+        """The same tensor each time."""
+
+    def traced_attribute(self, name: str) -> Tensor:
+        """The same values, by steps that torch.compile can follow."""
+        return self.attribute(name)
 
     def intact(self) -> bool:
         """Whether the tensors still are the memory that was allocated: users can change that in place."""
@@ -101,9 +123,9 @@ class PreparedRead(ABC):
     """
 
     def __init__(self, layout: Layout, read: Read) -> None:
-        lead = layout.lead(read.entries, read.time_major)
-        shapes = tuple(column.batch_shape(lead) for column in layout.columns)
-        self.form = Form(read.entries, read.time_major, shapes, tuple(column.dtype for column in layout.columns))
+        self.form, self.entries, self.images = Form.of(read, layout), math.prod(read.axes), read.images
+        # A draw moves the random counter on anyway. So must a GET that shifts, or it would repeat its shifts.
+        self.advance = int(read.mode == GET and any(image.shift for image in read.images))
 
     @abstractmethod
     def allocate(self) -> Output:

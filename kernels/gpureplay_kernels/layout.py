@@ -43,7 +43,7 @@ INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 MAX_LOG2_MASS = 900.0  # masses are clamped to 2 ** +-this, so that sums stay finite and nonzero
 
 # SplitMix64. Word i of a call is mix(key + (i + 2) * GOLDEN), with key = mix(mix(seed) + draws * GOLDEN).
-# Words -2 and -1 key the order in which strata are returned.
+# Words -2 and -1 key the order in which strata are returned, and those below them the shifts of images.
 GOLDEN, MIX_A, MIX_B = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 SCRAMBLE_ODD, SCRAMBLE_ROUNDS = 0x2C1B3C6D, 3
 
@@ -176,11 +176,12 @@ class Layout:
         """What follows the batch axis of the discounts, so that they multiply like the reward."""
         return (1,) * len(self.columns[self.reward].shape) if self.reward >= 0 else ()
 
-    def lead(self, count: int, time_major: bool) -> tuple[int, ...]:
-        """The row axes of a batch."""
+    def lead(self, axes: int | tuple[int, ...], time_major: bool) -> tuple[int, ...]:
+        """The row axes of a batch whose entries have `axes`."""
+        axes = axes if isinstance(axes, tuple) else (axes,)
         if self.boundary == NO_WINDOWS:
-            return (count,)
-        return (self.length, count) if time_major else (count, self.length)
+            return axes
+        return (self.length, *axes) if time_major else (*axes, self.length)
 
 
 def level_sizes(leaves: int, fan_bits: int) -> list[int]:

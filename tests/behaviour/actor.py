@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import torch
 
-from gpureplay import Frames, Keys
+from gpureplay import Frames, Image, Keys
 from tests.behaviour.model import leaves, stack, tree_map
 
 
@@ -24,6 +25,7 @@ class Schema:
     frames: Frames | None = None
     keys: Keys = field(default_factory=Keys)
     has_next_obs: bool = True
+    image: tuple | None = None  # the path below obs of a leaf that can be one, and the Image
 
     def __repr__(self):
         return self.name
@@ -39,15 +41,27 @@ NESTED = Schema(
     {"pixels": spec("u1", 5, 7), "body": (spec("f2", 1), spec("i2", 3))},
     {"action": {"arm": spec("f8", 2)}, "next_legal": spec("?", 5), "discount": spec("f4", 1), **COLUMNS},
     keys=Keys(discount="discount"),
+    image=(("pixels",), Image(shift=6)),
 )
 SHARED = Schema("shared", spec("f4", 3), frames=Frames(1, spare=0))
-STACKED = Schema("stacked", spec("u1", 4, 3, 5), frames=Frames(4))
-CHANNELS = Schema("channels", (spec("f4", 6, 2, 2), spec("u1", 2)), frames=Frames(2, spare=0.5))
+STACKED = Schema(
+    "stacked",
+    spec("u1", 4, 3, 5),
+    frames=Frames(4),
+    image=((), Image(shift=2, dtype=torch.float32, scale=1 / 255, offset=-0.5)),
+)
+CHANNELS = Schema(
+    "channels",
+    (spec("f4", 6, 2, 2), spec("u1", 2)),
+    frames=Frames(2, spare=0.5),
+    image=((0,), Image(shift=1, dtype=torch.float16, scale=3, shared=True)),
+)
 REPEATED = Schema("repeated", spec("i2", 7), frames=Frames(3, stacked=False, spare=1))
 ONE_LEAF = Schema(
     "one-leaf",
     {"pixels": spec("u1", 4, 8), "speed": spec("f4", 2)},
     frames=Frames(3, stacked=False, padding="zero", leaves=("pixels",), spare=0.25),
+    image=(("pixels",), Image(shift=1, dtype=torch.bfloat16, offset=1, shared=True)),
 )
 
 REPLAY_SCHEMAS = [PLAIN, BARE, NESTED, SHARED, STACKED, CHANNELS, REPEATED, ONE_LEAF]

@@ -5,11 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from gpureplay import Prioritized
 from tests.behaviour.actor import Actor, Schema, random_like
 from tests.behaviour.helpers import assert_close, assert_nothing_to_draw, assert_same, records_a_fault
-from tests.behaviour.model import ReplayModel, SequenceModel, pick, stack, tree_map
+from tests.behaviour.image_model import assert_same_numbers, expected_images
+from tests.behaviour.model import ReplayModel, SequenceModel, leaves, paths, pick, stack, tree_map
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class History:
         self.envs = setup.num_envs or 1
         self.ids_given = 0
         self.has_drawn = False
+        self.random_reads = 0
 
         capacity = (setup.rows + 1) * self.envs - 1  # the largest remainder, which goes unused
         options = {
@@ -146,6 +149,7 @@ class History:
         size, beta, options = int(rng.choice([1, 2, 7, 19])), rng.choice([0, 0.4, 1]), self._options(rng)
         batch = self.buffer.sample(size, beta=float(beta), **options)
         self.has_drawn = True
+        self.random_reads += 1
 
         ids = batch.ids.tolist()
         assert len(ids) == size
@@ -159,10 +163,49 @@ class History:
     def sample_among(self, rng):
         among, options = self._some_ids(rng), self._options(rng)
         batch = self.buffer.sample(5, among=self._held(rng, among), **options)
+        self.random_reads += 1
         ids = batch.ids.tolist()
         assert set(ids) <= set(among.tolist())
         self._compare(batch, ids, options)
         assert_close(batch.weights, np.isin(ids, self.model.ids()))
+
+    def read_chosen(self, rng):
+        """A batch of (2, 3) with some of the fields, and images if the schema has one; and then a refill of it."""
+        schema, options, batch = self.setup.schema, self._options(rng), None
+        observations = ["obs", "next_obs"][: 1 + schema.has_next_obs]
+        names = ["action", *observations] if rng.random() < 0.5 else list(self.model.zeros)
+        images = {(name, *schema.image[0]): schema.image[1] for name in observations if schema.image}
+        chosen = {"fields": names, "images": images, **options}
+        for draws in rng.permutation([True, False]):
+            if draws and self.model.probabilities():
+                batch = self.buffer.sample((2, 3), out=batch, **chosen)
+                self.has_drawn = True
+                self.random_reads += 1
+                assert set(batch.ids.view(-1).tolist()) <= set(self.model.probabilities())
+            else:
+                ids = rng.choice(self._some_ids(rng), (2, 3))
+                batch = self.buffer.get(self._held(rng, ids), out=batch, **chosen)
+                self.random_reads += bool(images)
+                assert_same(batch.ids, ids)
+            self._compare_chosen(batch, names, images, options)
+
+    def _compare_chosen(self, batch, names, images, options):
+        def as_read(leaf):  # from [6, ...] or [6, L, ...]
+            leaf = torch.as_tensor(leaf).unflatten(0, (2, 3))
+            return leaf.movedim(2, 0) if options.get("time_major") else leaf
+
+        of_rows = {name: value for name, value in options.items() if name != "time_major"}
+        fields, attributes = self.model.get(batch.ids.view(-1).tolist(), **of_rows)
+        streams, length = sorted(paths(fields), key=repr), getattr(self.model, "length", 1)
+        assert set(batch) == set(names)
+        assert_same(batch.mask, as_read(attributes["mask"]))
+        for path, leaf in zip(paths(fields), leaves(fields), strict=True):
+            if path in images:
+                random = {"reads": self.random_reads, "stream": 1 + streams.index(path), "length": length}
+                expected = expected_images(torch.as_tensor(leaf), attributes["mask"], images[path], **random)
+                assert_same_numbers(batch[path], as_read(expected))
+            elif path[0] in names:
+                (assert_same_numbers if path == ("reward",) else assert_same)(batch[path], as_read(leaf))
 
     def _get(self, rng, ids):
         options = self._options(rng)

@@ -28,6 +28,14 @@ def leaves(tree):
     return found
 
 
+def paths(tree):
+    """The path of each of `leaves(tree)`."""
+    if not isinstance(tree, dict | tuple):
+        return [()]
+    items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return [(key, *path) for key, branch in items for path in paths(branch)]
+
+
 def pick(tree, index):
     return tree_map(lambda leaf: np.array(leaf[index]), tree)
 

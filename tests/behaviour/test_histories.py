@@ -15,7 +15,7 @@ OVER_BUFFER = Prioritized(alpha=0.5, normalize="buffer")
 PRIORITIES = [None, None, PROPORTIONAL, OVER_BUFFER, Prioritized(alpha=0, eps=0)]
 
 EVERY_CALL = [
-    *("extend", "end_episodes", "overflow", "update_priorities", "update", "add", "sample", "audit"),
+    *("extend", "end_episodes", "overflow", "update_priorities", "update", "add", "sample", "read_chosen", "audit"),
     *("clear", "extend", "sample_among"),
 ]
 CALLS = st.lists(

@@ -29,6 +29,7 @@ from .records import COLUMN_BYTES, JOB_OPEN, JOB_UNCLAIMED, JOB_UNFINISHED, colu
 
 # Giving up the GIL can cost a whole switch interval to get it back, so small calls keep it.
 GIL_FREE_BYTES = 262144
+SHARE_BYTES = 131072  # what a thread copies at a time; it stays in L2
 # An output this large would not stay in cache, so its long pieces bypass it, which saves reading each line
 # before it is written. The atomic that ends each share also orders such stores.
 STREAMING_BYTES, STREAMING_PIECE_BYTES = 1 << 23, 2048
@@ -40,18 +41,25 @@ def column_of(table: Any, index: int) -> Any:
 
 
 @inlined
+def look_up(target: int, source: int, count: int, lookup: int, size: int, out_size: int) -> None:
+    """Elements of one or two bytes, as what the table `lookup` has for each."""
+    for i in range(count):
+        code = uint8s(source)[i] if size == 1 else uint16s(source)[i]
+        if out_size == 4:
+            int32s(target)[i] = int32s(lookup)[code]
+        elif out_size == 8:
+            int64s(target)[i] = int64s(lookup)[code]
+        elif out_size == 2:
+            uint16s(target)[i] = uint16s(lookup)[code]
+        else:
+            memcpy(target + i * out_size, lookup + code * out_size, out_size)
+
+
+@inlined
 def _decode(column: Any, target: int, source: int) -> None:
-    size, out_size, lookup = column.size, column.out_size, column.lookup
-    count = quotient(column.width, size)
+    count = quotient(column.width, column.size)
     if column.decode == LOOKUP:
-        for i in range(count):
-            code = uint8s(source)[i] if size == 1 else uint16s(source)[i]
-            if out_size == 4:
-                int32s(target)[i] = int32s(lookup)[code]
-            elif out_size == 8:
-                int64s(target)[i] = int64s(lookup)[code]
-            else:
-                memcpy(target + i * out_size, lookup + code * out_size, out_size)
+        look_up(target, source, count, column.lookup, column.size, column.out_size)
     elif column.decode == FLOAT32:
         for i in range(count):
             float64s(target)[i] = float32s(source)[i]
@@ -62,7 +70,7 @@ def _decode(column: Any, target: int, source: int) -> None:
 
 
 @inlined
-def _stored_piece(table: Any, column: Any, slot: int, piece: int) -> int:
+def stored_piece(table: Any, column: Any, slot: int, piece: int) -> int:
     """A stack's frames stride over the envs, and wrap."""
     if column.lane < OBS_FRAMES:
         return int(column.store + slot * column.pitch + piece * column.width)
@@ -92,18 +100,18 @@ def _move_piece(target: int, source: int, size: int, upcoming: int, streaming: b
 @inlined
 def _gather_column(table: Any, column: Any, io_columns: int, start: int, stop: int) -> None:
     slots, pieces, out_width = int64s(table.plan + 8 * column.lane * table.rows), column.pieces, column.out_width
-    streaming = table.rows * table.row_bytes >= STREAMING_BYTES and out_width >= STREAMING_PIECE_BYTES
+    streaming = table.streaming and out_width >= STREAMING_PIECE_BYTES
     for row in range(start, stop):
         for piece in range(pieces):
-            upcoming = _stored_piece(table, column, slots[min(row + 1, table.rows - 1)], piece)
+            upcoming = stored_piece(table, column, slots[min(row + 1, table.rows - 1)], piece)
             target = io_columns + (piece * table.rows + row if column.piece_major else row * pieces + piece) * out_width
             if slots[row] < 0:
                 zero(target, out_width)
             elif column.decode == VERBATIM:
-                _move_piece(target, _stored_piece(table, column, slots[row], piece), out_width, upcoming, streaming)
+                _move_piece(target, stored_piece(table, column, slots[row], piece), out_width, upcoming, streaming)
             else:
                 prefetch(upcoming)
-                _decode(column, target, _stored_piece(table, column, slots[row], piece))
+                _decode(column, target, stored_piece(table, column, slots[row], piece))
 
 
 @inlined
@@ -148,9 +156,10 @@ def _copy_shares(table: Any) -> None:
 
 
 @helper
-def begin(table: Any, rows: int) -> int:
+def begin(table: Any, rows: int, row_bytes: int) -> int:
     """Start a call on `rows` rows. A large one lets other threads run, and help."""
-    if rows * table.row_bytes < GIL_FREE_BYTES:
+    table.share, table.streaming = max(1, quotient(SHARE_BYTES, row_bytes)), rows * row_bytes >= STREAMING_BYTES
+    if rows * row_bytes < GIL_FREE_BYTES:
         return 0
     atomic_swap(table.job + JOB_OPEN, 1)
     return int(release_gil())
@@ -187,7 +196,7 @@ def copy(table: Any, plan: int, rows: int, inward: bool) -> None:
 @kernel
 def transfer(table_address: int, slots: int, rows: int, inward: bool) -> None:
     table = table_at(table_address)
-    thread = begin(table, rows)
+    thread = begin(table, rows, table.row_bytes)
     copy(table, slots, rows, inward)
     end(table, thread)
 

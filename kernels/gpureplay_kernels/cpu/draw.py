@@ -58,14 +58,20 @@ def _mix(word: Any) -> Any:
 
 
 @inlined
-def _word(key: Any, index: int) -> Any:
+def random_key(ring: Any) -> Any:
+    header = int64s(ring.header)
+    return _mix(_mix(np.uint64(header[SEED])) + np.uint64(header[DRAWS]) * np.uint64(GOLDEN))
+
+
+@inlined
+def random_word(key: Any, index: int) -> Any:
     return _mix(key + np.uint64(index + 2) * np.uint64(GOLDEN))
 
 
 @inlined
 def _unit(key: Any, index: int) -> float:
     """Uniform in [0, 1)."""
-    return float(np.int64(_word(key, index) >> np.uint64(11)) * 2.0**-53)
+    return float(np.int64(random_word(key, index) >> np.uint64(11)) * 2.0**-53)
 
 
 @inlined
@@ -110,7 +116,7 @@ def _stratify(key: Any, targets: Any, count: int, total: float) -> None:
     bits = 1
     while 1 << bits < count:
         bits += 1
-    salt, turn, segment = np.int64(_word(key, -2) >> np.uint64(1)), _below(key, -1, count), total / count
+    salt, turn, segment = np.int64(random_word(key, -2) >> np.uint64(1)), _below(key, -1, count), total / count
     for i in range(count):
         stratum: Any = i
         while True:
@@ -159,7 +165,7 @@ def _choose(ring: Any, read: Any, ids: int, id_count: int, beta: float, attribut
     mode, count = read.mode, read.entries
     header, chosen, weights = int64s(ring.header), int64s(attributes), float32s(attributes + WEIGHTS_AT * count)
     envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
-    key = _mix(_mix(np.uint64(header[SEED])) + np.uint64(header[DRAWS]) * np.uint64(GOLDEN))
+    key = random_key(ring)
     header[DRAWS] += mode != GET
     if mode != DRAW:
         for i in range(count):
@@ -313,7 +319,7 @@ def read_rows(
     if read.mode == DRAW and total == 0:
         header[FAULTS] |= NOTHING_TO_DRAW
         return int(header[FAULTS])
-    thread = begin(table, rows)
+    thread = begin(table, rows, read.row_bytes)
     _choose(ring, read, ids, id_count, beta, attributes)
     _plan(ring, read, gamma, attributes)
     copy(table, ring.scratch, rows, False)

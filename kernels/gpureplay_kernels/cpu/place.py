@@ -187,7 +187,7 @@ def write(ring_address: int, steps: int, mask: int, priorities: int, ids: int) -
     """One call, so that no signal handler runs between moving the cursors and copying the rows."""
     ring = ring_at(ring_address)
     table, rows = table_at(ring.table), steps * ring.envs
-    thread = begin(table, rows)
+    thread = begin(table, rows, table.row_bytes)
     for env in range(ring.envs):
         _place_env(ring, env, steps, mask, ids)
     copy(table, ring.scratch, rows, True)

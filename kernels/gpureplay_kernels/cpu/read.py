@@ -1,11 +1,11 @@
-"""A read on the CPU: the memory of its batches, and its one kernel call."""
+"""A read on the CPU: the memory of its batches, and its kernel calls."""
 
 import ctypes
 import math
 import struct
 from functools import cache
 from itertools import starmap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,22 +13,43 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..contract import NUMPY_DTYPES, Output, PreparedRead, Read, Scalar
-from ..layout import READ_LANES, Layout
+from ..layout import NOTHING_TO_DRAW, READ_LANES, Layout
 from . import draw, records
 from .native import direct
+from .recycler import RECYCLED_BYTES
 from .table import numpy_dtype
+from .threads import THREADED_BYTES
 
 if TYPE_CHECKING:
     from .ring import CpuRing
 
-_BOOL, _UINT8, _INT64, _FLOAT32 = (NUMPY_DTYPES[d] for d in (torch.bool, torch.uint8, torch.int64, torch.float32))
+_UINT8 = np.dtype(np.uint8)
 _address = Tensor.data_ptr
-_ATTRIBUTES = {
-    "ids": (draw.IDS_AT, _INT64),
-    "steps": (draw.STEPS_AT, _INT64),
-    "weights": (draw.WEIGHTS_AT, _FLOAT32),
-    "discounts": (draw.DISCOUNTS_AT, _FLOAT32),
-}
+
+
+class Place(NamedTuple):
+    """The bytes that an attribute takes in an output's block, and what they hold."""
+
+    start: int
+    stop: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _places(layout: Layout, read: Read, entries: int) -> dict[str, Place]:
+    lead = layout.lead(read.axes, read.time_major)
+    attributes = {
+        "ids": (draw.IDS_AT, read.axes, torch.int64),
+        "steps": (draw.STEPS_AT, read.axes, torch.int64),
+        "weights": (draw.WEIGHTS_AT, read.axes, torch.float32),
+        "discounts": (draw.DISCOUNTS_AT, read.axes + layout.reward_axes, torch.float32),
+        "mask": (draw.MASK_AT, lead, torch.bool),
+        "first": (draw.MASK_AT + layout.length, lead, torch.bool),
+    }
+    return {
+        name: Place(at * entries, at * entries + math.prod(shape) * dtype.itemsize, shape, dtype)
+        for name, (at, shape, dtype) in attributes.items()
+    }
 
 
 @cache
@@ -39,50 +60,66 @@ def _read_rows() -> Any:
 class CpuOutput(Output):
     """Attributes share one block, and become tensors only when asked for: a tensor costs as much as 50 rows."""
 
-    __slots__ = ("address", "block", "layout", "pointers")
+    __slots__ = ("address", "block", "made", "places", "pointers")
     address: int  # of the block
-    pointers: bytes  # the fields' addresses, packed
+    pointers: bytes  # for every column of the table, its tensor's address or 0
     block: NDArray[np.uint8]
-    layout: Layout
+    places: dict[str, Place]
+    made: dict[str, Tensor]
 
     def attribute(self, name: str) -> Tensor:
-        entries, layout = self.form.entries, self.layout
-        if name in _ATTRIBUTES:
-            offset, dtype = _ATTRIBUTES[name]
-            shape = (entries, *layout.reward_axes) if name == "discounts" else (entries,)
-        else:
-            offset, dtype = draw.MASK_AT + (name == "first") * layout.length, _BOOL
-            shape = layout.lead(entries, self.form.time_major)
-        array = np.ndarray(shape, dtype, self.block, offset * entries)
-        tensor = torch.from_numpy(array)
+        if name in self.made:
+            return self.made[name]
+        start, stop, shape, dtype = self.places[name]
+        tensor = self.made[name] = torch.from_numpy(np.ndarray(shape, NUMPY_DTYPES[dtype], self.block, start))
         self.tensors.append(tensor)
         self.addresses.append(tensor.data_ptr())
-        self.sizes = [*self.sizes, array.nbytes]
+        self.sizes = [*self.sizes, stop - start]
         return tensor
+
+    def traced_attribute(self, name: str) -> Tensor:
+        start, stop, shape, dtype = self.places[name]
+        data = torch.from_numpy(self.block)[start:stop]
+        return (data != 0 if dtype is torch.bool else data.clone().view(dtype)).view(shape)
 
 
 class CpuRead(PreparedRead):
     def __init__(self, ring: "CpuRing", read: Read) -> None:
         layout = ring.layout
         super().__init__(layout, read)
-        self._ring, self._rows = ring, read.entries * layout.length
-        self._record = records.make_records(records.READ, [read._asdict()])
-        self._address = self._record.ctypes.data
-        self._arrays = [*zip(self.form.shapes, map(numpy_dtype, self.form.dtypes), strict=True)]
+        form, entries = self.form, self.entries
+        self._ring, self._places = ring, _places(layout, read, entries)
+        self._arrays = [*zip(form.shapes, map(numpy_dtype, form.dtypes), strict=True)]
         self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._arrays]
+        self._empty: Any = ring.recycler.empty if any(size in RECYCLED_BYTES for size in self._sizes) else np.empty
         # NumPy lacks these dtypes, so their outputs are made as integers and viewed.
-        self._viewed = [(index, dtype) for index, dtype in enumerate(self.form.dtypes) if dtype not in NUMPY_DTYPES]
-        self._pack_pointers = struct.Struct(f"{len(layout.columns)}q").pack
-        self._block_bytes = (draw.MASK_AT + 2 * layout.length) * read.entries + 1
-        self._scratch_words = (READ_LANES * layout.length + draw.ENTRY_WORDS) * read.entries
+        self._viewed = [(place, dtype) for place, dtype in enumerate(form.dtypes) if dtype not in NUMPY_DTYPES]
+        copied = set(form.columns)
+        self._pack_pointers = struct.Struct(
+            "".join("q" if i in copied else "8x" for i in range(len(layout.columns)))
+        ).pack
+        self._block_bytes = (draw.MASK_AT + 2 * layout.length) * entries + 1
+        self._scratch_words = (READ_LANES * layout.length + draw.ENTRY_WORDS) * entries
+        self._image_places = [form.columns.index(image.column) for image in self.images]
+        self._images = None
+        if self.images:
+            from .images import CpuImages  # its kernel is imported, as it is compiled, only by those who use it
+
+            self._images = CpuImages(ring.address, layout, self.images, entries, read.time_major, self.advance)
+        self._copied_bytes = sum(self._sizes) - sum(self._sizes[place] for place in self._image_places)
+        row_bytes = max(1, self._copied_bytes // max(1, entries * layout.length))
+        self._record = records.make_records(
+            records.READ, [read._asdict() | {"entries": entries, "row_bytes": row_bytes}]
+        )
+        self._address = self._record.ctypes.data
 
     def allocate(self) -> CpuOutput:
         output = CpuOutput()
-        output.form, output.sizes, output.layout = self.form, self._sizes, self._ring.layout
+        output.form, output.sizes, output.places, output.made = self.form, self._sizes, self._places, {}
         # Twice as quick as torch.empty.
-        output.tensors = fields = [*map(torch.from_numpy, starmap(np.empty, self._arrays))]
-        for index, dtype in self._viewed:
-            fields[index] = fields[index].view(dtype)
+        output.tensors = fields = [*map(torch.from_numpy, starmap(self._empty, self._arrays))]
+        for place, dtype in self._viewed:
+            fields[place] = fields[place].view(dtype)
         output.addresses = addresses = [*map(_address, fields)]
         output.pointers = self._pack_pointers(*addresses)
         output.block = block = np.empty(self._block_bytes, _UINT8)
@@ -96,10 +133,14 @@ class CpuRead(PreparedRead):
         if self._scratch_words > ring.scratch_words:
             ring.reserve(self._scratch_words)
         table.io_bytes[:] = output.pointers
-        if self._rows >= table.threaded_rows:
-            table.invite_helpers(self._rows)
+        for image in self.images:
+            table.io_columns[image.column] = 0
+        if self._copied_bytes >= THREADED_BYTES:
+            table.invite_helpers(self._copied_bytes)
         given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
         faults: int = _read_rows()(ring.address, self._address, given, given_count, gamma, beta, output.address)
+        if self._images is not None and not faults & NOTHING_TO_DRAW:  # or else there is no plan
+            self._images.gather([output.addresses[place] for place in self._image_places])
         return faults
 
     def overwrite(self, ids: Tensor) -> None:

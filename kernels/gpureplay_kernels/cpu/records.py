@@ -18,9 +18,10 @@ COLUMN_BYTES = COLUMN.itemsize
 
 # `io_columns` points to one address a column: the call's source or output, or 0 to skip the column.
 # `pack` and `unpack` are the loops that copy the `generated` columns to and from `records`, or 0.
-# `plan`, `rows` and `inward` describe the copy under way, and `job` points to its JOB_WORDS.
+# `row_bytes` is of a whole row. `plan`, `rows`, `inward`, `share` and `streaming` describe
+# the copy under way, and `job` points to its JOB_WORDS.
 TABLE = _int64_record(
-    "columns count io_columns records pack unpack row_bytes share frame_slots frame_step plan rows inward job"
+    "columns count io_columns records pack unpack row_bytes share frame_slots frame_step plan rows inward streaming job"
 )
 
 # Threads share a copy through three atomic words, given as byte offsets.
@@ -35,10 +36,17 @@ RING = _int64_record(
     "reward discount terminated truncated terminated_bits truncated_bits"
 )
 
-# The numbers of a contract.Read.
-READ = _int64_record("mode entries time_major n_step discounted")
+# The numbers of a contract.Read, and the bytes of a row that the plain gather copies.
+READ = _int64_record("mode entries time_major n_step discounted row_bytes")
 
-column_at, table_at, ring_at, read_at = map(record_at, (COLUMN, TABLE, RING, READ))
+# An ImageCopy. `out` is the call's output. `way` says how a band of `lines` lines of a plane is converted; if by
+# table, `lookup` has the output for each stored element. `terms` are four float32s, and `affine` two float64s.
+IMAGE = _int64_record("column planes height width channels shift stream out out_size lines way lookup terms affine")
+IMAGE_BYTES = IMAGE.itemsize
+# The images of a read, `share` rows of which a thread takes at a time. `key` is that of the call under way.
+IMAGES = _int64_record("ring images count entries time_major advance share row_bytes key job")
+
+column_at, table_at, ring_at, read_at, image_at, images_at = map(record_at, (COLUMN, TABLE, RING, READ, IMAGE, IMAGES))
 
 
 def make_records(dtype: np.dtype[Any], values: list[dict[str, int]]) -> NDArray[Any]:

@@ -12,6 +12,7 @@ from ..layout import GET, Layout
 from . import place, records, rows, tree
 from .native import direct
 from .read import CpuRead
+from .recycler import Recycler
 from .table import CpuTable
 
 
@@ -26,6 +27,7 @@ class CpuRing(Ring):
         self._record = records.make_records(records.RING, [self._describe()])
         self.address = self._record.ctypes.data
         self.scratch_words = 0
+        self.recycler = Recycler()
         self.staging = self.table.staging(layout.envs)
         self._staged_addresses = np.array([0 if x is None else x.ctypes.data for x in self.staging], np.int64).data
         self.reserve(self._refresh_words(1))
@@ -76,7 +78,7 @@ class CpuRing(Ring):
                 if source is not self.staging[index]:
                     held.append(table.point_at(index, source, count))
             if count >= table.threaded_rows:
-                table.invite_helpers(count)
+                table.invite_helpers(count * table.row_bytes)
         return self._write(
             self.address,
             steps,
@@ -102,7 +104,7 @@ class CpuRing(Ring):
     def overwrite(self, ids: Tensor, sources: Sequence[Source | None]) -> None:
         count = ids.numel() * self.layout.length
         held = [self.table.point_at(index, source, count) for index, source in enumerate(sources)]
-        self.prepare(Read(GET, ids.numel())).overwrite(ids)
+        self.prepare(Read(GET, (ids.numel(),))).overwrite(ids)
         del held
 
     def refresh(self, steps: int) -> None:

@@ -13,11 +13,10 @@ from ..contract import NUMPY_DTYPES, Source, Table
 from ..layout import INT_OF_SIZE, LAST_ROW, LOOKUP, VERBATIM, Column
 from . import copy, records
 from .packed import Part, record_copy
-from .threads import BYTES_A_THREAD, helpers
+from .threads import THREADED_BYTES, helpers
 
 PACKED_BYTES = 512  # wider columns gain nothing from sharing cache lines with their neighbours
 MOST_GENERATED = 32  # columns, which bounds the time that a first write spends compiling
-SHARE_BYTES = 131072  # what a thread copies at a time; it stays in L2
 STAGED_BYTES = 16384  # copying a smaller array is quicker than asking NumPy for its address
 
 
@@ -39,14 +38,14 @@ class CpuTable(Table):
         self.io_bytes = self.io_columns.cast("B")
         self._job = np.zeros(records.JOB_WORDS, np.int64)
         self.row_bytes = max(1, sum(math.prod(c.out_shape) * c.dtype.itemsize for c in columns))
-        self.threaded_rows = 2 * BYTES_A_THREAD // self.row_bytes
+        self.threaded_rows = THREADED_BYTES // self.row_bytes
         description = {
             "columns": self._columns.ctypes.data,
             "count": len(columns),
             "io_columns": self._addresses.ctypes.data,
             "records": self.memory.data_ptr(),
             "row_bytes": self.row_bytes,
-            "share": max(1, SHARE_BYTES // self.row_bytes),
+            "share": 1,
             "frame_slots": frame_slots,
             "job": self._job.ctypes.data,
         } | self._generate_loops()
@@ -117,8 +116,8 @@ class CpuTable(Table):
         self.io_columns[index] = array.ctypes.data
         return array
 
-    def invite_helpers(self, rows: int) -> None:
-        helpers.invite(self._assist, rows * self.row_bytes)
+    def invite_helpers(self, size: int) -> None:
+        helpers.invite(self._assist, size)
 
     def _assist(self) -> None:
         copy.assist(self.address)
@@ -133,6 +132,6 @@ class CpuTable(Table):
         rows = slots.numel()
         held = [self.point_at(index, source, rows) for index, source in enumerate(io_columns)]
         if rows >= self.threaded_rows:
-            self.invite_helpers(rows)
+            self.invite_helpers(rows * self.row_bytes)
         copy.transfer(self.address, slots.data_ptr(), rows, inward)
         del held

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 BYTES_A_THREAD = 512 * 1024  # below this, waking a thread costs more than its share saves
+THREADED_BYTES = 2 * BYTES_A_THREAD
 MOST_THREADS = 8  # memory is saturated by then
 
 

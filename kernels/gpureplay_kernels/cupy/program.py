@@ -16,7 +16,7 @@ from ..gpu import driver
 SOURCES = Path(__file__).parent
 # The file of each kernel. A file is compiled when one of its kernels is first launched.
 FILES = {
-    **{name: f"{name}.cu" for name in ("compare", "place", "scatter", "draw", "gather")},
+    **{name: f"{name}.cu" for name in ("compare", "place", "scatter", "draw", "gather", "gather_images")},
     **dict.fromkeys(("set_priorities", "refresh", "repair", "keep_last", "find"), "tree.cu"),
     **dict.fromkeys(("scatter_slots", "gather_slots", "point"), "table.cu"),
 }

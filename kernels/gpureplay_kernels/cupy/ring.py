@@ -34,4 +34,7 @@ class CupyRing(GpuRing):
         }
 
     def _make_launcher(self, kernel: str, skipped: tuple[int, ...] = (), **fixed: Any) -> CupyLauncher:
+        if images := fixed.pop("images", ()):  # their columns keep their addresses, and lose their tiles instead
+            fixed |= self.table.image_arguments(images)
+            skipped = tuple({*skipped} - {image.column for image in images})
         return CupyLauncher(kernel, self.device, self._arguments | fixed, self.table.copy._replace(skipped=skipped))

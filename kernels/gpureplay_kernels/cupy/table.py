@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,12 +11,15 @@ from torch import Tensor
 from ..contract import Source
 from ..gpu.geometry import blocks
 from ..gpu.table import GpuTable, successor_of
+from ..images import NUMBER_KINDS, ImageCopy
 from ..layout import LOOKUP, Column
+from ..streams import capturing
 from .launch import FEW_COLUMNS, MANY_COLUMNS, Copy, CupyLauncher
 from .structs import members, pack
 
 TILE_BITS = 10
 SPAN_BITS_WIDTH = 4
+IMAGE_DEPTH = 12  # planes that a thread takes
 
 
 class Tiling(NamedTuple):
@@ -62,6 +65,18 @@ def _tiling(index: int, columns: Sequence[Column]) -> Tiling:
     )
 
 
+def _image_members(image: ImageCopy, column: Column) -> dict[str, Any]:
+    """The values of images.cuh's Image."""
+    return {
+        **image._asdict(),
+        **dict(zip(("high_scale", "high_offset", "low_scale", "low_offset"), image.terms, strict=True)),
+        "kind": NUMBER_KINDS[column.dtype],
+        "out_kind": NUMBER_KINDS[image.dtype],
+        "depths": blocks(image.planes * column.pieces, IMAGE_DEPTH),
+        "groups": blocks(image.plane * image.dtype.itemsize, 16),
+    }
+
+
 class CupyTable(GpuTable):
     def __init__(
         self, columns: Sequence[Column], slots: int, frame_slots: int, device: torch.device, memory: Tensor | None
@@ -73,22 +88,48 @@ class CupyTable(GpuTable):
             pack(members("Column"), {"store": store, "lookup": lookup, **tiling._asdict()})
             for store, lookup, tiling in zip(self.stores, lookups, self.tilings, strict=True)
         )
-        cuts = struct.pack(f"{len(columns)}I{4 * FEW_COLUMNS}x", *(tiling.cut for tiling in self.tilings))
-        described = [self._keep(torch.frombuffer(bytearray(data), dtype=torch.uint8)) for data in (records, cuts)]
         carried = FEW_COLUMNS if len(columns) <= FEW_COLUMNS else MANY_COLUMNS
-        pointed = self._keep(torch.zeros(max(len(columns) - carried, 1), dtype=torch.int64, device="cpu"))
-        self.copy = Copy(carried, pointed)
-        table = {"columns": described[0], "cuts": described[1], "pointed": pointed}
-        self.arguments = {"table": pack(members("Table"), table | {"first_cuts": cuts[: 4 * FEW_COLUMNS]})}
+        self._records, self._cuts = self._keep_bytes(records), self._keep_bytes(self._packed_cuts(()))
+        self.copy = Copy(
+            carried, self._keep(torch.zeros(max(len(columns) - carried, 1), dtype=torch.int64, device="cpu"))
+        )
+        self.arguments = {"table": self._packed_table(self._cuts, ())}
         self._scatter = CupyLauncher("scatter_slots", device, self.arguments, self.copy)
         self._gather = CupyLauncher("gather_slots", device, self.arguments, self.copy)
+
+    def _packed_cuts(self, untiled: Sequence[int]) -> bytes:
+        cuts = [0 if index in untiled else tiling.cut for index, tiling in enumerate(self.tilings)]
+        return struct.pack(f"{len(cuts)}I{4 * FEW_COLUMNS}x", *cuts)
+
+    def _packed_table(self, cuts: Tensor, untiled: Sequence[int]) -> bytes:
+        table = {"columns": self._records, "cuts": cuts, "pointed": self.copy.pointed}
+        return pack(members("Table"), table | {"first_cuts": self._packed_cuts(untiled)[: 4 * FEW_COLUMNS]})
+
+    def image_arguments(self, images: Sequence[ImageCopy]) -> dict[str, Any]:
+        """What `gather_images` takes in place of `arguments`."""
+        if capturing(self.device):  # the upload would not run until the graph does
+            raise RuntimeError("the first read with these images must come before a graph is captured")
+        untiled = [image.column for image in images]
+        records = (pack(members("Image"), _image_members(image, self.columns[image.column])) for image in images)
+        return {
+            "images": self._keep_bytes(b"".join(records)),
+            "image_count": len(images),
+            "table": self._packed_table(self._keep_bytes(self._packed_cuts(untiled)), untiled),
+        }
+
+    def count_image_tiles(self, rows: int, images: Sequence[ImageCopy]) -> int:
+        described = (_image_members(image, self.columns[image.column]) for image in images)
+        return sum(blocks(rows * image["depths"] * image["groups"]) for image in described)
 
     def count_tiles(self, rows: int, skipped: tuple[int, ...] = ()) -> int:
         return sum(tiling.tiles(rows) for index, tiling in enumerate(self.tilings) if index not in skipped)
 
+    def _keep_bytes(self, data: bytes) -> Tensor:
+        return self._keep(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
     def _keep(self, tensor: Tensor) -> Tensor:
         """On the device, for as long as the table lives."""
-        self.streams.held.append(tensor.to(self.device))
+        self.streams.held.append(tensor.to(self.device, non_blocking=True))
         return self.streams.held[-1]
 
     def scatter_rows(self, slots: Tensor, rows: int, sources: Sequence[Source | None]) -> None:

@@ -34,7 +34,7 @@ def _check(status: int, name: str) -> None:
         raise RuntimeError(f"CUDA error {status} in {name}: {(text.value or b'unknown').decode()}")
 
 
-def _ask(name: str, *arguments: Any, kind: Any = ctypes.c_void_p) -> Any:
+def ask(name: str, *arguments: Any, kind: Any = ctypes.c_void_p) -> Any:
     """Calls a function whose first argument receives its result."""
     result = kind()
     _check(getattr(library(), name)(ctypes.pointer(result), *arguments), name)
@@ -44,7 +44,7 @@ def _ask(name: str, *arguments: Any, kind: Any = ctypes.c_void_p) -> Any:
 @cache
 def _context(device: torch.device) -> ctypes.c_void_p:
     """The GPU's primary context, which is the one that torch uses."""
-    context: ctypes.c_void_p = _ask("cuDevicePrimaryCtxRetain", _ask("cuDeviceGet", device.index, kind=ctypes.c_int))
+    context: ctypes.c_void_p = ask("cuDevicePrimaryCtxRetain", ask("cuDeviceGet", device.index, kind=ctypes.c_int))
     return context
 
 
@@ -55,14 +55,14 @@ def selected(device: torch.device) -> Iterator[None]:
     try:
         yield
     finally:
-        _ask("cuCtxPopCurrent_v2")
+        ask("cuCtxPopCurrent_v2")
 
 
 @cache
 def load(image: bytes, name: str, device: torch.device) -> int:
     """The handle of a kernel in a cubin. It is never unloaded, since a captured graph may point into it."""
     with selected(device):
-        function: int = _ask("cuModuleGetFunction", _ask("cuModuleLoadData", image), name.encode()).value
+        function: int = ask("cuModuleGetFunction", ask("cuModuleLoadData", image), name.encode()).value
     return function
 
 
@@ -70,7 +70,7 @@ def starts_early(device: torch.device) -> bool:
     """Kernels for 9.0 and later begin by waiting for the one ahead. Graphs can capture that since CUDA 12.3."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (9, 0):
         return False
-    return bool(_ask("cuDriverGetVersion", kind=ctypes.c_int).value >= 12030)
+    return bool(ask("cuDriverGetVersion", kind=ctypes.c_int).value >= 12030)
 
 
 class Kernel:

@@ -52,12 +52,12 @@ class GpuRead(PreparedRead):
     """`draw` picks the rows and resolves them into a plan, and `gather` copies by it."""
 
     def __init__(self, ring: "GpuRing", read: Read) -> None:
-        layout, entries = ring.layout, read.entries
+        layout, axes = ring.layout, read.axes
         super().__init__(layout, read)
         self._ring, self._read, self._scratch = ring, read, ring.table.scratch
         self._windows = windows = layout.boundary != NO_WINDOWS
-        lead = layout.lead(entries, read.time_major)
-        self._shapes = [*self.form.shapes, *[(entries,)] * 3, lead, lead if windows else (entries, *layout.reward_axes)]
+        lead = layout.lead(axes, read.time_major)
+        self._shapes = [*self.form.shapes, axes, axes, axes, lead, lead if windows else axes + layout.reward_axes]
         self._dtypes = [*self.form.dtypes, torch.int64, torch.int64, torch.float32, torch.bool]
         self._dtypes.append(torch.bool if windows else torch.float32)
         self._strides = [*map(_contiguous_strides, self._shapes)]
@@ -66,9 +66,9 @@ class GpuRead(PreparedRead):
         ]
         self._gpu = ring.device.index if ring.device.type == "cuda" else None
         self._current_gpu, self._empty_here = gpu_getter(), gpu_allocator()
-        self._sums_rewards = read.n_step > 1 and layout.reward >= 0  # then the draw writes that column
-        self._drawers = blocks(entries, ring.program_entries)
-        self._scratch_words = (READ_LANES * layout.length + 1) * entries + 1 + self._drawers
+        self._sums_rewards = read.n_step > 1 and layout.reward in self.form.columns  # then the draw writes that column
+        self._drawers = blocks(self.entries, ring.program_entries)
+        self._scratch_words = (READ_LANES * layout.length + 1) * self.entries + 1 + self._drawers
         self._launches: dict[tuple[type, type], tuple[BoundLaunch, BoundLaunch]] = {}  # by the types of gamma and beta
 
     def _empty(self, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
@@ -100,17 +100,17 @@ class GpuRead(PreparedRead):
         assert self._read.mode == GET
         plan, attributes = self._scratch(self._scratch_words), range(-ATTRIBUTE_COUNT, 0)
         tensors = [self._empty(self._shapes[at], None, self._dtypes[at]) for at in attributes]
-        self._bind_draw([], tensors, float)([plan, ids, ids.numel(), 0.0, 0], [])
+        self._bind_draw({}, tensors, float)([plan, ids, ids.numel(), 0.0, 0], [])
         return plan
 
     def _bind(self, gamma_type: type, beta_type: type) -> tuple[BoundLaunch, BoundLaunch]:
         late = [Late(_OUTPUT.place + index) for index in range(len(self._shapes))]
-        outs, attributes = late[:-ATTRIBUTE_COUNT], late[-ATTRIBUTE_COUNT:]
+        outs, attributes = dict(zip(self.form.columns, late, strict=False)), late[-ATTRIBUTE_COUNT:]
         launches = self._bind_draw(outs, attributes, gamma_type), self._bind_gather(outs, attributes, beta_type)
         self._launches[gamma_type, beta_type] = launches
         return launches
 
-    def _bind_draw(self, outs: list[Late], attributes: Sequence[Any], gamma_type: type) -> BoundLaunch:
+    def _bind_draw(self, outs: dict[int, Late], attributes: Sequence[Any], gamma_type: type) -> BoundLaunch:
         ring, read, sums = self._ring, self._read, self._sums_rewards
         layout = ring.layout
         width = math.prod(layout.columns[layout.reward].shape) if sums else 0
@@ -125,23 +125,35 @@ class GpuRead(PreparedRead):
             gamma=None if gamma_type is float else _GAMMA,
             gamma_bits=_GAMMA_BITS,
             plan=_PLAN,
-            count=read.entries,
+            count=self.entries,
             n_step=read.n_step,
             time_major=int(read.time_major),
         )
 
-    def _bind_gather(self, outs: list[Late], attributes: list[Late], beta_type: type) -> BoundLaunch:
+    def _bind_gather(self, outs: dict[int, Late], attributes: list[Late], beta_type: type) -> BoundLaunch:
         ring, read = self._ring, self._read
-        rows, weighs = read.entries * ring.layout.length, read.mode == DRAW and ring.layout.prioritized
-        skipped = (ring.layout.reward,) if self._sums_rewards else ()
+        rows, weighs = self.entries * ring.layout.length, read.mode == DRAW and ring.layout.prioritized
+        columns = range(len(ring.layout.columns))
+        copied = (
+            outs.keys() - {image.column for image in self.images} - {ring.layout.reward if self._sums_rewards else -1}
+        )
+        skipped = tuple(index for index in columns if index not in copied)
+        programs = (blocks(self.entries) if weighs else 1) + ring.table.count_tiles(rows, skipped)
+        arguments: dict[str, Any] = {
+            "outs": [outs.get(index, _PLAN) for index in columns],  # any tensor stands in for a column left out
+            "weights": attributes[_PLACES["weights"]] if weighs else None,
+            "beta": _BETA if weighs and beta_type is not float else None,
+            "beta_bits": _BETA_BITS if weighs else 0,
+            "plan": _PLAN,
+            "count": self.entries,
+            "rows": rows,
+        }
+        if not self.images:
+            return BoundLaunch(ring.launcher("gather", skipped=skipped), programs, **arguments)
         return BoundLaunch(
-            ring.launcher("gather", skipped=skipped),
-            (blocks(read.entries) if weighs else 1) + ring.table.count_tiles(rows, skipped),
-            outs=outs,
-            weights=attributes[_PLACES["weights"]] if weighs else None,
-            beta=_BETA if weighs and beta_type is not float else None,
-            beta_bits=_BETA_BITS if weighs else 0,
-            plan=_PLAN,
-            count=read.entries,
-            rows=rows,
+            ring.launcher("gather_images", skipped=skipped, images=self.images),
+            programs + ring.table.count_image_tiles(rows, self.images),
+            time_major=int(read.time_major),
+            advance=self.advance,
+            **arguments,
         )

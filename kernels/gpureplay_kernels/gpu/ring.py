@@ -172,7 +172,7 @@ class GpuRing(Ring):
 
     def overwrite(self, ids: Tensor, sources: Sequence[Source | None]) -> None:
         rows = ids.numel() * self.layout.length
-        slots = self.prepare(Read(GET, ids.numel())).plan(ids)
+        slots = self.prepare(Read(GET, (ids.numel(),))).plan(ids)
         self.needs_rebuild = True
         for claims in (True, False):
             self.launcher("keep_last", claims=claims)(blocks(rows), slots=slots, count=rows)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from ..contract import Source, Table
+from ..images import ImageCopy
 from ..layout import Column
+from .host_memory import allocate_on_host
 from .upload import Uploader
 
 KEPT_SCRATCH_WORDS = 1 << 20  # a larger call can afford to allocate its own
@@ -47,6 +49,10 @@ class GpuTable(Table):
         super().__init__(columns, slots, frame_slots, device, memory)
         self.on_device, self.scratch = Uploader(self), Scratch(self)
 
+    @classmethod
+    def allocate_offloaded(cls, size: int, device: torch.device) -> Tensor:
+        return allocate_on_host(size, device) if device.type == "cuda" and size else cls.allocate(size, device)
+
     def scatter(self, slots: Tensor, sources: Sequence[Source | None]) -> None:
         self.scatter_rows(slots, slots.numel(), sources)
 
@@ -57,3 +63,7 @@ class GpuTable(Table):
     @abstractmethod
     def count_tiles(self, rows: int, skipped: tuple[int, ...] = ()) -> int:
         """The programs that copy `rows` rows of all columns but the `skipped`."""
+
+    @abstractmethod
+    def count_image_tiles(self, rows: int, images: Sequence[ImageCopy]) -> int:
+        """The programs that shift and convert `rows` rows of these images."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from .. import layout
+from .. import images, layout
 from ..gpu import geometry
 
 FIRST_ROW = tl.constexpr(layout.FIRST_ROW)
@@ -64,6 +64,10 @@ MIX_A = tl.constexpr(layout.MIX_A)
 MIX_B = tl.constexpr(layout.MIX_B)
 SCRAMBLE_ODD = tl.constexpr(layout.SCRAMBLE_ODD)
 SCRAMBLE_ROUNDS = tl.constexpr(layout.SCRAMBLE_ROUNDS)
+
+STREAMS_AT, SHARED = tl.constexpr(images.STREAMS_AT), tl.constexpr(images.SHARED)
+MOVE, SPLIT = tl.constexpr(images.MOVE), tl.constexpr(images.SPLIT)
+HALF, BRAIN, SINGLE, DOUBLE = map(tl.constexpr, (images.HALF, images.BRAIN, images.SINGLE, images.DOUBLE))
 
 # State.sizes. They are read from memory, so that no capacity or env count costs a compilation.
 SIZES = ("envs", "rows", "length", "stride", "frame_length", "depth", "leaves_at")
@@ -127,3 +131,33 @@ class Tiling:
     piece_major: bool
     decode: int
     successor: int  # for frames of obs, the column whose stack the next row's obs should repeat
+
+
+@dataclass(frozen=True)
+class ImageTiling:
+    """How an image is gathered. A program takes `span` elements of up to `depth` planes of one row, `block` at a time.
+
+    The rest is as in an ImageCopy, with dtypes as kinds of number and floats as their bits.
+    """
+
+    column: int
+    planes: int
+    height: int
+    width: int
+    channels: int
+    shift: int
+    stream: int
+    arithmetic: int
+    kind: int  # of the decoded element
+    out_kind: int
+    scale: int
+    offset: int
+    high_scale: int
+    high_offset: int
+    low_scale: int
+    low_offset: int
+    span: int
+    spans: int  # that cover a plane
+    block: int
+    depth: int
+    depths: int  # that cover a row's planes

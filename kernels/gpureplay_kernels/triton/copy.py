@@ -23,7 +23,7 @@ def _tile_parts(tile: tl.tensor, COLUMN: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _stored_piece(slot: tl.tensor, piece: tl.tensor, ring: tl.tuple, COLUMN: tl.constexpr) -> tl.tensor:
+def stored_piece(slot: tl.tensor, piece: tl.tensor, ring: tl.tuple, COLUMN: tl.constexpr) -> tl.tensor:
     """Where a slot's piece is, counted in pieces. A stack's frames stride over the envs, and wrap."""
     if COLUMN.lane >= OBS_FRAMES:
         envs = size(ring, ENVS)
@@ -35,9 +35,7 @@ def _stored_piece(slot: tl.tensor, piece: tl.tensor, ring: tl.tuple, COLUMN: tl.
 
 
 @triton.jit
-def _decode(
-    words: tl.tensor, real: tl.tensor, lookup: tl.tensor, WORD: tl.constexpr, DECODE: tl.constexpr
-) -> tl.tensor:
+def decode(words: tl.tensor, real: tl.tensor, lookup: tl.tensor, WORD: tl.constexpr, DECODE: tl.constexpr) -> tl.tensor:
     """Stored words as output words, by their bits. Zero stays zero where `real` is false."""
     if DECODE == LOOKUP:
         words = tl.load(lookup + words.to(tl.int32), mask=real, other=0)
@@ -75,8 +73,8 @@ def _gather_tile(
     row, piece, word = _tile_parts(tile, COLUMN)
     slot = tl.load(plan + rows * COLUMN.lane + row, mask=row < rows, other=-1)
     real = (slot >= 0)[:, None] & (word < COLUMN.width)
-    source = _stored_piece(slot, piece, ring, COLUMN)[:, None] * COLUMN.width + word
-    words = _decode(tl.load(store + source, mask=real, other=0), real, lookup, out.dtype.element_ty, COLUMN.decode)
+    source = stored_piece(slot, piece, ring, COLUMN)[:, None] * COLUMN.width + word
+    words = decode(tl.load(store + source, mask=real, other=0), real, lookup, out.dtype.element_ty, COLUMN.decode)
     target = piece * rows + row if COLUMN.piece_major else row * COLUMN.pieces + piece
     tl.store(out + target[:, None] * COLUMN.width + word, words, mask=(row < rows)[:, None] & (word < COLUMN.width))
 
@@ -108,7 +106,7 @@ def _scatter_tile(
         written = (slot >= 0)[:, None] & (word < COLUMN.width)
         read = written
     words = tl.load(source + given[:, None] * COLUMN.width + word, mask=read, other=0)
-    tl.store(store + _stored_piece(slot, piece, ring, COLUMN)[:, None] * COLUMN.width + word, words, mask=written)
+    tl.store(store + stored_piece(slot, piece, ring, COLUMN)[:, None] * COLUMN.width + word, words, mask=written)
 
 
 @triton.jit
@@ -127,13 +125,15 @@ def gather_tiles(
     rows: tl.tensor,
     ring: tl.tuple,
     COLUMNS: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """Returns how far `tile` lies beyond the last of them."""
     for i in tl.static_range(len(outs)):
         if COLUMNS[i].spans > 0:
             count = _tile_count(rows, COLUMNS, i)
             if (tile >= 0) & (tile < count):
                 _gather_tile(tile, outs[i], stores[i], lookups[i], plan, rows, ring, COLUMNS, i)
             tile -= count
+    return tile
 
 
 @triton.jit

@@ -41,7 +41,7 @@ WINDOW_SPAN = tl.constexpr(16)
 
 
 @triton.jit
-def _scalar(tensor: tl.tensor, bits: tl.tensor) -> tl.tensor:
+def scalar(tensor: tl.tensor, bits: tl.tensor) -> tl.tensor:
     """A float64 given as its bits, since a float argument would be rounded to 32, or in a tensor of `bits` bytes."""
     if tensor is None:
         value = bits.to(tl.int64).to(tl.float64, bitcast=True)
@@ -212,7 +212,7 @@ def draw(
     else:
         taken = real.to(tl.int64)
         if discounts_or_first is not None:
-            rate, scale = _scalar(gamma, gamma_bits), real.to(tl.float64)
+            rate, scale = scalar(gamma, gamma_bits), real.to(tl.float64)
             for start in range(0, max(REWARD_WIDTH, 1), REWARD_SPAN):
                 element = start + tl.arange(0, REWARD_SPAN)[None, :]
                 taken, scale, total = _discounted_walk(
@@ -231,7 +231,7 @@ def draw(
 
 
 @triton.jit
-def _weigh(
+def weigh(
     weights: tl.tensor, masses: tl.tensor, count: tl.tensor, beta: tl.tensor, ring: tl.tuple, ENTRIES: tl.constexpr
 ) -> None:
     """Importance weights for this program's BLOCK entries."""
@@ -279,4 +279,4 @@ def gather(
         gather_tiles(program - finishers, outs, stores, lookups, plan, rows, ring, COLUMNS)
     elif weights is not None:
         masses = (after_plan + 1).to(tl.pointer_type(tl.float64))
-        _weigh(weights, masses, count, _scalar(beta, beta_bits), ring, ENTRIES)
+        weigh(weights, masses, count, scalar(beta, beta_bits), ring, ENTRIES)

@@ -10,8 +10,9 @@ from ..gpu.ring import GpuRing
 from ..layout import OBS_FRAMES, Layout
 from . import compare, draw, place, rows, scatter, tree
 from .constants import SIZES, Kind, State
+from .images import gather_images
 from .launch import TritonLauncher
-from .table import TritonTable, skipping
+from .table import TritonTable, image_tiling, skipping
 
 # Planning is bound by latency, not occupancy. Left to itself, ptxas spills a few bytes to fit one more program.
 PLANNING: dict[str, Any] = {} if torch.version.hip else {"maxnreg": 255}
@@ -27,6 +28,7 @@ KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
     "scatter": (scatter.scatter, COPYING),
     "draw": (draw.draw, PLANNING),
     "gather": (draw.gather, {}),
+    "gather_images": (gather_images, {"enable_fp_fusion": False}),
     "find": (rows.find, {}),
     **{name: (getattr(tree, name), TREE) for name in ("set_priorities", "refresh", "repair", "keep_last")},
 }
@@ -59,5 +61,8 @@ class TritonRing(GpuRing):
         function, options = KERNELS[kernel]
         fixed["columns"] = skipping(self.table.tilings, skipped)
         fixed["reward_span"] = min(8, triton.next_power_of_2(max(fixed.get("reward_width", 0), 1)))
+        fixed["images"] = tuple(
+            image_tiling(each, self.layout.columns[each.column]) for each in fixed.get("images", ())
+        )
         wide = self.table.wide if "COLUMNS" in function.arg_names else ()
         return TritonLauncher(function, self.device, self._arguments | fixed, wide, **options)

@@ -1,6 +1,7 @@
 """The Triton table: cuts each column into tiles, and launches copies by a list of slots."""
 
 import dataclasses
+import struct
 from collections.abc import Sequence
 
 import torch
@@ -9,14 +10,17 @@ from torch import Tensor
 
 from ..contract import Source
 from ..gpu.table import GpuTable, successor_of
+from ..images import NUMBER_KINDS, ImageCopy
 from ..layout import INT_OF_SIZE, LOOKUP, Column
 from . import copy
-from .constants import Tiling
+from .constants import ImageTiling, Tiling
 from .launch import TritonLauncher, as_words
 
 TILE_BYTES = 8192  # four 128-bit accesses for each thread of four warps
 TILE_WORDS = 1024  # for runs that move word by word, each with its own address
 TILE_ROWS = 256
+IMAGE_ELEMENTS = 1024  # that a program has in flight
+IMAGE_ROUNDS = 12  # of that many, at most
 
 
 def _tiling(index: int, columns: Sequence[Column]) -> Tiling:
@@ -38,6 +42,26 @@ def _tiling(index: int, columns: Sequence[Column]) -> Tiling:
         piece_major=column.batch_dim > 0,
         decode=column.decode,
         successor=successor_of(index, columns),
+    )
+
+
+def image_tiling(image: ImageCopy, column: Column) -> ImageTiling:
+    span, planes = min(IMAGE_ELEMENTS, triton.next_power_of_2(image.plane)), image.planes * column.pieces
+    block = min(IMAGE_ELEMENTS // span, triton.next_power_of_2(planes))
+    depths = triton.cdiv(planes, block * IMAGE_ROUNDS)
+    copied = ("column", "planes", "height", "width", "channels", "shift", "stream", "arithmetic")
+    names = ("scale", "offset", "high_scale", "high_offset", "low_scale", "low_offset")
+    bits = struct.unpack("2q4i", struct.pack("2d4f", image.scale, image.offset, *image.terms))
+    return ImageTiling(
+        **{name: getattr(image, name) for name in copied},
+        **dict(zip(names, bits, strict=True)),
+        kind=NUMBER_KINDS[column.dtype],
+        out_kind=NUMBER_KINDS[image.dtype],
+        span=span,
+        spans=triton.cdiv(image.plane, span),
+        block=block,
+        depth=triton.cdiv(planes, depths * block) * block,
+        depths=depths,
     )
 
 
@@ -78,6 +102,10 @@ class TritonTable(GpuTable):
 
     def count_tiles(self, rows: int, skipped: tuple[int, ...] = ()) -> int:
         return _count_tiles([tiling for tiling in self.tilings if tiling.index not in skipped], rows)
+
+    def count_image_tiles(self, rows: int, images: Sequence[ImageCopy]) -> int:
+        tilings = (image_tiling(image, self.columns[image.column]) for image in images)
+        return rows * sum(tiling.spans * tiling.depths for tiling in tilings)
 
     def scatter_rows(self, slots: Tensor, rows: int, sources: Sequence[Source | None]) -> None:
         tensors = self.on_device(sources, rows)

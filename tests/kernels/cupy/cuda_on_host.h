@@ -83,6 +83,9 @@ inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
 inline double __longlong_as_double(long long bits) { return same_bits<double>(bits); }
 inline long long __double_as_longlong(double value) { return same_bits<long long>(value); }
+inline unsigned short half_of_float(float value) { return same_bits<unsigned short>((_Float16)value); }
+inline double __dmul_rn(double left, double right) { return left * right; }  // built without contraction
+inline double __dadd_rn(double left, double right) { return left + right; }
 
 // What host.py looks up for each kernel: how to call it on packed arguments, and how many bytes they are.
 struct Entry {

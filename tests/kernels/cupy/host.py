@@ -28,7 +28,15 @@ from gpureplay_kernels.gpu.launch import BoundLaunch
 
 HERE = Path(__file__).parent
 BUILDS = HERE / "__pycache__"
-FLAGS = ("-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fno-exceptions", "-fno-semantic-interposition")
+FLAGS = (
+    "-std=c++17",
+    "-O1",
+    "-fPIC",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-fno-exceptions",
+    "-fno-semantic-interposition",
+)
 LIBRARY = ("-shared", "-Wl,-Bsymbolic", "-Wl,--no-undefined")
 
 

@@ -15,12 +15,12 @@ import torch
 
 from bench.stubs.cuda_driver import FakeLibrary
 from bench.stubs.triton_driver import disassemble
-from gpureplay_kernels import layout
+from gpureplay_kernels import images, layout
 from gpureplay_kernels.cupy import launch, program, ring, table
 from gpureplay_kernels.gpu import geometry
 
 FILES = sorted(set(program.FILES.values()))
-COPIES = ("scatter.cu", "gather.cu", "table.cu")
+COPIES = ("scatter.cu", "gather.cu", "gather_images.cu", "table.cu")
 
 
 class Nvrtc12:
@@ -83,7 +83,7 @@ def build(file, arch, carried):
 @pytest.mark.parametrize(
     ("file", "arch", "carried"),
     [(file, arch, launch.FEW_COLUMNS) for arch in ("sm_70", "sm_75", "sm_90") for file in FILES]
-    + [(file, "sm_75", launch.MANY_COLUMNS) for file in ("compare.cu", "scatter.cu", "gather.cu")],
+    + [(file, "sm_75", launch.MANY_COLUMNS) for file in ("compare.cu", "scatter.cu", "gather.cu", "gather_images.cu")],
 )
 def test_every_kernel_compiles_without_spills_and_copies_128_bit_words(file, arch, carried):
     built = build(file, arch, carried)
@@ -95,7 +95,7 @@ def test_every_kernel_compiles_without_spills_and_copies_128_bit_words(file, arc
     assert stores >= 4 or file not in COPIES
 
 
-@pytest.mark.parametrize("file", ["scatter.cu", "gather.cu"])
+@pytest.mark.parametrize("file", ["scatter.cu", "gather.cu", "gather_images.cu"])
 def test_the_words_stay_whole_in_machine_code(file):
     code = disassemble(build(file, "sm_90", launch.FEW_COLUMNS).cubin + b"\0")  # CuPy leaves off the last byte
     assert min(code.count("LDG", ".128"), code.count("STG", ".128")) >= 4
@@ -150,8 +150,9 @@ def test_the_constants_of_the_sources_are_pythons():
     text = (program.SOURCES / "constants.cuh").read_text()
     sections = re.findall(r"// As in (.*)\n((?:constexpr .*\n)+)", text)
     modules = {"layout.py": layout, "geometry.py": geometry, "launch.py": launch, "table.py": table, "ring.py": ring}
-    assert len(sections) == 3
+    modules["images.py"] = images
+    assert len(sections) == 4
     for files, lines in sections:
         known = {k: v for file in re.findall(r"\w+\.py", files) for k, v in vars(modules[file]).items()}
-        found = {name: int(value, 0) for name, value in re.findall(r"(\w+) = (\w+)", lines)}
+        found = {name: int(value, 0) for name, value in re.findall(r"(\w+) = (-?\w+)", lines)}
         assert found == {name: known[name] for name in found}

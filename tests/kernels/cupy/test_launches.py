@@ -8,7 +8,7 @@ import torch
 from bench.stubs import scenarios
 from bench.stubs.cuda_driver import FakeLibrary
 from bench.stubs.scenarios import ON_META, atari, compact, control, ids, meta, windows
-from gpureplay import Prioritized, ReplayBuffer
+from gpureplay import Image, Prioritized, ReplayBuffer
 from gpureplay_kernels import backends
 from gpureplay_kernels.cupy import program
 from tests.kernels.triton.test_compiled import TorchKernels
@@ -69,6 +69,14 @@ def test_frames_add_one_launch_and_a_small_repair_at_most_two(launches):
     assert launches(lambda: buffer.update_priorities(ids(1025), meta(1025))) == ["set_priorities"] * 2 + ["repair"] * 4
     buffer, step = atari(envs=1024)
     assert launches(lambda: buffer.add(step(1024))) == ["compare", "place", "scatter", "refresh", "repair"]
+
+
+def test_images_take_no_launch_of_their_own(launches):
+    buffer, step = atari()
+    buffer.add(step(8))
+    images = {"obs": Image(shift=4, dtype=torch.bfloat16, scale=1 / 255)}
+    assert launches(lambda: buffer.sample(32, n_step=3, gamma=0.99, images=images)) == ["draw", "gather_images"]
+    assert dict(launches.blocks)["gather_images"] >= 132  # an H100's multiprocessors
 
 
 @pytest.mark.parametrize(("fields", "ahead"), [(448, 0), (449, 1), (1024, 2)])

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.stubs import triton_driver
 from bench.stubs.scenarios import ON_META, atari, compact, control, ids, meta, transition, windows
-from gpureplay import Frames, Prioritized, ReplayBuffer
+from gpureplay import Field, Frames, Image, Prioritized, ReplayBuffer
 from gpureplay_kernels import backends
 from gpureplay_kernels.triton import launch
 from gpureplay_kernels.triton.launch import TritonLauncher
@@ -76,13 +76,26 @@ def use_windows():
     buffer.get(ids(3))
 
 
+def drq(dtype):
+    return dict.fromkeys(["obs", "next_obs"], Image(shift=4, dtype=dtype, scale=1 / 255, offset=-0.5))
+
+
+def use_images():
+    buffer = ReplayBuffer(1000, fields={"depth": Field(quantize=(0, 5))}, **ON_META)
+    buffer.add(
+        {"depth": meta(64, 48), "odd": meta(5, 7, 3, dtype=torch.uint8), "wide": meta(9, 9, dtype=torch.float64)}
+    )
+    images = {"depth": Image(shift=2, dtype=torch.bfloat16), "odd": Image(shift=1, channels_last=True)}
+    buffer.get(ids(3), images=images | {"wide": Image(scale=3)})
+
+
 @pytest.mark.parametrize("arch", [80, 90])
 def test_every_kernel_compiles_without_spills(arch):
     driver = triton_driver.install(arch)
-    for use in (use_control, use_atari, use_compact, use_windows):
+    for use in (use_control, use_atari, use_compact, use_windows, use_images):
         use()
     writes = {"compare", "place", "scatter", "scatter_slots", "keep_last", "refresh", "set_priorities", "repair"}
-    assert {name for name, _ in driver.binaries} == writes | {"draw", "gather", "gather_slots", "find"}
+    assert {name for name, _ in driver.binaries} == writes | {"draw", "gather", "gather_images", "gather_slots", "find"}
     code = [(name, triton_driver.disassemble(cubin)) for name, cubin in driver.binaries]
     assert [name for name, machinery in code if machinery.spills] == []
     assert {machinery.waits_first for _, machinery in code} == {arch >= 90}  # where they are started early
@@ -102,6 +115,18 @@ def test_aligned_frames_move_as_128_bit_words(arch):
     for name in ("scatter", "gather"):
         assert code[name].count("STG", ".128") >= 4
         assert code[name].count("STG", ".U8") == 0
+
+
+@pytest.mark.parametrize(("arch", "dtype"), [(90, torch.float32), (80, torch.bfloat16), (90, torch.float16)], ids=str)
+def test_images_leave_as_128_bit_words_in_the_gathers_own_launch(arch, dtype):
+    driver = triton_driver.install(arch)
+    buffer = ReplayBuffer(1000, frames=Frames(3), offload=["obs"], **ON_META)
+    buffer.add({name: meta(9, 84, 84, dtype=torch.uint8) for name in ("obs", "next_obs")})
+    assert launches(driver, lambda: buffer.sample(256, images=drq(dtype))) == ["draw", "gather_images"]
+    assert driver.launches[-1].programs >= 132  # an H100's multiprocessors
+    code = triton_driver.disassemble(driver.binaries[-1][1])
+    assert not code.spills
+    assert code.count("STG", ".128") == code.count("STG") - 1 >= 2  # all but the store of the draws' counter
 
 
 def test_an_unaligned_source_is_not_given_to_the_aligned_kernel(driver):

@@ -1,0 +1,54 @@
+// The gather of a read that has images: it also shifts, scales and casts them.
+#include "choose.cuh"
+#include "images.cuh"
+#include "weigh.cuh"
+
+struct GatherImages {
+    IoColumns outs;
+    float* weights;  // null unless the draw was by priority
+    const void* beta;
+    const i64* plan;
+    i64 count, rows, beta_bits, time_major, advance;
+    const Image* images;
+    i64 image_count;
+    Ring ring;
+    Table table;  // in which the images' columns have no tiles
+};
+
+DEVICE void image_block(const GatherImages& call, const Image& image, unsigned block, i64 draws) {
+    const u64 thread = (u64)block * BLOCK + threadIdx.x, band = thread / image.groups;
+    const i64 row = image.depths == 1 ? band : band / image.depths, length = call.ring.length;
+    if (row >= call.rows) return;
+    const Column column = call.table.columns[image.column];
+    Group group = {row, call.plan[column.lane * call.rows + row], (i64)(band - row * image.depths) * IMAGE_DEPTH};
+    group.first = thread - band * image.groups;
+    if (image.shift) {
+        i64 index = call.time_major ? row % call.count * length + row / call.count : row;
+        if (image.stream == SHARED) index /= length;
+        const u64 bits = random_word(random_word(random_key(call.ring, draws), STREAMS_AT - image.stream), index);
+        group.dy = (int)((bits >> 32) * (2 * image.shift + 1) >> 32) - image.shift;
+        group.dx = (int)((bits & 0xFFFFFFFF) * (2 * image.shift + 1) >> 32) - image.shift;
+    }
+    copy_image(group, image, column, address_of(call.outs, call.table, image.column), call.rows, call.ring);
+}
+
+// As `gather`, with the images' blocks before the other columns' tiles. DRAWS moves on by `advance` more.
+COPY_KERNEL gather_images(const GatherImages call) {
+    wait_for_previous_kernel();
+    const i64 finishers = call.weights ? blocks_for(call.count) : 1;
+    const i64* after_plan = call.plan + call.rows * READ_LANES;
+    const i64 draws = *after_plan + call.advance;
+    if (blockIdx.x < finishers) {
+        if (blockIdx.x == 0 && threadIdx.x == 0) call.ring.header[DRAWS] = draws;
+        if (call.weights) weigh(call, (const double*)after_plan + 1);
+        return;
+    }
+    unsigned block = blockIdx.x - finishers;
+    for (int index = 0; index < call.image_count; ++index) {
+        const Image image = call.images[index];
+        const unsigned blocks = blocks_for(call.rows * image.depths * image.groups);
+        if (block < blocks) return image_block(call, image, block, draws);
+        block -= blocks;
+    }
+    gather_tile(find_tile(block, call.outs, call.table, call.rows), call.plan, call.rows, &call.ring);
+}

@@ -1,0 +1,107 @@
+"""A batch is an ordinary container: paths, assignment, pytrees and torch.compile."""
+
+import copy
+import gc
+import pickle
+import weakref
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+from gpureplay import Batch
+from tests.behaviour.helpers import PROPORTIONAL, assert_same, filled
+
+State = namedtuple("State", ["h", "c"])
+X = np.arange(4, dtype=np.float32)
+
+
+@pytest.fixture
+def buffer(target):
+    steps = {"obs": X, "next": {"obs": X + 1, "state": State(X + 2, X + 3)}, "reward": X, "terminated": X == 3}
+    return filled(target.replay(4, priority=PROPORTIONAL), steps, priorities=X + 1)
+
+
+def test_a_tuple_is_a_path(buffer):
+    batch = buffer.get([1])
+    assert batch["next", "obs"] is batch["next"]["obs"] and batch["next", "state", "c"].tolist() == [4]
+    assert batch["obs",] is batch["obs"] and ("next", "obs") in batch
+    for missing in [("next", "reward"), ("obs", 0), (), "ids"]:
+        assert missing not in batch and batch.get(missing) is None
+        with pytest.raises(KeyError):
+            del batch[missing]
+
+
+def test_fields_are_set_and_deleted_until_a_refill(buffer):
+    batch, one = buffer.get([1]), torch.ones(1)
+    before = copy.copy(batch)
+    batch["target"], batch["next", "state", "h"], batch["new", "deep"], batch["note"] = one, one, one, "text"
+    del batch["obs"], batch["next", "obs"]
+    assert list(batch) == ["next", "reward", "terminated", "target", "new", "note"]
+    assert list(batch["next"]) == ["state"] and batch["next"]["state"].h is one and batch["new"] == {"deep": one}
+    moved = batch.to("meta")
+    assert moved["target"].is_meta and moved["note"] == "text" and "note: 'text'" in repr(moved)
+    assert pickle.loads(pickle.dumps(batch))["new", "deep"].tolist() == [1]
+    with pytest.raises(KeyError, match="'reward' is one array"):
+        batch["reward", "part"] = one
+    assert_same(before, buffer.get([1]))
+    assert_same(buffer.get([2], out=batch), buffer.get([2]))
+
+
+def test_a_refill_restores_a_flat_batch_too(target):
+    buffer = filled(target.replay(4), {"a": X, "b": X})
+    batch = buffer.get([0])
+    batch["a"] = batch.pop("b") * 2
+    assert_same(buffer.get([3], out=batch), {"a": X[3:], "b": X[3:]})
+
+
+def test_a_batch_is_a_pytree_of_its_fields_and_attributes(buffer):
+    batch = buffer.sample((2, 3), gamma=0.5)
+    second = pytree.tree_map(lambda tensor: tensor[1], batch)
+    assert type(second) is Batch and type(second["next", "state"]) is State
+    assert_same(
+        (second["next", "obs"], second.ids, second.discounts),
+        (batch["next", "obs"][1], batch.ids[1], batch.discounts[1]),
+    )
+    joined = pytree.tree_map(lambda *parts: torch.cat(parts), second, second)
+    assert joined.weights.tolist() == batch.weights[1].tolist() * 2
+    names = [pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(batch)]
+    assert names[:2] == ["['obs']", "['next']['obs']"] and names[6:] == [
+        ".ids",
+        ".weights",
+        ".mask",
+        ".steps",
+        ".discounts",
+    ]
+    assert torch.vmap(lambda rows: (rows["obs"] * rows.weights).sum())(batch).shape == (2,)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("refill", [False, True], ids=["fresh", "out"])
+def test_a_compiled_loss_reads_a_batch_in_one_graph(target, buffer, refill):
+    def loss(batch):
+        batch["target"] = batch["reward"] + batch.discounts * batch["next", "obs"] + batch["next"]["state"].h
+        return (batch.weights * (batch["target"] - batch["obs"]) * batch.mask).sum() + (batch.ids * batch.steps).sum()
+
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    twin, batch = copy.deepcopy(buffer), None
+    for _ in range(5):
+        batch = buffer.sample(8, n_step=2, gamma=0.5, out=batch if refill else None)
+        torch.testing.assert_close(compiled(batch), loss(twin.sample(8, n_step=2, gamma=0.5)))
+        assert "target" in batch
+    assert len(graphs) <= 1 + refill
+
+
+def test_a_batch_does_not_keep_its_buffers_rows_alive(target):
+    buffer = filled(target.replay(4), {"x": np.zeros((4, 2**16))})
+    batch, ring = buffer.sample(4), weakref.ref(buffer._ring)
+    gc.disable()
+    try:
+        del buffer
+        assert ring() is None and not batch["x"].any()
+    finally:
+        gc.enable()
