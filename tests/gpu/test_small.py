@@ -1,7 +1,10 @@
 """Every kernel on a few rows of awkward widths: small enough to run under compute-sanitizer."""
 
+import pytest
 import torch
 
+from gpureplay import Image
+from tests.behaviour.image_model import assert_same_numbers, expected_images
 from tests.gpu.helpers import CAPACITY, ENVS, Loop, every_kind, rows
 
 
@@ -28,3 +31,22 @@ def test_long_writes_and_wild_ids_stay_in_bounds(target, kind):
         loop.buffer.update_priorities(wild, torch.full((5,), 1e9, device=target.device))
     loop.buffer.end_episodes()
     loop.assert_right(loop.buffer.sample(33, **loop.read))
+
+
+@pytest.mark.parametrize("offload", [None, ["bytes", "odd"]], ids=["on the card", "offloaded"])
+def test_images_stay_in_bounds(target, offload):
+    steps = {
+        "bytes": torch.randint(256, (3, 13, 4, 12), dtype=torch.uint8),
+        "floats": torch.rand(3, 3, 5),
+        "odd": torch.randint(256, (3, 5, 7, 3), dtype=torch.uint8),
+    }
+    images = {
+        "bytes": Image(shift=2, dtype=torch.bfloat16, scale=1 / 255),
+        "floats": Image(shift=9, scale=3),
+        "odd": Image(shift=1, channels_last=True),
+    }
+    buffer, ids = target.replay(3, offload=offload), [2, -1, 0, 2**40, 1]
+    buffer.extend(steps)
+    plain, batch = buffer.get(ids).to("cpu"), buffer.get(ids, images=images)
+    for stream, (name, image) in enumerate(images.items(), start=1):
+        assert_same_numbers(batch[name], expected_images(plain[name], plain.mask, image, reads=1, stream=stream))
