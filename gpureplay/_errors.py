@@ -1,5 +1,8 @@
 """The package's exceptions."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class EmptyBufferError(RuntimeError):
     """There is nothing to draw."""
@@ -11,3 +14,20 @@ class BufferFault(RuntimeError):
 
 class CheckpointError(Exception):
     """A checkpoint is damaged, is not gpureplay's, or comes from a newer release."""
+
+
+def nested_call(owner: str, instead: str) -> RuntimeError:
+    return RuntimeError(
+        f"the {owner} was called while this thread was inside another of its calls, as happens in a signal handler or "
+        f"a finalizer, and nothing was changed. {instead}"
+    )
+
+
+@contextlib.contextmanager
+def refusing(action: str) -> Iterator[None]:
+    """Say what was being done with a checkpoint, in front of the reason why it cannot be."""
+    try:
+        yield
+    except CheckpointError as error:
+        error.args = (f"{action}: {error}",)
+        raise

@@ -66,7 +66,13 @@ class Keys:
             name = getattr(self, role)
             if name is not None and taken.setdefault(as_path(f"Keys.{role}", name), role) != role:
                 other = taken[as_path(role, name)]
-                raise ValueError(f"Keys.{other} and Keys.{role} both name {name!r}; set one of them to None")
+                advice = "keep the role that it has, and give the other another name or None"
+                if (other, role) == ("terminated", "truncated"):
+                    advice = (
+                        "a flag that is also set at time limits is truncated, and terminated needs a field of its "
+                        "own that is set only at true endings, or None if there are none"
+                    )
+                raise ValueError(f"Keys.{other} and Keys.{role} both name {name!r}; {advice}")
         last = (self.last,) if isinstance(self.last, str) else self.last
         if not isinstance(last, tuple | list) or not all(isinstance(pattern, str) for pattern in last):
             raise TypeError(f"Keys.last must be top-level names or glob patterns, got {self.last!r}")

@@ -1,5 +1,7 @@
 """What a buffer holds, and the calls that only look at it or reset it."""
 
+import contextlib
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -8,29 +10,41 @@ from torch import Tensor
 from gpureplay_kernels.backends import choose
 from gpureplay_kernels.compat.torch import between_graphs
 from gpureplay_kernels.contract import PreparedRead, Read, Ring
-from gpureplay_kernels.layout import FAULTS, FRAMES_SHORT, NO_WINDOWS
+from gpureplay_kernels.layout import FAULTS, FRAMES_SHORT, NO_WINDOWS, SEED
 from gpureplay_kernels.streams import capturing
+from gpureplay_kernels.warn import warn
 
 from .. import _memory
 from .._errors import BufferFault
 from .._inputs.arguments import as_seed
 from .._inputs.arrays import CPU
 from .._schema import nesting
+from .._schema.lookalikes import doubts
 from .._schema.names import as_paths, offloaded_columns, with_offloaded
 from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .._schema.writer import Writer
 from .faults import describe_faults, warn_of_faults
-from .locks import fork_safe_lock
+from .guard import Guarded
 
 
-class Core:
-    """Every public call holds `_lock` while it touches `_ring`, and first calls its `enter`."""
+def nearest_place(device: str, backend: str) -> tuple[str | None, str | None]:
+    """Where a pickle was made, or as near as this machine has."""
+    for place in ((device, backend), (device, None)):
+        with contextlib.suppress(RuntimeError, ValueError):
+            choose(*place)
+            return place
+    return None, None
+
+
+class Core(Guarded):
+    """Every public call holds `_lock` and a guard while it touches `_ring`, and first calls its `enter`."""
 
     # A buffer's own state is in slots, so that `vars(buffer)` is exactly what a user or a subclass has added.
     __slots__ = (
-        *("_settings", "_device", "_backend", "_ring_type", "_seed", "_lock", "_env_axis", "_offload"),
+        *("_settings", "_device", "_backend", "_ring_type", "_seed", "_env_axis", "_offload"),
         *("_ring", "_schema", "_writer", "_prepared", "_has_drawn", "_fitting_bytes", "_unchecked"),
+        *("_has_breaks", "_vetted_steps"),
     )
     _kind: ClassVar[str]  # as checkpoints name it
 
@@ -48,7 +62,7 @@ class Core:
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         self._seed = as_seed(seed)
-        self._lock = fork_safe_lock()
+        Guarded.__init__(self)
         # All three are None until the first write.
         self._ring: Ring | None = None
         self._schema: Schema | None = None
@@ -58,6 +72,8 @@ class Core:
         self._has_drawn = False
         self._fitting_bytes = 0  # of the largest batch that has been found to fit
         self._unchecked = 0  # faults that were warned of, and that check() has yet to raise
+        self._has_breaks = False  # whether the user is known to end episodes without a flag
+        self._vetted_steps: float = 0  # reads with an n_step up to this have been warned of fields that lack a role
 
     @property
     def device(self) -> torch.device:
@@ -108,13 +124,48 @@ class Core:
         self._writer = Writer(schema, ring.staging, self._settings.envs, copied)
         self._schema, self._ring = schema, ring
 
-    def _waited_ring(self) -> Ring | None:
+    def _reading(self, n_step: int) -> contextlib.AbstractContextManager[object]:
+        """The guard of a call that draws or gathers."""
+        running = self._alone()
+        if self._origin.lineage is not None:
+            with running:
+                self._set_seed(self._origin.own_seed(self._seed))
+        if n_step > self._vetted_steps:
+            self._warn_of_lookalikes(n_step)
+        return running
+
+    def _set_seed(self, seed: int) -> None:
+        """Needs the lock. The count of draws goes on, and the draws are from now on the buffer's own."""
+        if seed != self._seed and self._ring is not None:
+            self._ring.enter()
+            self._ring.header[SEED].fill_(seed)
+        self._seed, self._origin.lineage = seed, None
+
+    def _warn_of_lookalikes(self, n_step: int) -> None:
+        if self._ring is None or self._schema is None:
+            return
+        found = doubts(self._settings, self._schema.leaves, self._ring.layout, n_step, self._has_breaks)
+        new = [message for path, message in found.items() if f"role {path}" not in self._warned]
+        self._warned.update(f"role {path}" for path in found)
+        self._vetted_steps = 1 if n_step == 1 else math.inf
+        if new:
+            warn(".\n".join(new))
+
+    def _waited_ring(self, outermost: bool = True) -> Ring | None:
         """The ring for a call that may wait, and which therefore reports faults. Needs the lock."""
         ring = self._ring
         if ring is not None:
-            ring.enter()
+            self._enter(ring, outermost)
             self._report_faults(ring)
         return ring
+
+    @staticmethod
+    def _enter(ring: Ring, outermost: bool) -> None:
+        """Inside another call, what `enter` would repair is that call's work in progress."""
+        if outermost:
+            ring.enter()
+        else:
+            ring.table.streams.follow()
 
     def _take_faults(self, ring: Ring) -> int:
         faults = int(ring.header[FAULTS])
@@ -129,9 +180,9 @@ class Core:
     @between_graphs
     def check(self) -> None:
         """Raise the faults recorded since the last check as `BufferFault`, and clear them. Waits."""
-        with self._lock:
+        with self._lock, self._looking() as outermost:
             if self._ring is not None:
-                self._ring.enter()
+                self._enter(self._ring, outermost)
                 warn_of_faults(self._take_faults(self._ring) & FRAMES_SHORT)
             message, self._unchecked = describe_faults(self._unchecked), 0
         if message:
@@ -140,14 +191,14 @@ class Core:
     @between_graphs
     def __len__(self) -> int:
         """The number of live rows. Waits for the device."""
-        with self._lock:
-            ring = self._waited_ring()
+        with self._lock, self._looking() as outermost:
+            ring = self._waited_ring(outermost)
             return 0 if ring is None else int(ring.live_rows())
 
     @between_graphs
     def ids(self) -> Tensor:
         """The ids of the live rows, or of the drawable windows, ascending. Waits for the device."""
-        with self._lock:
+        with self._lock, self._alone():
             ring = self._waited_ring()
             if ring is None:
                 return torch.empty(0, dtype=torch.int64, device=self._device)
@@ -159,7 +210,7 @@ class Core:
     @between_graphs
     def clear(self) -> None:
         """Drop every row. The schema and the memory stay, and ids are not reused."""
-        with self._lock:
+        with self._lock, self._changing():
             if self._ring is not None:
                 self._ring.enter()
                 self._ring.clear()

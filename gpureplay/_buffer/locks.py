@@ -4,13 +4,15 @@
 # we wait for may need them.
 import concurrent.futures.thread  # noqa: F401
 import logging  # noqa: F401
+import operator
 import os
 import threading
 import weakref
 
 _locks: "set[weakref.ref[threading.RLock]]" = set()
-_held: "list[threading.RLock]" = []
+_held = threading.local()  # .locks are those that this thread took for its fork
 _forking = threading.RLock()  # two threads that fork at once take turns
+_acquire, _release = operator.methodcaller("acquire"), operator.methodcaller("release")
 
 
 def fork_safe_lock() -> "threading.RLock":
@@ -20,18 +22,19 @@ def fork_safe_lock() -> "threading.RLock":
 
 
 def _acquire_all() -> None:
-    _forking.acquire()
-    for reference in _locks.copy():
-        if (lock := reference()) is not None:
-            lock.acquire()
-            _held.append(lock)
+    """`filter` and `map` run in C, so Ctrl-C cannot come between a lock's change and the note of it."""
+    held = _held.locks = []
+    held.extend(filter(_acquire, [_forking]))
+    held.extend(filter(_acquire, [lock for reference in _locks.copy() if (lock := reference()) is not None]))
 
 
 def _release_all() -> None:
-    while _held:
-        _held.pop().release()
-    _forking.release()
+    held = getattr(_held, "locks", [])
+    while held:
+        any(map(_release, map(list.pop, [held])))
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_release_all)
+    # Ctrl-C during the fork itself ends the first hook that runs after it, and Python goes on to the next.
+    os.register_at_fork(after_in_parent=_release_all, after_in_child=_release_all)

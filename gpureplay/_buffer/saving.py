@@ -2,33 +2,58 @@
 
 import contextlib
 import copy
+import functools
 import os
 import stat
 import sys
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from typing_extensions import Self
 
-from gpureplay_kernels.backends import choose
-
-from .. import _memory
 from .._checkpoint.checks import checked_chunks
 from .._checkpoint.description import Description, encode_options, kind_of
 from .._checkpoint.file import FileState, write_state
 from .._checkpoint.replace import replacing
 from .._checkpoint.ring import RingState, fill
-from .._checkpoint.state import Bytes, Chunk, DictState, Part, State, as_dict
-from .._errors import CheckpointError
-from .._inputs.arrays import CPU
+from .._checkpoint.state import Bytes, Chunk, DictState, Part, State
+from .._errors import CheckpointError, nested_call, refusing
 from .._options import ROLES, Name
 from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.settings import Settings
-from .core import Core
+from .core import Core, nearest_place
+from .pickling import CANNOT_UNPICKLE, Arrival, Departure
+from .snapshot import Snapshot, whole_copy
 
 _PROGRESS_BYTES = 256 << 20  # less is over before a bar could be read
+_LOAD_ON_A_BUFFER = (
+    "load returns a new buffer with the checkpoint's own options, and leaves the one that it is called on as it was. "
+    "Write buffer = {0}.load(path), or to fill a buffer with the same options, "
+    "buffer.load_state_dict({0}.load(path).state_dict()). extend_episodes, which adds a checkpoint's rows to any "
+    "buffer, is not in this release"
+)
+
+if TYPE_CHECKING:
+    _constructor = classmethod
+else:
+
+    class _constructor(classmethod):
+        """A class method that warns when it is called on a buffer, which it would seem to fill."""
+
+        def __get__(self, buffer, owner=None):
+            method = super().__get__(buffer, owner)
+            if buffer is None:
+                return method
+
+            @functools.wraps(method)
+            def warning(*arguments, **options):
+                buffer._warned.once("load", _LOAD_ON_A_BUFFER.format(type(buffer).__name__))
+                return method(*arguments, **options)
+
+            return warning
 
 
 class Saving(Core):
@@ -40,12 +65,17 @@ class Saving(Core):
         Raises:
             FileExistsError: `path` holds something other than a checkpoint or an empty file.
         """
-        with _refusing(f"cannot save {os.fspath(path)!r}"), replacing(path) as file, self._lock:
-            state = self._state()
+        with (
+            refusing(f"cannot save {os.fspath(path)!r}"),
+            replacing(path) as file,
+            self._lock,
+            self._looking() as outermost,
+        ):
+            state = self._state(outermost)
             with _progress(state, "saving") as chunks:
                 write_state(file, state, chunks)
 
-    @classmethod
+    @_constructor
     def load(
         cls,
         path: str | os.PathLike[str],
@@ -61,7 +91,7 @@ class Saving(Core):
         Raises:
             CheckpointError: The file is damaged, is not a checkpoint of this class, or is from a newer release.
         """
-        with _refusing(f"cannot load {os.fspath(path)!r}"):
+        with refusing(f"cannot load {os.fspath(path)!r}"):
             if not stat.S_ISREG(os.stat(path).st_mode):
                 raise CheckpointError("it is not a file, so not a gpureplay checkpoint")
             with open(path, "rb") as file:
@@ -72,10 +102,8 @@ class Saving(Core):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state: a string and CPU tensors, which `torch.load(weights_only=True)` takes."""
-        with _refusing("cannot copy the buffer's state"), self._lock:
-            state = self._state()
-            _memory.require_memory("a copy of the state", state.nbytes, CPU, "call save() instead, which streams")
-            return as_dict(state, checked_chunks(state))
+        with refusing("cannot copy the buffer's state"), self._lock, self._looking() as outermost:
+            return whole_copy(self._state(outermost))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take on the state of a buffer with the same options and fields, its seed included.
@@ -85,36 +113,65 @@ class Saving(Core):
         Raises:
             CheckpointError: The state is damaged or does not fit this buffer, which is left unchanged.
         """
-        with _refusing("cannot load the state"):
+        with refusing("cannot load the state"):
             state = DictState(state_dict)
-            with self._lock:
+            with self._lock, self._alone():
                 self._require_fit(state.description)
                 for _ in checked_chunks(state):  # to its end, before anything is overwritten
                     pass
-                self._restore(state.description, checked_chunks(state))
+                self._detach_snapshots()
+                with self._restoring:
+                    self._restore(state.description, checked_chunks(state))
 
     def __getstate__(self) -> dict[str, Any]:
+        with self._lock, self._looking() as outermost:
+            snapshot = Snapshot(self._state(outermost), self._ring, self._lock)
+            self._snapshots.add(weakref.ref(snapshot, self._snapshots.discard))
         place = {"device": str(self._device), "backend": self._backend, "offload": self._offload}
-        return {"state": self.state_dict(), "attributes": dict(vars(self)), **place}
+        return {"state": Departure(self, snapshot), "attributes": dict(vars(self)), **place}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        with _refusing("cannot unpickle the buffer"):
-            state, place = DictState(pickled["state"]), _nearest_place(pickled["device"], pickled["backend"])
-            self._become(state.description, checked_chunks(state), *place, pickled.get("offload"))
+        given = pickled["state"]
+        with refusing(CANNOT_UNPICKLE):
+            if isinstance(given, Arrival):
+                self._take_over(given)
+                if (place := (pickled["device"], pickled["backend"])) != given.place:  # a subclass has chosen another
+                    moved = self._state(outermost=True)
+                    self._become(moved.description, checked_chunks(moved), *nearest_place(*place), self._offload)
+            else:
+                state = given.snapshot if isinstance(given, Departure) else DictState(given)
+                place = nearest_place(pickled["device"], pickled["backend"])
+                self._become(state.description, checked_chunks(state), *place, pickled.get("offload"))
         vars(self).update(pickled["attributes"])
 
+    def _take_over(self, arrival: Arrival) -> None:
+        core, description = arrival.core, arrival.description
+        self._require_kind(description)
+        Core.__init__(self, description.settings, core.device, core.backend, description.seed, core._offload)
+        if core._ring is not None and core._schema is not None:
+            self._attach(core._schema, core._ring)
+        self._unchecked, self._has_breaks = description.faults, core._has_breaks
+        self._origin.lineage, self._origin.inherited = arrival.lineage, arrival.inherited
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Ring to ring, without the whole copy on the host that a pickle needs."""
-        twin = memo[id(self)] = type(self).__new__(type(self))
-        with _refusing("cannot copy the buffer"), self._lock:
-            state = self._state()
-            twin._become(state.description, checked_chunks(state), self._device, self._backend, self._offload)
+        twin = memo[id(self)] = self._copy_to(self._device, self._backend)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
-    def _state(self) -> State:
-        """Needs the lock, until the state has been read."""
-        ring = self._waited_ring()  # which moves the ring's faults to `_unchecked`
+    def _copy_to(self, device: torch.device | str | int | None, backend: str | None) -> Self:
+        """Ring to ring, with no whole copy on the host. It has none of the attributes that a user has set."""
+        twin = type(self).__new__(type(self))
+        with refusing("cannot copy the buffer"), self._lock, self._looking() as outermost:
+            state = self._state(outermost)
+            twin._become(state.description, checked_chunks(state), device, backend, self._offload)
+        twin._origin.lineage, twin._has_breaks = self._origin.lineage, self._has_breaks
+        return twin
+
+    def _state(self, outermost: bool) -> State:
+        """Needs the lock, until the state has been read. Between any two lines of a write, rows are whole."""
+        if self._restoring.locked():
+            raise nested_call("buffer", "It has no state to save until load_state_dict has returned")
+        ring = self._waited_ring(outermost)  # which moves the ring's faults to `_unchecked`
         if ring is None or self._schema is None:
             return _Unwritten(Description(self._settings, self._seed))
         return RingState(ring, self._settings, self._schema, self._unchecked)
@@ -139,10 +196,11 @@ class Saving(Core):
             ring = self._allocate(schema)
         if ring is not None and schema is not None:
             ring.enter()
-            fill(ring, schema.leaves, description, chunks)
+            self._has_breaks |= fill(ring, schema.leaves, description, chunks)
             if self._ring is None:
                 self._attach(schema, ring)
         self._seed, self._unchecked = description.seed, description.faults
+        self._origin.lineage = ()  # a DataLoader's workers may each be loading this same state
 
     def _require_kind(self, description: Description) -> None:
         kind = kind_of(description.settings)
@@ -177,25 +235,6 @@ def _comparable_options(settings: Settings) -> dict[str, Any]:
     """The order of `fields` does not matter, nor whether a role's default name was spelled out."""
     keys = {role: settings.role(role) for role in ROLES} | {"last": tuple(settings.keys.last)}
     return encode_options(settings) | {"fields": dict(settings.fields), "keys": keys}
-
-
-def _nearest_place(device: str, backend: str) -> tuple[str | None, str | None]:
-    """Where a pickle was made, or as near as this machine has."""
-    for place in ((device, backend), (device, None)):
-        with contextlib.suppress(RuntimeError, ValueError):
-            choose(*place)
-            return place
-    return None, None
-
-
-@contextlib.contextmanager
-def _refusing(action: str) -> Iterator[None]:
-    """Say what was being done in front of the reason why it cannot be."""
-    try:
-        yield
-    except CheckpointError as error:
-        error.args = (f"{action}: {error}",)
-        raise
 
 
 @contextlib.contextmanager

@@ -11,9 +11,11 @@ from gpureplay_kernels.compat.torch import between_graphs
 from gpureplay_kernels.contract import Ring, Source
 
 from .._inputs.arguments import id_vector, one_a_row
+from .._inputs.ids import shaped_ids
 from .._schema import nesting
 from .._schema.nesting import Step
 from .._schema.schema import count_steps
+from .._schema.stacks import warn_of_misplaced_stacks
 from .._schema.writer import Writer
 from .core import Core
 
@@ -36,11 +38,30 @@ class Writing(Core):
         """
         with self._lock:
             ring, writer = self._ring, self._writer
-            if ring is None or writer is None or mask is not None or priorities is not None or return_ids:
-                return self._write(step, None, self._env_axis, 1, mask, priorities, return_ids)
-            sources = writer.sources(writer.values(step), self._env_axis)
-            ring.enter()
-            if ring.write(sources, 1, None, None, None):
+            if (
+                ring is None
+                or writer is None
+                or mask is not None
+                or priorities is not None
+                or return_ids
+                # All that `_changing` could have to do.
+                or self._adding
+                or self._running.locked()
+                or self._snapshots
+                or self._origin.inherited
+            ):
+                with self._changing():
+                    return self._write(step, None, self._env_axis, 1, mask, priorities, return_ids)
+            try:
+                self._adding = True
+                sources = writer.sources(writer.values(step), self._env_axis)
+                ring.enter()
+                faults = ring.write(sources, 1, None, None, None)
+                self._adding = False
+            except BaseException:  # unlike `finally`, this also covers the line that clears the flag
+                self._adding = False
+                raise
+            if faults:
                 self._report_faults(ring)
             return None
 
@@ -57,7 +78,7 @@ class Writing(Core):
         self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool = False
     ) -> Tensor | None:
         """As T calls of `add`. Leaves, `mask` and `priorities` are [T, num_envs, ...], or [T, ...]."""
-        with self._lock:
+        with self._lock, self._changing():
             values = None if self._writer is None else self._writer.values(steps)
             count = self._count_steps(steps, values, mask, priorities)
             return self._write(steps, values, (count, *self._env_axis), count, mask, priorities, return_ids)
@@ -85,15 +106,16 @@ class Writing(Core):
         return_ids: bool,
     ) -> Tensor | None:
         """`values` are the step's leaves, if the caller has walked it already."""
+        given_mask = mask
         if mask is not None:
-            mask = one_a_row("mask", mask, lead, torch.bool, self._device)
+            mask = one_a_row("mask", mask, lead, torch.bool, self._device, self._warned)
         if priorities is not None:
             self._require_priorities("priorities")
-            priorities = one_a_row("priorities", priorities, lead, torch.float32, self._device)
+            priorities = one_a_row("priorities", priorities, lead, torch.float32, self._device, self._warned)
         ring, writer = self._ring, self._writer
         if ring is None or writer is None:
-            ring, writer = self._first_write(step, lead)
-        sources = writer.sources(writer.values(step) if values is None else values, lead)
+            ring, writer = self._first_write(step, lead, given_mask)
+        sources = writer.sources(writer.values(step) if values is None else values, lead, given_mask)
         ids = torch.empty(lead, dtype=torch.int64, device=self._device) if return_ids else None
         ring.enter()
         if steps == 1:
@@ -114,11 +136,12 @@ class Writing(Core):
             faults |= ring.write(parts[:-3], min(size, steps - start), *parts[-3:])
         return faults
 
-    def _first_write(self, step: Step, lead: tuple[int, ...]) -> tuple[Ring, Writer]:
+    def _first_write(self, step: Step, lead: tuple[int, ...], mask: Any) -> tuple[Ring, Writer]:
         """Fix the schema and allocate, once the step is known to be good."""
         schema = self._settings.first_schema(step, lead, self._device)
         trial = Writer(schema)
-        trial.sources(trial.values(step), lead)
+        sources = trial.sources(trial.values(step), lead, mask)
+        warn_of_misplaced_stacks(self._settings.layout(schema.leaves), schema.leaves, sources, lead)
         self._attach(schema, ring := self._allocate(schema))
         assert self._writer is not None
         return ring, self._writer
@@ -127,9 +150,10 @@ class Writing(Core):
     def end_episodes(self, mask: Any = None) -> None:
         """Break the streams of the envs in `mask`, or of all: no stack or window reaches across."""
         if mask is not None:
-            mask = one_a_row("mask", mask, self._env_axis, torch.bool, self._device)
-        with self._lock:
+            mask = one_a_row("mask", mask, self._env_axis, torch.bool, self._device, self._warned)
+        with self._lock, self._changing():
             if self._ring is not None:
+                self._has_breaks = True
                 self._ring.enter()
                 self._ring.end_episodes(mask)
 
@@ -139,8 +163,8 @@ class Writing(Core):
 
         `values` is shaped like a batch (batch-major, for windows). Flags and frames cannot be changed.
         """
-        ids = id_vector("ids", ids, self._device)
-        with self._lock:
+        ids, axes = shaped_ids("ids", ids, self._device)
+        with self._lock, self._changing():
             ring, schema, writer = self._ring, self._schema, self._writer
             if ring is None or schema is None or writer is None:
                 raise ValueError("update needs fields that exist, and nothing has been written yet")
@@ -150,7 +174,8 @@ class Writing(Core):
                 if leaf.is_flag or ring.layout.columns[index].framed:
                     reason = "episodes are cut by it" if leaf.is_flag else "rows share its frames"
                     raise ValueError(f"{leaf.name} cannot be updated, since {reason}")
-            sources = writer.some_sources(given, ring.layout.lead(len(ids), time_major=False))
+            lead = ring.layout.lead(len(ids), time_major=False)
+            sources = writer.some_sources(given, lead, axes)
             if given and len(ids):
                 ring.enter()
                 ring.overwrite(ids, sources)
@@ -162,10 +187,19 @@ class Writing(Core):
         A NaN or infinite priority is ignored, and recorded as a fault.
         """
         self._require_priorities("update_priorities")
-        ids = id_vector("ids", ids, self._device)
-        count = ids.numel()
-        priorities = one_a_row("priorities", priorities, (count,), torch.float32, self._device)
-        with self._lock:
+        if type(ids) is Tensor and ids.ndim == 1:
+            ids = id_vector("ids", ids, self._device)
+            count = ids.numel()
+            priorities = one_a_row("priorities", priorities, (count,), torch.float32, self._device, self._warned)
+        else:
+            ids, axes = shaped_ids("ids", ids, self._device)
+            count = ids.numel()
+            if axes == (count,) and getattr(priorities, "ndim", 0) == 3:  # from ids [N, 1]
+                axes = (count, 1)
+            priorities = one_a_row("priorities", priorities, axes, torch.float32, self._device, self._warned).view(
+                count
+            )
+        with self._lock, self._changing():
             ring = self._ring
             if ring is not None and count:
                 ring.enter()
@@ -174,16 +208,16 @@ class Writing(Core):
 
     @between_graphs
     def priorities(self, ids: Any) -> Tensor:
-        """float32 [N]: the absolute priority of each id, or 0 if it is not live."""
+        """float32, shaped like `ids`: the absolute priority of each id, or 0 if it is not live."""
         self._require_priorities("priorities")
-        ids = id_vector("ids", ids, self._device)
-        with self._lock:
+        ids, axes = shaped_ids("ids", ids, self._device)
+        with self._lock, self._alone():
             ring = self._ring
             if ring is None or not len(ids):
-                return torch.zeros(len(ids), dtype=torch.float32, device=self._device)
+                return torch.zeros(axes, dtype=torch.float32, device=self._device)
             ring.enter()
             slots = ring.find(ids)
-            return ring.priorities[slots].where(slots >= 0, 0)
+            return ring.priorities[slots].where(slots >= 0, 0).view(axes)
 
     def _require_priorities(self, what: str) -> None:
         if self._settings.priority is None:

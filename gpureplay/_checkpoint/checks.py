@@ -17,26 +17,25 @@ CHUNK_ITEMS = 1 << 16  # bounds the indices, which can outweigh narrow rows
 _MOST_IDS = 1 << 60  # leaves room in int64 for marks, and for all the ids to come
 
 
-def checked_chunks(state: State) -> Iterator[Chunk]:
-    """All envs in one chunk, then the rows, then the frames. The state is sound if this runs to its end."""
-    if not state.parts:
-        return
-    envs, rows, frames = state.parts
-    whole = Chunk(envs, 0, envs.length, state.read(envs, 0, envs.length))
-    checker = _Checker(state.description, whole)
-    yield whole
-    for chunk in _chunks(state, rows):
-        checker.check_rows(chunk)
+def checked_chunks(state: State, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+    """The chunks of `spans`. The state is sound if this runs to its end."""
+    checker = None
+    for part, start, stop in spans(state.parts, chunk_bytes or CHUNK_BYTES):
+        chunk = Chunk(part, start, stop, state.read(part, start, stop))
+        if checker is None:
+            checker = Checker(state.description, chunk)
+        elif part.name == "rows":
+            checker.check_rows(chunk)
         yield chunk
-    yield from _chunks(state, frames)
 
 
-def _chunks(state: State, part: Part) -> Iterator[Chunk]:
-    item_bytes = sum(entry.item_bytes for entry in part.entries.values())
-    size = max(1, min(CHUNK_ITEMS, CHUNK_BYTES // max(item_bytes, 1)))
-    for start in range(0, part.length, size):
-        stop = min(start + size, part.length)
-        yield Chunk(part, start, stop, state.read(part, start, stop))
+def spans(parts: list[Part], chunk_bytes: int) -> Iterator[tuple[Part, int, int]]:
+    """All envs in one chunk, then the rows, then the frames."""
+    for part in parts:
+        item_bytes = sum(entry.item_bytes for entry in part.entries.values())
+        size = part.length if part.name == "envs" else max(1, min(CHUNK_ITEMS, chunk_bytes // max(item_bytes, 1)))
+        for start in range(0, part.length, size):
+            yield part, start, min(start + size, part.length)
 
 
 def raised(chunk: Chunk, layout: Layout, flag: int) -> NDArray[np.bool_]:
@@ -65,7 +64,9 @@ def _bounded(chunk: Chunk, name: str, high: Any, dtype: Any = np.int64) -> NDArr
     return _within(chunk.numbers(name, dtype), 0, high, name)
 
 
-class _Checker:
+class Checker:
+    """It checks the envs as it is made, and then takes the rows in order."""
+
     def __init__(self, description: Description, envs: Chunk) -> None:
         self._layout = layout = description.layout
         added = _bounded(envs, "envs.added", _MOST_IDS // layout.envs)

@@ -150,36 +150,47 @@ class RingState(State):
         return bookkeeping
 
 
-def fill(ring: Ring, leaves: Sequence[Leaf], description: Description, chunks: Iterable[Chunk]) -> None:
-    """Make `ring`, whose `leaves` are the description's in any order, hold the state. Addresses stay.
-
-    The ring is empty until `chunks` has run to its end, so no kernel sees a state that is refused or cut short.
-    """
-    ring.clear()
-    filler = _Filler(ring, leaves, description)
+def fill(ring: Ring, leaves: Sequence[Leaf], description: Description, chunks: Iterable[Chunk]) -> bool:
+    """All of a `Filler`'s work."""
+    filler = Filler(ring, leaves, description)
     for chunk in chunks:
-        {"envs": filler.take_envs, "rows": filler.put_rows, "frames": filler.put_frames}[chunk.part.name](chunk)
-    ring.header[SEED].fill_(description.seed)
-    ring.header[DRAWS].fill_(description.draws)
-    ring.header[FAULTS].zero_()
-    ring.header[WARNED_OF_SPARE].fill_(description.warned_of_spare)
-    ring.float_state[LARGEST].fill_(description.largest_priority)
-    ring.needs_rebuild = True
-    ring.cursors.copy_(torch.from_numpy(filler.cursors))
-    ring.rebuild()
+        filler.put(chunk)
+    return filler.finish()
 
 
-class _Filler:
-    """Each env's frames are placed from position 0: only the distances between positions have meaning."""
+class Filler:
+    """Makes a ring, whose `leaves` are the description's in any order, hold a state. Addresses stay.
+
+    The ring is empty until `finish`, so no kernel sees a state that is refused or cut short. Each env's frames are
+    placed from position 0: only the distances between positions have meaning.
+    """
 
     def __init__(self, ring: Ring, leaves: Sequence[Leaf], description: Description) -> None:
+        ring.clear()
         self._ring, self._description = ring, description
+        self._has_breaks = False
         stores = {leaf.path: store for leaf, store in zip(leaves, ring.table.stores, strict=False)}
         self._stores = {leaf_name(index): stores[leaf.path] for index, leaf in enumerate(description.leaves)}
         self.cursors = np.zeros(ring.cursors.shape, np.int64)
         self.cursors[NEXT_MARK] = FIRST
 
-    def take_envs(self, chunk: Chunk) -> None:
+    def put(self, chunk: Chunk) -> None:
+        {"envs": self._take_envs, "rows": self._put_rows, "frames": self._put_frames}[chunk.part.name](chunk)
+
+    def finish(self) -> bool:
+        """Whether an episode of the state ends without a flag."""
+        ring, description = self._ring, self._description
+        ring.header[SEED].fill_(description.seed)
+        ring.header[DRAWS].fill_(description.draws)
+        ring.header[FAULTS].zero_()
+        ring.header[WARNED_OF_SPARE].fill_(description.warned_of_spare)
+        ring.float_state[LARGEST].fill_(description.largest_priority)
+        ring.needs_rebuild = True
+        ring.cursors.copy_(torch.from_numpy(self.cursors))
+        ring.rebuild()
+        return self._has_breaks
+
+    def _take_envs(self, chunk: Chunk) -> None:
         cursors, counts = self.cursors, chunk.numbers("envs.rows")
         cursors[HEAD], cursors[FLOOR] = chunk.numbers("envs.added"), chunk.numbers("envs.cleared")
         cursors[TAIL] = cursors[HEAD] - counts
@@ -193,12 +204,14 @@ class _Filler:
         marks = chunk.numbers(first, np.uint8).astype(np.int64) * FIRST
         return marks | chunk.numbers(step) << STEP_SHIFT if step in chunk.data else marks
 
-    def put_rows(self, chunk: Chunk) -> None:
+    def _put_rows(self, chunk: Chunk) -> None:
         ring, saved = self._ring, self._description.layout
         env, place = self._rows.locate(chunk.start, chunk.stop)
         slots = _row_slots(ring, env, self.cursors[TAIL][env] + place)
-        terminal = raised(chunk, saved, saved.terminated) * TERMINAL
-        _put(ring.marks, slots, self._marks(chunk, "rows.first", "rows.step") | terminal)
+        terminated = raised(chunk, saved, saved.terminated)
+        _put(ring.marks, slots, self._marks(chunk, "rows.first", "rows.step") | terminated * TERMINAL)
+        follows_no_flag = (place[1:] > 0) & ~(terminated | raised(chunk, saved, saved.truncated))[:-1]
+        self._has_breaks |= bool(chunk.numbers("rows.first", np.uint8)[1:][follows_no_flag].any())
         if saved.prioritized:
             _put(ring.priorities, slots, chunk.numbers("rows.priority", np.float32))
         if saved.frames:
@@ -213,7 +226,7 @@ class _Filler:
         index, leaf = next((index, leaf) for index, leaf in enumerate(self._description.leaves) if leaf.path == path)
         return as_bytes(torch.from_numpy(chunk.numbers(leaf_name(index), np.uint8)).view(leaf.dtype).float())
 
-    def put_frames(self, chunk: Chunk) -> None:
+    def _put_frames(self, chunk: Chunk) -> None:
         self._put_leaves(chunk, _frame_slots(self._ring, *self._frames.locate(chunk.start, chunk.stop)))
 
     def _put_leaves(self, chunk: Chunk, slots: Tensor) -> None:

@@ -10,8 +10,21 @@ import torch
 from torch import Tensor
 
 from gpureplay_kernels.contract import Scalar
+from gpureplay_kernels.warn import Warned
 
-from .arrays import as_array, dtype_of, filled, is_integer, to_device
+from .arrays import (
+    CPU,
+    Array,
+    as_array,
+    dtype_of,
+    filled,
+    hidden_by_mask,
+    is_integer,
+    is_plain,
+    masked_message,
+    require_values,
+    to_device,
+)
 
 
 def whole_number(name: str, value: Any, least: int, most: int = 2**62) -> int:
@@ -20,7 +33,12 @@ def whole_number(name: str, value: Any, least: int, most: int = 2**62) -> int:
         value = int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    number = operator.index(value)
+    if isinstance(value, Tensor):
+        require_values(name, as_array(name, value), CPU)
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be one integer, for the whole call, got {value!r}") from None
     if number < least:
         raise ValueError(f"{name} must be at least {least}, got {number}")
     if number > most:
@@ -46,6 +64,8 @@ def scalar(name: str, value: Any, most: float, device: torch.device) -> Scalar:
     """A number from 0 to `most`. A GPU tensor stays one, unread and so unchecked."""
     if not isinstance(value, Tensor | np.ndarray):
         return real_number(name, value, 0, most)
+    if isinstance(value, Tensor) and not (type(value) is Tensor and is_plain(value)):
+        value = _argument(name, value, device, None)
     if math.prod(value.shape) != 1:
         raise ValueError(f"{name} must be one number, got shape {tuple(value.shape)}")
     if isinstance(value, Tensor) and value.device == device and not value.is_cpu:
@@ -53,17 +73,18 @@ def scalar(name: str, value: Any, most: float, device: torch.device) -> Scalar:
     return real_number(name, value.item(), 0, most)
 
 
-def id_vector(name: str, ids: Any, device: torch.device) -> Tensor:
+def _argument(name: str, value: Any, device: torch.device, warned: Warned | None) -> Array:
+    array = require_values(name, as_array(name, list(value) if isinstance(value, tuple) else value), device)
+    if (hidden := hidden_by_mask(name, value)) is not None and hidden.any():
+        (Warned() if warned is None else warned).once(f"masked {name}", masked_message(name))
+    return array
+
+
+def id_vector(name: str, ids: Any, device: torch.device, warned: Warned | None = None) -> Tensor:
     """int64 [N], from [N], [N, 1] or one id."""
-    if (
-        type(ids) is Tensor
-        and ids.dtype is torch.int64
-        and ids.ndim == 1
-        and ids.device == device
-        and ids.is_contiguous()
-    ):
+    if type(ids) is Tensor and ids.dtype is torch.int64 and ids.ndim == 1 and ids.device == device and is_plain(ids):
         return ids
-    array = as_array(name, list(ids) if isinstance(ids, tuple | range) else ids)
+    array = _argument(name, ids, device, warned)
     if not is_integer(dtype_of(array)) and 0 not in array.shape:
         raise TypeError(f"{name} must be integers, got {dtype_of(array)}")
     if tuple(array.shape[1:]) not in ((), (1,)):
@@ -71,17 +92,24 @@ def id_vector(name: str, ids: Any, device: torch.device) -> Tensor:
     return to_device(array.reshape(-1), torch.int64, device)
 
 
-def one_a_row(name: str, values: Any, lead: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def one_a_row(
+    name: str,
+    values: Any,
+    lead: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    warned: Warned | None = None,
+) -> Tensor:
     """A mask or priorities, shaped `lead`: from that shape, from [*lead, 1], or from one number for all."""
     if (
         type(values) is Tensor
         and values.dtype is dtype
+        and is_plain(values)
         and values.shape == lead
         and values.device == device
-        and values.is_contiguous()
     ):
         return values
-    array = as_array(name, list(values) if isinstance(values, tuple) else values)
+    array = _argument(name, values, device, warned)
     given = dtype_of(array)
     if given.is_complex or (dtype is torch.bool and given is not torch.bool and 0 not in array.shape):
         raise TypeError(f"{name} must be {'bool' if dtype is torch.bool else 'real numbers'}, got {given}")

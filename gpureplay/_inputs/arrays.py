@@ -1,5 +1,6 @@
 """Reads whatever users hold as a NumPy array on the host, or as a tensor."""
 
+from collections import deque
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from gpureplay_kernels.compat.torch import is_zero_tensor
 from gpureplay_kernels.contract import NUMPY_DTYPES
 from gpureplay_kernels.streams import refuse_capture
 
@@ -16,6 +18,9 @@ from . import cupy_arrays
 Array: TypeAlias = Tensor | NDArray[Any]
 
 CPU = torch.device("cpu")
+LISTS = (list, deque, range)  # a tuple is nesting
+# A tensor without memory has its offset for an address, so one with an address above this has memory.
+SURE_ADDRESS = 1 << 40
 _MOST_AXES = 32
 _TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 _DLPACK_CPU = 1
@@ -24,14 +29,15 @@ _DLPACK_CPU = 1
 def as_array(name: str, value: Any) -> Array:
     """A detached view of `value`: in NumPy if it is on the host and NumPy has its dtype."""
     if isinstance(value, Tensor):
-        if value.layout is not torch.strided or value.is_nested or value.is_quantized:
-            raise TypeError(f"{name} must be a dense tensor, got a sparse, nested or quantized one")
-        tensor = value.detach().as_subclass(Tensor).resolve_conj().resolve_neg()
+        tensor = _readable(name, value)
         return tensor.numpy() if tensor.is_cpu and tensor.dtype in NUMPY_DTYPES else tensor
     if isinstance(value, np.ndarray | np.generic | int | float | complex):
         array = np.asarray(value)
-    elif isinstance(value, list):
-        array = _from_list(name, value)
+    elif isinstance(value, LISTS):
+        stacked = _from_list(name, value)
+        if isinstance(stacked, Tensor):
+            return stacked
+        array = stacked
     elif cupy_arrays.is_array(value):
         return cupy_arrays.as_tensor(name, value)
     elif hasattr(value, "__dlpack__"):
@@ -39,7 +45,7 @@ def as_array(name: str, value: Any) -> Array:
     elif hasattr(value, "__array__"):
         array = np.asarray(value)
     else:
-        raise TypeError(f"{name} must be a tensor, an array, a number or a list of numbers, got {type(value).__name__}")
+        raise TypeError(f"{name} must be a tensor, an array, a number or a list of those, got {type(value).__name__}")
     if array.dtype in _TORCH_DTYPES:
         return array
     if array.dtype.newbyteorder() in _TORCH_DTYPES:
@@ -49,20 +55,96 @@ def as_array(name: str, value: Any) -> Array:
     raise TypeError(f"{name} must hold numbers of a dtype that torch has, got {array.dtype}")
 
 
-def _from_list(name: str, value: list[Any]) -> NDArray[Any]:
-    first: Any = value
-    for _ in range(_MOST_AXES):
-        if not (isinstance(first, list) and first):
-            break
-        first = first[0]
-    else:  # it may even hold itself
-        raise ValueError(f"{name} must be a list of numbers, got lists nested more than {_MOST_AXES} deep")
-    if getattr(first, "ndim", 0):  # [h, c] and [row, row] would look alike
-        raise TypeError(f"{name} must be a list of numbers, got a list of arrays: stack them, or nest them in a tuple")
+def has_memory(tensor: Tensor) -> bool:
+    """Whether a kernel may read at its address. Raises RuntimeError for a tensor that has no address at all."""
+    address = tensor.data_ptr()
+    return address > SURE_ADDRESS or address != tensor.storage_offset() * tensor.itemsize
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, in order."""
     try:
-        return np.array(value)
+        return tensor.is_contiguous() and has_memory(tensor) and not (tensor.is_neg() or tensor.is_nested)
+    except RuntimeError:  # `as_array` names the cause
+        return False
+
+
+def _readable(name: str, value: Tensor) -> Tensor:
+    """A detached `Tensor` whose memory holds its values, unless it is on the meta device."""
+    if value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a nested one; pad its parts to one shape and stack them")
+    if value.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or opaque one ({value.layout}); call .to_dense()")
+    if value.is_quantized:
+        raise TypeError(f"{name} must be a dense tensor, got a quantized one; call .dequantize()")
+    try:
+        tensor = value.detach() if type(value) is Tensor else value.detach().as_subclass(Tensor)
+        if not (tensor.is_cpu or tensor.is_cuda) or has_memory(tensor) or not tensor.numel():
+            return tensor.resolve_conj().resolve_neg()
+        if is_zero_tensor(tensor):  # how autograd gives a gradient that it knows to be zero
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} is a {type(value).__name__} with no memory of its own to read values from; "
+            "pass a plain tensor, from outside any torch.func transform"
+        ) from error
+    raise ValueError(f"{name} is a {type(value).__name__} with no values: its memory was freed, or it never had any")
+
+
+def require_values(name: str, array: Array, device: torch.device) -> Array:
+    """Only a buffer on the meta device can do with shapes alone."""
+    if isinstance(array, Tensor) and array.is_meta and device.type != "meta":
+        raise ValueError(f"{name} is a tensor on the meta device, which has no values")
+    return array
+
+
+def first_item(name: str, value: Any) -> Any:
+    """What nested lists hold at their very start."""
+    for _ in range(_MOST_AXES):
+        if not (isinstance(value, LISTS) and value):
+            return value
+        value = value[0]
+    # It may even hold itself.
+    raise ValueError(f"{name} must be a list of numbers, got lists nested more than {_MOST_AXES} deep")
+
+
+def _from_list(name: str, items: Any) -> Array:
+    """As `np.asarray` stacks it, and likewise for tensors that NumPy cannot read."""
+    first = first_item(name, items)
+    foreign = hasattr(first, "__dlpack__") and not isinstance(first, np.ndarray)
+    if foreign:
+        items = [as_array(name, item) for item in items]
+    try:
+        if foreign and any(isinstance(item, Tensor) for item in items):
+            return torch.stack([as_tensor(item) for item in items])
+        return np.array(items)
     except (ValueError, RuntimeError, TypeError) as error:
-        raise ValueError(f"{name} must be a rectangular list of numbers: {error}") from None
+        raise ValueError(f"{name} must be a rectangular list, of items with one shape and device: {error}") from None
+
+
+def hidden_by_mask(name: str, value: Any) -> NDArray[np.bool_] | None:
+    """The elements that a NumPy masked array, or a list of them, masks. `as_array` drops the mask."""
+    if isinstance(value, np.ma.MaskedArray):
+        return np.ma.getmaskarray(value)
+    if isinstance(value, LISTS) and isinstance(first_item(name, value), np.ndarray):
+        masks = [hidden_by_mask(name, item) for item in value]
+        if shapes := [mask.shape for mask in masks if mask is not None]:
+            return np.array([np.zeros(shapes[0], bool) if mask is None else mask for mask in masks])
+    return None
+
+
+def masked_message(name: str) -> str:
+    return (
+        f"{name} is a masked array. Its mask is lost, and the values under it are taken as they are: "
+        "pass array.filled(value), and keep the mask in a field of its own if you need it"
+    )
+
+
+def on_host(array: Array) -> NDArray[Any] | None:
+    """The values in NumPy, or None if reading them would wait for a device. `array` is from `as_array`."""
+    if not isinstance(array, Tensor):
+        return array
+    return array.to(torch.complex64 if array.is_complex() else torch.float32).numpy() if array.is_cpu else None
 
 
 def _from_dlpack(name: str, value: Any) -> Array:

@@ -1,5 +1,6 @@
 """Paged storage for trajectories of unknown length."""
 
+import dataclasses
 import math
 import os
 import threading
@@ -64,6 +65,7 @@ class SlotPool:
         num_slots, slot_length = whole_number("num_slots", num_slots, 1), whole_number("slot_length", slot_length, 1)
         choice = choose(device, backend)
         schema = check_settings(1, None, None, None, None, Keys()).first_schema(example, (), choice.device)
+        schema.leaves = [dataclasses.replace(leaf, ends_episodes=False) for leaf in schema.leaves]
         lock = processes.create() if shared else None
         memory, words = allocate(choice.ring_type.table_type, schema, num_slots, slot_length, bool(shared))
         ledger = Ledger(words, lock)
@@ -110,7 +112,7 @@ class SlotPool:
             raise ValueError(f"k must be at most num_slots ({self._num_slots}), got {k}")
         if timeout is not None and timeout != math.inf:
             timeout = real_number("timeout", timeout, 0)
-        return _as_list(self._ledger.acquire(k, timeout))
+        return self._ledger.acquire(k, timeout)
 
     @between_graphs
     def write(self, slots: Any, step: Step) -> None:
@@ -119,12 +121,15 @@ class SlotPool:
         self._ledger.require_open()
         slots, writer = self._distinct(slots), self._storage.writer
         sources = writer.sources(writer.values(step), (len(slots),))
-        with self._ledger.claim(slots) as lengths:
+
+        def append(lengths: Ints) -> None:
             if np.count_nonzero(full := lengths == self.slot_length):
                 raise ValueError(f"slot {slots[full][0]} is full, with {self.slot_length} rows; acquire another")
             if len(slots):
                 self._storage.append(slots, lengths, sources)
                 self._ledger.grow(slots)
+
+        self._ledger.with_claim(slots, append)
 
     @between_graphs
     def lengths(self, slots: Any) -> list[int]:
@@ -141,7 +146,8 @@ class SlotPool:
         self._refuse_capture()
         listed, counts = _flattened(trajectories)
         slots = self._distinct(listed)
-        with self._ledger.claim(slots) as lengths:
+
+        def join(lengths: Ints) -> Batch:
             short = lengths < self.slot_length
             short[counts.cumsum()[counts > 0] - 1] = False
             if short.any():
@@ -152,14 +158,15 @@ class SlotPool:
             batch = self._storage.gather(slots, lengths, counts)
             if release:
                 self._ledger.release(slots)
-        return batch
+            return batch
+
+        return self._ledger.with_claim(slots, join)
 
     @between_graphs
     def release(self, slots: Any) -> None:
         """Free the slots, and drop their rows."""
         slots = self._distinct(slots)
-        with self._ledger.claim(slots):
-            self._ledger.release(slots)
+        self._ledger.with_claim(slots, lambda _: self._ledger.release(slots))
 
     @between_graphs
     def abandoned(self) -> list[int]:

@@ -2,22 +2,28 @@
 
 The ledger is on the host. A process may be killed between any two stores, so each word is valid alone:
 there are no counts or lists to keep in step. The lock covers only the ledger, and never a copy of rows.
+
+Ctrl-C can end any call of a Python function before its first line. So every lock here is written in C and taken by
+`with`, which rules out a Condition and a context manager of our own, and what else must be undone is undone twice.
 """
 
+import contextlib
 import math
+import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._errors import nested_call
 from .processes import LockFile
 
 Ints: TypeAlias = NDArray[np.int64]
+Result = TypeVar("Result")
 
 CLOSED, CREATOR, HEADER_WORDS = range(3)
 FREE = -1  # as a slot's length
@@ -28,10 +34,35 @@ FIRST_PAUSE, LONGEST_SHARED_PAUSE, LONGEST_PAUSE = 5e-5, 5e-3, 1.0
 LOCK_GRACE = 1.0  # a short timeout is about free slots, and must not expire while another process has its turn
 STALL_LIMIT = 120.0  # for a process that is stopped inside a call. A first call also compiles.
 ABANDONED_LIMIT = 10.0
+_INSTEAD = "A handler may call close and lengths; for anything else let it set a flag that your loop acts on"
 
 
 def words_needed(num_slots: int) -> int:
     return HEADER_WORDS + 3 * num_slots
+
+
+def _inside(lock: "threading.RLock") -> bool:
+    """Whether this thread holds `lock`. Condition asks the same way."""
+    return bool(lock._is_owned())  # type: ignore[attr-defined]
+
+
+def _refuse_inside(lock: "threading.RLock") -> None:
+    if _inside(lock):
+        raise nested_call("pool", _INSTEAD)
+
+
+def _then(work: Callable[[], Result], undo: Callable[[], object]) -> Result:
+    """As try and finally, but `undo` runs to its end even if Ctrl-C lands in it. It must be safe to repeat."""
+    try:
+        result = work()
+        undo()
+    except BaseException:
+        try:
+            undo()
+        finally:
+            undo()
+        raise
+    return result
 
 
 class Ledger:
@@ -41,9 +72,13 @@ class Ledger:
         self._header = words.numpy()[:HEADER_WORDS]
         # For each slot: its rows or FREE, the last process to acquire or write it, and the one copying it now.
         self._lengths, self._holders, self._copiers = words.numpy()[HEADER_WORDS:].reshape(3, -1)
-        self._changed = threading.Condition()
-        self._copying = threading.Lock()  # a table serves one call at a time
+        self._make_locks()
         self._inherited = False
+
+    def _make_locks(self) -> None:
+        self._turn = threading.RLock()
+        self._copying = threading.RLock()  # a table serves one call at a time
+        self._sleepers: set[queue.SimpleQueue[None]] = set()
 
     def initialize(self) -> None:
         self._header[CLOSED], self._header[CREATOR] = False, self._token
@@ -51,7 +86,7 @@ class Ledger:
 
     def after_fork(self) -> None:
         """The threads that may have held the locks are not in the child."""
-        self._changed, self._copying = threading.Condition(), threading.Lock()
+        self._make_locks()
         self._inherited = self.lock is None
 
     @property
@@ -67,31 +102,48 @@ class Ledger:
 
     def close(self) -> None:
         self._header[CLOSED] = True  # without the lock, which a stopped process may have
-        with self._changed:
-            self._changed.notify_all()
+        self._wake_sleepers()
 
-    def _retry(self, attempt: Callable[[], Ints | None], give_up: Callable[[float, bool], float]) -> Ints:
+    def _wake_sleepers(self) -> None:
+        for alarm in self._sleepers.copy():
+            alarm.put(None)
+
+    def _attempt(self, attempt: Callable[[], Result | None]) -> tuple[bool, Result | None]:
+        """Whether the lock was had, and if so the result of `attempt`."""
+        lock = self.lock
+        _refuse_inside(self._turn)
+        with self._turn:
+            if lock is None:
+                return True, attempt()
+            return _then(lambda: (True, attempt()) if lock.try_lock() else (False, None), lock.unlock)
+
+    def _retry(self, attempt: Callable[[], Result | None], give_up: Callable[[float, bool], float]) -> Result:
         """The first result of `attempt`, which runs under the lock.
 
         After each failure, `give_up(seconds waited, whether the lock was had)` raises or limits the pause.
         """
         if self._inherited:
             raise RuntimeError("this pool is a forked copy that no other process sees; make it with shared=True")
-        lock, pause, start = self.lock, FIRST_PAUSE if self.lock else LONGEST_PAUSE, time.monotonic()
-        with self._changed:
+        start = time.monotonic()
+        if (result := self._attempt(attempt)[1]) is not None:
+            return result
+        alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+        def wait() -> Result:
+            self._sleepers.add(alarm)  # before the next look, so that no change is missed
+            pause = FIRST_PAUSE if self.lock else LONGEST_PAUSE
             while True:
-                try:
-                    locked = lock is None or lock.try_lock()
-                    if locked and (result := attempt()) is not None:
-                        return result
-                finally:
-                    if lock:
-                        lock.unlock()
-                self._changed.wait(min(pause, give_up(time.monotonic() - start, locked)))
-                if lock:
+                locked, result = self._attempt(attempt)
+                if result is not None:
+                    return result
+                with contextlib.suppress(queue.Empty):
+                    alarm.get(timeout=min(pause, give_up(time.monotonic() - start, locked)))
+                if self.lock:
                     pause = min(2 * pause, LONGEST_SHARED_PAUSE)
 
-    def _locked(self, attempt: Callable[[], Ints | None]) -> Ints:
+        return _then(wait, lambda: self._sleepers.discard(alarm))
+
+    def _locked(self, attempt: Callable[[], Result | None]) -> Result:
         """For attempts that only another process's call in progress can hold up."""
 
         def give_up(waited: float, _: bool) -> float:
@@ -103,22 +155,26 @@ class Ledger:
 
         return self._retry(attempt, give_up)
 
-    def acquire(self, count: int, timeout: float | None) -> Ints:
+    def acquire(self, count: int, timeout: float | None) -> list[int]:
         limit = math.inf if timeout is None else timeout
         impatient = timeout is None and self.lock is not None and self._header[CREATOR] == self._token
         none_abandoned_at = 0.0
+        taken: Ints | None = None
 
-        def attempt() -> Ints | None:
+        def attempt() -> list[int] | None:
+            nonlocal taken
             self.require_open()
             slots = np.flatnonzero(self._lengths == FREE)[:count]
             if len(slots) < count:
                 return None
             self._holders[slots] = self._token  # first, so that a kill leaves no slot with an earlier holder
-            self._lengths[slots] = 0
-            return slots
+            self._lengths[slots], taken = 0, slots
+            return [*slots.tolist()]
 
         def give_up(waited: float, locked: bool) -> float:
             nonlocal none_abandoned_at
+            if waited < limit:
+                _refuse_inside(self._copying)  # no other thread could free a slot meanwhile
             self.require_open()
             if not self._is_running(int(self._header[CREATOR])):
                 raise RuntimeError("the process that made the pool has ended or dropped it")
@@ -130,7 +186,12 @@ class Ledger:
                 raise TimeoutError(self._shortage(count, waited))
             return limit - waited if locked else math.inf
 
-        return self._retry(attempt, give_up)
+        try:
+            return self._retry(attempt, give_up)
+        except BaseException:
+            if taken is not None:  # Ctrl-C came after all, and nobody would know to release them
+                self.release(taken)
+            raise
 
     def _shortage(self, count: int, waited: float) -> str:
         message = f"waited {waited:.3g} s to acquire {count} of {len(self._lengths)} slots, and {self.free()} are free"
@@ -151,11 +212,15 @@ class Ledger:
         return self._locked(self._abandoned)
 
     def lengths(self, slots: Ints) -> Ints:
-        return self._locked(lambda: np.maximum(self._lengths[slots], 0))
+        def attempt() -> Ints:
+            lengths: Ints = np.maximum(self._lengths[slots], 0)
+            return lengths
 
-    @contextmanager
-    def claim(self, slots: Ints) -> Iterator[Ints]:
-        """Gives the lengths of distinct, taken slots. Until the block ends, nobody else changes or copies them."""
+        # A signal handler's call may be inside one that has the lock.
+        return attempt() if _inside(self._turn) else self._locked(attempt)
+
+    def with_claim(self, slots: Ints, work: Callable[[Ints], Result]) -> Result:
+        """Calls `work` with the lengths of distinct, taken slots. Until it ends, nobody else changes or copies them."""
         token = self._token
 
         def attempt() -> Ints | None:
@@ -168,11 +233,14 @@ class Ledger:
             self._copiers[slots] = token
             return lengths
 
+        def let_go() -> None:
+            """Nobody else overwrites the token of a running process, so this needs no lock."""
+            self._copiers[slots[self._copiers[slots] == token]] = NOBODY
+
+        _refuse_inside(self._turn)  # a thread that is copying needs it to finish
+        _refuse_inside(self._copying)
         with self._copying:
-            try:
-                yield self._locked(attempt)
-            finally:  # nobody else overwrites the token of a running process, so this needs no lock
-                self._copiers[slots[self._copiers[slots] == token]] = NOBODY
+            return _then(lambda: work(self._locked(attempt)), let_go)
 
     def grow(self, slots: Ints) -> None:
         """Count one more row in each claimed slot."""
@@ -188,8 +256,8 @@ class Ledger:
         """Free claimed slots."""
 
         def attempt() -> Ints:
+            self._wake_sleepers()  # first, so that Ctrl-C cannot skip it; they look once this has the lock no more
             self._lengths[slots] = FREE
-            self._changed.notify_all()
             return slots
 
         self._locked(attempt)

@@ -4,6 +4,7 @@ Both are POSIX record locks on an empty file, because the kernel drops those whe
 however it ends. A multiprocessing lock or condition stays taken if its holder is killed.
 """
 
+import functools
 import os
 import secrets
 import sys
@@ -23,6 +24,8 @@ class LockFile:
     def __init__(self, path: str, descriptor: int) -> None:
         self.path = path
         self._descriptor = descriptor
+        # It does nothing if the lock is not this process's. No line of Python precedes it for Ctrl-C to land in.
+        self.unlock = functools.partial(fcntl.lockf, descriptor, fcntl.LOCK_UN, 1, _MUTEX)
         weakref.finalize(self, os.close, descriptor).atexit = False
         self.enrol()
 
@@ -41,10 +44,6 @@ class LockFile:
     def try_lock(self) -> bool:
         """Excludes other processes, but not this one's other threads."""
         return self._try(fcntl.LOCK_EX, _MUTEX)
-
-    def unlock(self) -> None:
-        """Does nothing if the lock is not this process's."""
-        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _MUTEX)
 
     def is_running(self, token: int) -> bool:
         if token == self.token or not self._try(fcntl.LOCK_SH, token):

@@ -1,5 +1,7 @@
 """One leaf of the schema: checks what is written to it, and turns that into a kernel's source."""
 
+import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,15 +9,38 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gpureplay_kernels.contract import NUMPY_DTYPES, Source
 
-from .._inputs.arrays import CPU, Array, as_array, as_tensor, dtype_of, filled, holds_range, is_integer, to_device
+from .._inputs.arrays import (
+    CPU,
+    Array,
+    as_array,
+    as_tensor,
+    dtype_of,
+    filled,
+    hidden_by_mask,
+    holds_range,
+    is_integer,
+    require_values,
+    to_device,
+)
 from .._options import Field, Path
+from .losses import Losses
 from .nesting import label
 
 NUMBERS = (int, float, complex, np.generic)
+_can_cast = functools.cache(torch.can_cast)
+
+
+@functools.cache
+def _can_overflow(given: torch.dtype, stored: torch.dtype) -> bool:
+    """Whether `stored` is a floating-point dtype with less range than `given`."""
+    if given is torch.bool or not (stored.is_floating_point or stored.is_complex):
+        return False
+    return torch.finfo(stored).max < (torch.iinfo(given).max if is_integer(given) else torch.finfo(given).max)
 
 
 @dataclass(frozen=True)
@@ -26,6 +51,7 @@ class Leaf:
     field: Field
     is_flag: bool = False
     optional: bool = False  # None stands for zeros
+    ends_episodes: bool = dataclasses.field(default=True, compare=False)  # if it is a flag; in a pool it does not
 
     def __post_init__(self) -> None:
         store, dtype = self.field.store, self.dtype
@@ -51,25 +77,32 @@ class Leaf:
         return self.stored == self.dtype and not self.field.batch_dim and not self.dtype.is_complex
 
     @cached_property
-    def verbatim_numbers(self) -> frozenset[type]:
-        """The types of number that fit the leaf whatever their value."""
-        if not self.verbatim or self.dtype not in NUMPY_DTYPES or math.prod(self.shape) != 1:
-            return frozenset()
-        wide = self.dtype in (torch.float32, torch.float64) and not self.is_flag
-        return frozenset({bool, np.bool_, NUMPY_DTYPES[self.dtype].type, *([float, np.float64] if wide else [])})
+    def losses(self) -> Losses:
+        return Losses(self.name)
 
-    def convert(self, value: Any, lead: tuple[int, ...], device: torch.device, row_axes: int = 1) -> Source:
-        """`value` as rows [*lead, *shape] of the stored dtype. The last `row_axes` of `lead` sit at batch_dim."""
-        if value is None:
-            if not self.optional:
-                raise TypeError(f"{self.name} must be an array or a number, got None; only a next_* field may be None")
-            array = as_array(self.name, False)
-        else:
-            array = as_array(self.name, value)
+    @cached_property
+    def may_hide_nan(self) -> bool:
+        """Whether a NaN can be in data of the leaf's own dtype, and would end an episode."""
+        return self.is_flag and self.ends_episodes and self.dtype.is_floating_point
+
+    def convert(
+        self, value: Any, lead: tuple[int, ...], device: torch.device, row_axes: int = 1, mask: Any = None
+    ) -> Source:
+        """`value` as rows [*lead, *shape] of the stored dtype. The last `row_axes` of `lead` sit at batch_dim.
+
+        Rows that the write's `mask` leaves out are not warned of.
+        """
+        if value is None and not self.optional:
+            raise TypeError(f"{self.name} must be an array or a number, got None; only a next_* field may be None")
+        array = as_array(self.name, False if value is None else value)
         repeated = value is None or (isinstance(value, NUMBERS) and math.prod(self.shape) == 1)
         if not repeated:
             array = self._in_row_order(array, lead, row_axes)
-        array = self._encoded(array)
+            if type(value) is not np.ndarray:
+                require_values(self.name, array, device)
+                if (hidden := hidden_by_mask(self.name, value)) is not None:
+                    self.losses.masked(np.asarray(self._in_row_order(hidden, lead, row_axes)), mask)
+        array = self._encoded(array, mask)
         if repeated and isinstance(array, Tensor):
             return filled(lead + self.shape, array, self.stored, device)
         if repeated:
@@ -91,31 +124,55 @@ class Leaf:
         moved = (tuple(range(outer + dim, len(lead) + dim)), tuple(range(outer, len(lead))))
         return array.movedim(*moved) if isinstance(array, Tensor) else np.moveaxis(array, *moved)
 
-    def _encoded(self, array: Array) -> Array:
-        given = dtype_of(array)
+    def _encoded(self, array: Array, mask: Any) -> Array:
+        given, quantize = dtype_of(array), self.field.quantize
         if given != self.dtype and self.is_flag:
+            if given.is_floating_point:
+                self.losses.nan_flag(array, mask)
             array, given = as_array(self.name, array != 0), torch.bool
         if 0 not in array.shape:
             self._check_cast(array, given)
-        if given == self.stored and not self.field.quantize:
+            if quantize:
+                self.losses.clamping(array, *quantize, mask)
+        if given == self.stored and not quantize:
+            if self.may_hide_nan and isinstance(array, Tensor):  # the writer sees it only after the upload
+                self.losses.nan_flag(array, mask)
             return array
+        narrows = _can_overflow(given, self.stored)
         # torch rounds to 16 bits by way of float32 and NumPy does not, so torch does all such casts.
-        through_torch = self.field.quantize or (self.stored.is_floating_point and self.stored.itemsize < 4)
+        through_torch = quantize or (self.stored.is_floating_point and self.stored.itemsize < 4)
         if isinstance(array, np.ndarray) and not through_torch:
-            return array.astype(NUMPY_DTYPES[self.stored])
+            return self._narrowed(array, mask) if narrows else array.astype(NUMPY_DTYPES[self.stored])
+        if narrows:
+            self.losses.overflow(array, self.stored, mask)
         tensor = as_tensor(array).to(self.dtype)
-        return as_array(self.name, self._quantized(tensor) if self.field.quantize else tensor.to(self.stored))
+        return as_array(self.name, self._quantized(tensor) if quantize else tensor.to(self.stored))
+
+    def _narrowed(self, array: NDArray[Any], mask: Any) -> NDArray[Any]:
+        """The cast itself notices an overflow, which spares clean data a pass."""
+        try:
+            with np.errstate(over="raise", under="ignore", invalid="ignore"):
+                return array.astype(NUMPY_DTYPES[self.stored])
+        except FloatingPointError:
+            pass
+        self.losses.overflow(array, self.stored, mask)
+        with np.errstate(all="ignore"):
+            return array.astype(NUMPY_DTYPES[self.stored])
 
     def _check_cast(self, array: Array, given: torch.dtype) -> None:
-        if given != self.dtype and not torch.can_cast(given, self.dtype) and not self._converts_exactly(array):
-            advice = "convert it yourself" if self.field.dtype else "the first write or Field(dtype=...) sets the dtype"
+        if given != self.dtype and not _can_cast(given, self.dtype) and not self._converts_exactly(array):
+            advice = (
+                "give its Field a dtype that can, or round the values yourself"
+                if self.field.dtype
+                else "the first write or Field(dtype=...) sets the dtype"
+            )
             raise TypeError(f"{self.name} is {self.dtype}, which cannot hold the {given} given; {advice}")
         if not (is_integer(given) and is_integer(self.dtype)) or holds_range(self.stored, given):
             return
         if isinstance(array, Tensor):
             raise TypeError(
                 f"{self.name} is stored as {self.stored}, and the range of a {given} tensor on the GPU "
-                f"cannot be checked without waiting; convert it with .to({self.stored})"
+                f"cannot be checked without waiting; if all its values fit, convert it with .to({self.stored})"
             )
         limits = torch.iinfo(self.stored)
         for extreme in (int(array.min()), int(array.max())):

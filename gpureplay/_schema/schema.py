@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._inputs.arrays import as_array, dtype_of
+from .._inputs.arrays import LISTS, as_array, dtype_of, first_item
 from .._options import Path
 from . import nesting
 from .leaf import NUMBERS, Leaf
@@ -19,7 +19,7 @@ def first_row(path: Path, value: Any, lead: tuple[int, ...], batch_dim: int) -> 
     """The row shape and dtype that a leaf's first value gives it."""
     array = as_array(label(path), value)
     shape, dtype = tuple(array.shape), dtype_of(array)
-    if type(value) in (int, float, complex, list):
+    if type(value) in (int, float, complex) or (type(value) in LISTS and not _holds_arrays(path, value)):
         dtype = _PYTHON_DTYPES.get(dtype, dtype)
     if isinstance(value, NUMBERS) and not batch_dim:
         return (), dtype
@@ -29,6 +29,11 @@ def first_row(path: Path, value: Any, lead: tuple[int, ...], batch_dim: int) -> 
         expected = ", ".join(map(str, (*lead[:outer], *["*"] * batch_dim, *lead[outer:], "...")))
         raise ValueError(f"{label(path)} must have shape ({expected}), one row for each env and step, got {shape}")
     return shape[outer:start] + shape[stop:], dtype
+
+
+def _holds_arrays(path: Path, items: Any) -> bool:
+    """Arrays have chosen their dtype, and keep it when they are stacked."""
+    return bool(getattr(first_item(label(path), items), "ndim", 0))
 
 
 def count_steps(values: Sequence[tuple[Path, Any, int]], has_envs: bool) -> int | None:

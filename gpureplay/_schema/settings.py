@@ -19,12 +19,13 @@ from . import nesting
 from .leaf import NUMBERS, Leaf
 from .nesting import label
 from .schema import Schema, first_row
+from .stacks import likely_axis, move_axis
 
 MOST_STACK = 1024
 _PLAIN = Field()
 
 
-def _below(path: Path, prefix: Path | None) -> bool:
+def below(path: Path, prefix: Path | None) -> bool:
     return prefix is not None and path[: len(prefix)] == prefix
 
 
@@ -37,6 +38,20 @@ def _refuse_tuples_of_rows(node: Any, rows: int, path: Path = ()) -> None:
         )
     for key, child in (nesting.children(node) or {}).items():
         _refuse_tuples_of_rows(child, rows, (*path, key))
+
+
+def _one_array(role: str) -> str:
+    """Advice for a role that came in parts, as one for each agent does. Turning it off would change the returns."""
+    if role == "reward":
+        return "stack its parts on a last axis, and n-step returns sum each of them"
+    if role == "discount":
+        return "name a field that holds one joint discount for the env, or multiply yours in after the read"
+    joint = "true once every agent has terminated" if role == "terminated" else "true when it is cut short"
+    return (
+        f"add a joint flag for the whole env, {joint}, and name it, as in Keys({role}='env_{role}'). The agents' own "
+        "flags are then plain data: list them in Keys(last=...) for n-step returns. "
+        "See 'Agents that end early' in docs/recipes.md"
+    )
 
 
 def _refined(outer: Field, inner: Field) -> Field:
@@ -79,7 +94,7 @@ class Settings:
     def present_of(self, path: Path) -> Path | None:
         """For a path at or below a next_x field, the same path below x."""
         obs, next_obs = self.role("obs"), self.role("next_obs")
-        if obs and next_obs and _below(path, next_obs):
+        if obs and next_obs and below(path, next_obs):
             return obs + path[len(next_obs) :]
         for depth, key in enumerate(path):
             if isinstance(key, str) and key.startswith("next_"):
@@ -90,7 +105,7 @@ class Settings:
         """Whether the leaf is stored as frames: "obs", "next_obs" or None."""
         for role in ("obs", "next_obs") if self.frames else ():
             root = self.role(role)
-            if self.frames and root and any(_below(path, root + leaf) for leaf in self._frame_leaves()):
+            if self.frames and root and any(below(path, root + leaf) for leaf in self._frame_leaves()):
                 return role
         return None
 
@@ -186,24 +201,33 @@ class Settings:
                 raise ValueError("Frames needs Keys.obs to name a field")
             named += [("Frames", obs + leaf) for leaf in self._frame_leaves()]
         for option, prefix in named:
-            if prefix is not None and not any(_below(path, prefix) for path in paths):
+            if prefix is not None and not any(below(path, prefix) for path in paths):
                 known = [path[0] if len(path) == 1 else path for path in paths]
-                raise ValueError(f"{option} needs {label(prefix)}, but the step has only {known}")
+                lacks_obs = option == "Frames" and prefix == self.role("obs")
+                advice = "; name the observation with Keys(obs=...)" if lacks_obs else ""
+                raise ValueError(f"{option} needs {label(prefix)}, but the step has only {known}{advice}")
 
     def _role_index(self, role: str, leaves: Sequence[Leaf]) -> int:
         path = self.role(role)
         for index, leaf in enumerate(leaves):
-            if not _below(leaf.path, path):
+            if not below(leaf.path, path):
                 continue
-            advice = f"to store it as plain data, pass Keys({role}=None)"
             if leaf.path != path:
-                raise TypeError(f"{label(leaf.path[:-1])} is the {role}, so it must be one array; {advice}")
+                raise TypeError(f"{label(path or ())} is the {role}, so it must be one array; {_one_array(role)}")
             if role != "reward" and math.prod(leaf.shape) != 1:
-                raise ValueError(f"{leaf.name} must have one value a row, got rows of shape {leaf.shape}; {advice}")
+                raise ValueError(
+                    f"{leaf.name} must have one value a row, got rows of shape {leaf.shape}; {_one_array(role)}"
+                )
             if leaf.dtype.is_complex or (role == "reward" and leaf.dtype != torch.float32):
-                raise TypeError(f"{leaf.name} is the {role}, which cannot be {leaf.dtype}; {advice}")
+                raise TypeError(
+                    f"{leaf.name} is the {role}, which cannot be {leaf.dtype}; write real numbers with no "
+                    "Field(dtype=...), and keep a copy under another name if you need one"
+                )
             if not leaf.verbatim or self.framed(leaf.path):
-                raise ValueError(f"{leaf.name} is the {role}, which takes no store, quantize or batch_dim; {advice}")
+                raise ValueError(
+                    f"{leaf.name} is the {role}, which takes no store, quantize, batch_dim or Frames; leave it out of "
+                    "that option"
+                )
             return index
         return -1
 
@@ -211,7 +235,7 @@ class Settings:
         top = leaf.path[0]
         last = (
             leaf.is_flag
-            or _below(leaf.path, self.role("next_obs"))
+            or below(leaf.path, self.role("next_obs"))
             or (isinstance(top, str) and any(fnmatchcase(top, pattern) for pattern in self.keys.last))
         )
         column = plain_column(leaf, LAST_ROW if last else FIRST_ROW)
@@ -224,13 +248,19 @@ class Settings:
         quantize = leaf.field.quantize
         if quantize and quantize[0] != 0 and self.frames.padding == "zero" and not self.frames.stacked:
             raise ValueError(
-                f"{leaf.name} is padded with its lowest level, so padding='zero' needs quantize=(0, high), "
-                f"got {quantize}; use Field(store=...) or padding='repeat'"
+                f"{leaf.name} is padded with its lowest level, so padding='zero' needs a lowest level of 0, "
+                f"got quantize={quantize}; use Field(store=...) or padding='repeat'"
             )
         if self.frames.stacked and stack > 1 and (not leaf.shape or leaf.shape[0] % stack):
+            axis = likely_axis(leaf.shape, stack)
+            advice = (
+                "if it is one frame pass Frames(..., stacked=False), and if it is no stack leave it out of "
+                "Frames(leaves=...)"
+            )
+            if axis is not None:
+                advice = f"if the frames are on axis {axis}, {move_axis(axis, leaf.shape)}; {advice}"
             raise ValueError(
-                f"{leaf.name} must stack {stack} frames on its leading axis, got rows of shape {leaf.shape}; "
-                "for single frames pass Frames(..., stacked=False)"
+                f"{leaf.name} must stack {stack} frames on its leading axis, got rows of shape {leaf.shape}; {advice}"
             )
         return dataclasses.replace(
             column,
@@ -256,12 +286,21 @@ class Settings:
         frames = self.frames
         if frames is None:
             return None
-        has_next = any(_below(leaf.path, self.role("next_obs")) for leaf in leaves)
+        has_next = any(below(leaf.path, self.role("next_obs")) for leaf in leaves)
         twinned = {column.frames_of for column in columns}
         for index, column in enumerate(columns):
             alone = column.lane == OBS_FRAMES and index not in twinned
-            if alone and (has_next or self.boundary == NO_WINDOWS):
-                raise ValueError(f"Frames needs a match for {leaves[index].name} in next_obs ({self.keys.next_obs!r})")
+            if alone and has_next:
+                raise ValueError(
+                    f"Frames needs a match for {leaves[index].name} in next_obs ({self.keys.next_obs!r}); "
+                    "add it there, or leave it out of Frames(leaves=...)"
+                )
+            if alone and self.boundary == NO_WINDOWS:
+                missing = "Keys.next_obs is None" if self.keys.next_obs is None else f"no field {self.keys.next_obs!r}"
+                raise ValueError(
+                    f"Frames in a ReplayBuffer needs next_obs, which is missing ({missing}). Write it with each step, "
+                    "or name yours with Keys(next_obs=...). Only a SequenceBuffer can do without"
+                )
         # In decimal, as the user wrote it: 1.1 * 100 is above 110 in floating point.
         length = math.ceil((1 + Fraction(str(frames.spare))) * self.rows) + 2 * frames.stack
         zero_padding = frames.padding == "zero" and not frames.stacked

@@ -1,17 +1,20 @@
 """Checks steps against a schema, and turns them into the sources that kernels copy."""
 
+import ctypes
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy import ndarray
 from numpy.typing import NDArray
 from torch import Tensor
 
 from gpureplay_kernels.contract import NUMPY_DTYPES, Source
 
+from .._inputs.arrays import SURE_ADDRESS, as_array, has_memory
 from .._options import Path
 from . import nesting
 from .leaf import Leaf
@@ -20,12 +23,26 @@ from .schema import Schema
 KEPT_SHAPES = 8
 
 
-def _integers(leaf: Leaf) -> range:
-    """The Python integers that a leaf stores as they are."""
-    if not leaf.verbatim_numbers or leaf.is_flag or NUMPY_DTYPES[leaf.dtype].kind not in "iu":
-        return range(0)
-    limits = np.iinfo(NUMPY_DTYPES[leaf.dtype])
-    return range(limits.min, limits.max + 1)
+def _plain_numbers(leaf: Leaf) -> tuple[set[type], set[type], float, float]:
+    """The types of number that a leaf stores as they are: whatever their value, and from a least to a most."""
+    if not leaf.verbatim or leaf.dtype not in NUMPY_DTYPES or math.prod(leaf.shape) != 1:
+        return set(), set(), 0, 0
+    dtype = NUMPY_DTYPES[leaf.dtype]
+    always: set[type] = {bool, np.bool_, dtype.type}
+    floats: set[type] = {float, np.float64}
+    if leaf.dtype is torch.float64 and not leaf.is_flag:
+        return always | floats, set(), 0, 0
+    if leaf.dtype is torch.float32 and not leaf.is_flag:
+        return always, floats, float(np.finfo(dtype).min), float(np.finfo(dtype).max)
+    if dtype.kind in "iu" and not leaf.is_flag:
+        return always, {int}, np.iinfo(dtype).min, np.iinfo(dtype).max
+    return always, set(), 0, 0
+
+
+def _has_spare_axis(leaf: Leaf, value: Any, lead: tuple[int, ...]) -> bool:
+    """Whether a leaf for rows [N, ...] has them as [N, 1, ...]."""
+    shape, dim = () if value is None else tuple(as_array(leaf.name, value).shape), leaf.field.batch_dim
+    return shape == (*leaf.shape[:dim], lead[0], 1, *lead[1:], *leaf.shape[dim:])
 
 
 class Writer:
@@ -47,7 +64,9 @@ class Writer:
         self._discount = next((index for index, leaf in enumerate(schema.leaves) if leaf.path == discount), -1)
         self._flat_count = len(schema.nest) if schema.flat_names and len(schema.nest) > 1 else -1
         self._flat_values = operator.itemgetter(*schema.nest or [None])
-        self._integers = [_integers(leaf) for leaf in schema.leaves]
+        self._numbers = [_plain_numbers(leaf) for leaf in schema.leaves]
+        self._float_flags = [index for index, leaf in enumerate(schema.leaves) if leaf.may_hide_nan]
+        self._on_host, self._gpu = schema.device.type == "cpu", schema.device.index
         self._dtypes = [leaf.dtype if leaf.verbatim else None for leaf in schema.leaves]
         self._expected: dict[tuple[int, ...], tuple[Any, list[tuple[Any, ...]]]] = {}  # by a write's leading axes
 
@@ -62,40 +81,62 @@ class Writer:
         nesting.match(self._schema.nest, nesting.as_step(step), found)
         return [found[index] for index in range(len(self._schema.leaves))]
 
-    def sources(self, values: Sequence[Any], lead: tuple[int, ...]) -> list[Source]:
+    def sources(self, values: Sequence[Any], lead: tuple[int, ...], mask: Any = None) -> list[Source]:
         """A source for each column, from leaves [*lead, ...]. Clean data passes with a few comparisons.
 
-        If every leaf was staged, the result is the ring's `staging` itself.
+        If every leaf was staged, the result is the ring's `staging` itself. `mask` is the write's, as it was given.
         """
         staged, expected = self._expected.get(lead) or self._expect(lead)
         sources = staged
-        for index, shape, numpy_dtype, numbers, stage, elements, key in expected:
+        for index, shape, numpy_dtype, numbers, ranged, least, most, stage, elements, key in expected:
             value = values[index]
             kind = type(value)
             if kind is ndarray and value.dtype is numpy_dtype and value.shape == shape:
                 if stage is not None:
                     stage[...] = value
                     continue
-            elif kind in numbers or (kind is int and value in self._integers[index]):
+            elif kind in numbers or (kind in ranged and least <= value <= most):
                 if stage is not None:
                     elements[key] = value
                     continue
-            elif not (
-                kind is Tensor
-                and value.dtype is self._dtypes[index]
-                and value.shape == shape
-                and value.device == self._schema.device
-                and value.is_contiguous()
-                and not value.is_neg()
-            ):
-                value = self._schema.leaves[index].convert(value, lead, self._schema.device)
-                if stage is not None and not isinstance(value, Tensor):
-                    stage[...] = value
-                    continue
+            else:
+                try:
+                    clean = (
+                        kind is Tensor
+                        and value.dtype is self._dtypes[index]
+                        and value.shape == shape
+                        and (value.is_cpu if self._on_host else value.get_device() == self._gpu)
+                        and value.is_contiguous()
+                        and not value.is_neg()
+                        and (value.data_ptr() > SURE_ADDRESS or has_memory(value))
+                    )
+                except RuntimeError:  # it has no shape, strides or address; `convert` names the cause
+                    clean = False
+                if not clean:
+                    value = self._schema.leaves[index].convert(value, lead, self._schema.device, 1, mask)
+                    if stage is not None and not isinstance(value, Tensor):
+                        stage[...] = value
+                        continue
             if sources is staged:
                 sources = [*staged]
             sources[index] = value
+        if self._float_flags:
+            self._look_for_nans(sources, mask)
         return sources if self._discount < 0 else self._with_discount_copy(sources)
+
+    def _look_for_nans(self, sources: Sequence[Any], mask: Any) -> None:
+        """In flags on the host. A NaN of 32 or 64 bits has a byte of 127 or 255, which 0.0 and 1.0 have not."""
+        for index in self._float_flags:
+            flags = sources[index]
+            kind = type(flags)
+            if kind is ndarray or (kind is Tensor and self._on_host):
+                data = flags.tobytes() if kind is ndarray else ctypes.string_at(flags.data_ptr(), flags.nbytes)
+                if not (127 in data or 255 in data or flags.itemsize < 4):
+                    continue
+            elif kind is Tensor or flags == flags:
+                continue
+            leaf = self._schema.leaves[index]
+            leaf.losses.nan_flag(as_array(leaf.name, flags), mask)
 
     def _expect(self, lead: tuple[int, ...]) -> tuple[Any, list[tuple[Any, ...]]]:
         """The staging arrays that such a write uses, and for each leaf what `sources` unpacks."""
@@ -107,7 +148,7 @@ class Writer:
             views: tuple[Any, ...] = (None, None, None)
             if array is not None:  # one element is several times quicker to set by its index
                 views = (array.reshape(shape), array.reshape(-1), 0 if array.size == 1 else ...)
-            expected.append((index, shape, numpy_dtype, leaf.verbatim_numbers, *views))
+            expected.append((index, shape, numpy_dtype, *self._numbers[index], *views))
         if len(self._expected) >= KEPT_SHAPES:
             self._expected.clear()
         self._expected[lead] = staged, expected
@@ -119,11 +160,20 @@ class Writer:
         nesting.match(self._schema.nest, nesting.as_step(step), found, partial=True)
         return found
 
-    def some_sources(self, values: dict[int, Any], lead: tuple[int, ...]) -> list[Source | None]:
-        """As `sources`, with None for the other columns. The leaves are shaped like those of a batch."""
+    def some_sources(
+        self, values: dict[int, Any], lead: tuple[int, ...], axes: tuple[int, ...] | None = None
+    ) -> list[Source | None]:
+        """As `sources`, with None for the other columns. The leaves are shaped like those of a batch.
+
+        `axes` are those that stand for the first of `lead`. One axis [N] may also come as [N, 1].
+        """
         sources: list[Source | None] = [None] * len(self._schema.leaves)
         for index, value in values.items():
-            sources[index] = self._schema.leaves[index].convert(value, lead, self._schema.device, row_axes=len(lead))
+            leaf, given = self._schema.leaves[index], (*(axes or lead[:1]), *lead[1:])
+            if given == lead and _has_spare_axis(leaf, value, lead):
+                given = (lead[0], 1, *lead[1:])
+            source = leaf.convert(value, given, self._schema.device, row_axes=len(given))
+            sources[index] = source.reshape(lead + leaf.shape) if isinstance(source, Tensor | ndarray) else source
         return sources if self._discount < 0 else self._with_discount_copy(sources)
 
     def _with_discount_copy(self, sources: Sequence[Any]) -> list[Any]:

@@ -3,9 +3,21 @@
 import sys
 import warnings
 
+# On some versions of torch, its compiler wraps our calls.
+_OURS = ("gpureplay.", f"{__package__}.", "torch._dynamo.", "torch._compile.")
+
 
 def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("gpureplay", __package__):
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_OURS):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"gpureplay: {message}", RuntimeWarning, stacklevel=level)
+
+
+class Warned(set[str]):
+    """The topics that an object has warned of, so that it warns of each once."""
+
+    def once(self, topic: str, message: str) -> None:
+        if topic not in self:
+            self.add(topic)
+            warn(message)

@@ -16,8 +16,13 @@ class Foreign:
     """An array of some other library."""
 
     def __init__(self, array):
-        self.__dlpack__ = array.__dlpack__
-        self.__dlpack_device__ = array.__dlpack_device__
+        self.array = array
+
+    def __dlpack__(self, *arguments, **options):
+        return self.array.__dlpack__(*arguments, **options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
 
 
 def read_only(array):

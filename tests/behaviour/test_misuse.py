@@ -77,7 +77,7 @@ BAD_CALLS = {
     "fractional among": ("among", lambda b: b.sample(2, among=[0.5])),
     "fractional ids": ("ids", lambda b: b.get(np.float32([0, 1]))),
     "a mask for ids": ("ids", lambda b: b.get(np.array([True, False]))),
-    "a table of ids": ("ids", lambda b: b.get(np.zeros((2, 2), int))),
+    "ragged ids": ("ids", lambda b: b.get([[0, 1], [2]])),
     "too few priorities": ("priorities", lambda b: b.update_priorities([0, 1, 2], [9, 9])),
     "a table of priorities": ("priorities", lambda b: b.update_priorities([0, 1], np.full((2, 2), 9))),
     "swapped arguments": ("ids", lambda b: b.update_priorities(np.float32([9, 9]), [0, 1])),

@@ -1,0 +1,58 @@
+"""Keeps a call out of another on the same thread, where a signal handler or a finalizer would put it.
+
+`_lock` cannot: it lets its owner in again, so that a wrapper can make several calls one step. Each public call
+therefore also holds what one of the methods here returns, as in `with self._lock, self._changing():`. That is a
+lock written in C, whose `with` Ctrl-C cannot cut short.
+"""
+
+import threading
+import weakref
+from contextlib import AbstractContextManager, nullcontext
+
+from gpureplay_kernels.warn import Warned, warn
+
+from .._errors import nested_call
+from .copies import LOST_WRITE, Origin
+from .locks import fork_safe_lock
+from .snapshot import Snapshot
+
+INSTEAD = "A handler may call save, state_dict and len; for anything else let it set a flag that your loop acts on"
+
+
+class Guarded:
+    __slots__ = ("_adding", "_lock", "_origin", "_restoring", "_running", "_snapshots", "_warned")
+
+    def __init__(self) -> None:
+        self._lock = fork_safe_lock()
+        self._running = threading.Lock()
+        self._adding = False  # stands in for `_running` in a plain add, of whose time a lock would be a sixth
+        self._restoring = threading.Lock()  # held while a state is copied in, when there is none to save
+        self._snapshots: set[weakref.ref[Snapshot]] = set()  # those that still read the ring
+        self._origin = Origin()
+        self._warned = Warned()
+
+    def _alone(self) -> AbstractContextManager[object]:
+        """For a call that runs kernels, which share scratch memory and arguments."""
+        if self._adding or self._running.locked():
+            raise nested_call("buffer", INSTEAD)
+        return self._running
+
+    def _changing(self) -> AbstractContextManager[object]:
+        """For a call that changes rows, priorities or episodes."""
+        running = self._alone()
+        if self._origin.inherited:
+            self._origin.inherited = False
+            warn(LOST_WRITE)
+        self._detach_snapshots()
+        return running
+
+    def _looking(self) -> AbstractContextManager[bool]:
+        """For a call that only copies the state out, and so may be inside another. It gives whether it is not."""
+        return nullcontext(False) if self._adding or self._running.locked() else self._running
+
+    def _detach_snapshots(self) -> None:
+        if self._snapshots:
+            for reference in self._snapshots.copy():
+                if (snapshot := reference()) is not None:
+                    snapshot.detach()
+                self._snapshots.discard(reference)

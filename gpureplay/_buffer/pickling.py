@@ -1,0 +1,145 @@
+"""Pickles a buffer a piece at a time, so that neither side holds a second copy of its rows.
+
+A pickler and an unpickler both keep every object until they are done. So rows travel in bytearrays, each of which
+is emptied once it has passed. Pickles name `Arrival` and `receive`, which must stay here and keep their arguments.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from .._checkpoint.checks import Checker, checked_chunks, spans
+from .._checkpoint.description import decode, encode
+from .._checkpoint.ring import Filler
+from .._checkpoint.state import Chunk, parts_of
+from .._errors import CheckpointError, refusing
+from .._options import Path
+from .._schema.schema import Schema
+from .core import Core, nearest_place
+from .snapshot import Snapshot, whole_copy
+
+PIECE_BYTES = 1 << 20
+CANNOT_UNPICKLE = "cannot unpickle the buffer"
+
+
+class Departure(Mapping[str, Any]):
+    """The state dict in what `__getstate__` gives, made only if it is read. Pickled, it becomes an `Arrival`."""
+
+    def __init__(self, buffer: Core, snapshot: Snapshot) -> None:
+        self.snapshot, self._origin = snapshot, buffer._origin
+        self._place = (str(buffer.device), buffer.backend, buffer._offload)
+
+    @cached_property
+    def _whole(self) -> dict[str, Any]:
+        return whole_copy(self.snapshot)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._whole[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._whole)
+
+    def __len__(self) -> int:
+        return len(self._whole)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        if int(protocol) < 3:  # these lack bytes. torch.save uses one, and stores tensors beside the pickle.
+            return OrderedDict, (), None, None, iter(self.items())
+        return self._in_pieces((), inherited=False)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Departure":
+        return self  # it never changes
+
+    def sent(self) -> tuple[Any, ...]:
+        """For multiprocessing's pickler. The first copy takes over the buffer's draws, and the others get their own."""
+        number, self._origin.sent = self._origin.sent, self._origin.sent + 1
+        return self._in_pieces((-number,) if number else (), inherited=get_spawning_popen() is not None)
+
+    def _in_pieces(self, lineage: tuple[int, ...], inherited: bool) -> tuple[Any, ...]:
+        snapshot, calls = self.snapshot, self._calls()
+        pieces = [_Piece(calls) for _ in spans(snapshot.parts, PIECE_BYTES)]
+        return Arrival, (encode(snapshot.description), *self._place, lineage, inherited), (pieces,)
+
+    def _calls(self) -> Iterator[tuple[Any, ...]]:
+        """A pickler asks for a piece's call when it has written out the one before."""
+        for chunk in checked_chunks(self.snapshot, PIECE_BYTES):
+            data = bytearray().join(chunk.data[name].reshape(-1).data for name in chunk.part.entries)
+            yield receive, (self, chunk.part.name, chunk.start, chunk.stop, data)
+            data.clear()
+
+
+class _Piece:
+    """The next chunk, which is read only when the pickler gets to it."""
+
+    def __init__(self, calls: Iterator[tuple[Any, ...]]) -> None:
+        self._calls = calls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return next(self._calls)
+
+
+class Arrival:
+    """A ring that fills as its pieces are unpickled, for `__setstate__` to take. All of them are checked."""
+
+    def __init__(
+        self,
+        description: str,
+        device: str,
+        backend: str,
+        offload: tuple[Path, ...],
+        lineage: tuple[int, ...],
+        inherited: bool,
+    ) -> None:
+        with refusing(CANNOT_UNPICKLE):
+            self.description = saved = decode(description)
+        self.place, self.lineage, self.inherited = (device, backend), lineage, inherited
+        self.core = Core(saved.settings, *nearest_place(device, backend), saved.seed, offload)
+        self._due = [part for part in parts_of(saved) if part.length]
+        self._start = 0  # of the next piece, in the first part that is due
+        self._checker: Checker | None = None
+        self._filler: Filler | None = None
+        if saved.nest is not None:
+            schema = Schema(saved.nest, saved.leaves, self.core.device)
+            self.core._attach(schema, ring := self.core._allocate(schema))
+            self._filler = Filler(ring, schema.leaves, saved)
+
+    def take(self, name: str, start: int, stop: int, data: bytearray) -> None:
+        part = self._due[0] if self._due else None
+        if part is None or (name, start) != (part.name, self._start) or not start < stop <= part.length:
+            raise CheckpointError("it is damaged: its pieces are out of order")
+        sizes = [(stop - start) * entry.item_bytes for entry in part.entries.values()]
+        if len(data) != sum(sizes) or (name == "envs" and stop < part.length):
+            raise CheckpointError("it is damaged: a piece has the wrong size")
+        # Copies, since a bytearray with views cannot be emptied, and since they are then aligned.
+        blocks = np.split(np.frombuffer(data, np.uint8), np.cumsum(sizes[:-1]))
+        items = [block.reshape(stop - start, len(block) // (stop - start)).copy() for block in blocks]
+        chunk = Chunk(part, start, stop, dict(zip(part.entries, items, strict=True)))
+        if self._checker is None:
+            self._checker = Checker(self.description, chunk)
+        elif name == "rows":
+            self._checker.check_rows(chunk)
+        assert self._filler is not None
+        self._filler.put(chunk)
+        self._due, self._start = (self._due[1:], 0) if stop == part.length else (self._due, stop)
+
+    def __setstate__(self, pieces: object) -> None:
+        """The unpickler calls it after the last piece."""
+        if self._due:
+            raise CheckpointError(f"{CANNOT_UNPICKLE}: it is damaged: some of its pieces are missing")
+        if self._filler is not None:
+            self.core._has_breaks = self._filler.finish()
+            self._filler = None
+
+
+def receive(arrival: Arrival, part: str, start: int, stop: int, data: bytearray) -> None:
+    with refusing(CANNOT_UNPICKLE):
+        arrival.take(part, start, stop, data)
+    data.clear()
+
+
+ForkingPickler.register(Departure, Departure.sent)
