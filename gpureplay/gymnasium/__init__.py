@@ -11,8 +11,11 @@ except ModuleNotFoundError as error:
         'gpureplay.gymnasium needs Gymnasium. In a checkout of gpureplay, run: pip install ".[gymnasium]"'
     ) from error
 
+from gpureplay_kernels.warn import warn
+
 from .._replay import ReplayBuffer
 from .._sequence import SequenceBuffer
+from . import _envs
 from ._recorder import Recorder
 
 __all__ = ["Record"]
@@ -27,7 +30,7 @@ def Record(env: Any, buffer: ReplayBuffer | SequenceBuffer) -> Any:
 
     In every autoreset mode, `next_obs` is the observation that the action led to, and a step that only
     resets an env is left out. A `reset` that cuts an episode short calls `end_episodes`. The buffer needs
-    the `num_envs` of a vector env, or None for a single env.
+    the `num_envs` of a vector env, or None for a single env. Isaac Lab's envs count as vector envs.
 
     >>> buffer = ReplayBuffer(1000, num_envs=2)
     >>> envs = Record(gymnasium.make_vec("CartPole-v1", 2), buffer)
@@ -39,11 +42,21 @@ def Record(env: Any, buffer: ReplayBuffer | SequenceBuffer) -> Any:
         raise TypeError(f"buffer must be a gpureplay.ReplayBuffer or SequenceBuffer, got {type(buffer)}")
     if not isinstance(env, gymnasium.Env | VectorEnv):
         raise TypeError(f"env must be a gymnasium.Env or a gymnasium.vector.VectorEnv, got {type(env)}")
-    num_envs = env.num_envs if isinstance(env, VectorEnv) else None
+    num_envs = _envs.num_envs_of(env)
+    if num_envs == 1 and buffer.num_envs is None and isinstance(env, gymnasium.Env):
+        warn("this is a vector env, but is recorded as a single one, which can store wrong rows: pass num_envs=1")
+        num_envs = None
     if buffer.num_envs != num_envs:
+        if num_envs is None and buffer.num_envs == _envs.attribute(env, "num_envs"):
+            raise ValueError(
+                f"{env.unwrapped} has num_envs={buffer.num_envs}, but is not a vector env: wrap it in its library's "
+                "first, such as ManiSkillVectorEnv. If it returns no env axis, make the buffer with num_envs=None"
+            )
         kind = "a single env" if num_envs is None else f"a vector env of {num_envs}"
         raise ValueError(f"{kind} needs a buffer made with num_envs={num_envs}, got num_envs={buffer.num_envs}")
-    return _RecordVector(env, buffer) if isinstance(env, VectorEnv) else _RecordSingle(env, buffer)
+    if isinstance(env, VectorEnv):
+        return _RecordVector(env, buffer)
+    return _RecordSingle(env, buffer) if num_envs is None else _RecordBatched(env, buffer)
 
 
 class _RecordSingle(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -70,26 +83,43 @@ class _RecordVector(VectorWrapper):
             buffer,
             env.single_observation_space,
             env.single_action_space,
-            same_step=_autoreset_mode(env) is AutoresetMode.SAME_STEP,
+            same_step=_resets_in_the_same_step(env),
             # Such workers still spend a step on their autoreset after an explicit reset.
             reset_keeps_filler=isinstance(base, AsyncVectorEnv) and not base.shared_memory,
         )
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
-        mask = (options or {}).get("reset_mask")  # the env may remove it
-        return self._recorder.reset(partial(self.env.reset, seed=seed, options=options), mask)
+        mask = _envs.reset_mask(self, options)  # first, since the env may remove it
+        reset = partial(self.env.reset, seed=seed, options=options)
+        return self._recorder.reset(reset, mask, obeyed=_envs.obeys_reset_mask(self))
 
     def step(self, actions: Any) -> Any:
         return self._recorder.step(self.env.step, actions)
 
 
-def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    # ALE writes its mode into the base class's metadata, which it shares with every env that has none.
-    shared = env.metadata is VectorEnv.metadata
-    mode = getattr(env.unwrapped, "autoreset_mode", None) if shared else env.metadata.get("autoreset_mode")
-    if mode is None:
-        raise ValueError(
-            f"{env.unwrapped} does not say when it resets: "
-            "set env.metadata = {'autoreset_mode': gymnasium.vector.AutoresetMode.NEXT_STEP}, SAME_STEP or DISABLED"
-        )
-    return AutoresetMode(mode)
+class _RecordBatched(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """For a `gymnasium.Env` that steps many envs. Its values give the nesting: its spaces often leave parts out."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], buffer: ReplayBuffer | SequenceBuffer) -> None:
+        super().__init__(env)
+        self._recorder = Recorder(buffer, None, None, same_step=_resets_in_the_same_step(env))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None, env_ids: Any = None) -> Any:
+        chosen = {} if env_ids is None else {"env_ids": env_ids}
+        reset = partial(self.env.reset, seed=seed, options=options, **chosen)
+        return self._recorder.reset(reset, _envs.reset_mask(self, options, env_ids), obeyed=False)
+
+    def step(self, action: Any) -> Any:
+        return self._recorder.step(self.env.step, action)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("is_vector_env", "num_envs", "single_observation_space", "single_action_space"):
+            return self.env.get_wrapper_attr(name)
+        raise AttributeError(f"Record has no attribute {name!r}: use env.unwrapped, or env.get_wrapper_attr")
+
+
+def _resets_in_the_same_step(env: Any) -> bool:
+    same_step = _envs.autoreset_mode(env) is AutoresetMode.SAME_STEP
+    if same_step:
+        _envs.warn_of_unchanged_final_obs(env)
+    return same_step

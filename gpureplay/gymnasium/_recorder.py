@@ -1,6 +1,6 @@
 """Follows the episodes of an env or a vector env, and writes their transitions to a buffer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from torch import Tensor
 
+from .._buffer.adapting import WarnsOnce
 from .._buffer.handle import Handle
 from .._options import ROLES, Path
 from .._replay import ReplayBuffer
@@ -16,19 +17,25 @@ from ._spaces import Values, beside, flags
 
 _NO_FINAL_OBS = (
     "an episode ended in SAME_STEP mode, but there is no info['final_obs']. Put Record inside wrappers that change "
-    "info. If the simulator drops final observations, add rows yourself: "
-    "buffer.add(step, mask=~truncated), then buffer.end_episodes(truncated)"
+    "info. In Isaac Lab, set cfg.compute_final_obs = True. If the simulator drops final observations, add rows "
+    "yourself: truncated = truncated & ~terminated, then buffer.add(step, mask=~truncated), then "
+    "buffer.end_episodes(truncated)"
+)
+_OTHER_MODE = (
+    "info holds a final observation, as in SAME_STEP mode, but the env declares another mode. If it resets in the "
+    "step that ends an episode, its rows are wrong: set autoreset_mode to AutoresetMode.SAME_STEP on env.unwrapped, "
+    "and in the metadata of any wrapper that has its own, before calling Record"
 )
 
 
-class Recorder:
+class Recorder(WarnsOnce):
     """Flags are [num_envs], or 0-d for a single env. Those that are tensors are not read on the host."""
 
     def __init__(
         self,
         buffer: ReplayBuffer | SequenceBuffer,
-        observation_space: spaces.Space[Any],
-        action_space: spaces.Space[Any],
+        observation_space: spaces.Space[Any] | None,
+        action_space: spaces.Space[Any] | None,
         same_step: bool = False,
         reset_keeps_filler: bool = False,
     ) -> None:
@@ -44,19 +51,26 @@ class Recorder:
         # Envs whose newest row ends an episode. The buffer may come with unfinished ones.
         self._closed: Any = np.zeros(self._shape, bool)
 
-    def reset(self, reset: Callable[[], tuple[Any, Any]], mask: Any = None) -> tuple[Any, Any]:
-        """Call `reset`, which restarts the envs in `mask`, or all."""
+    def reset(self, reset: Callable[[], tuple[Any, Any]], mask: Any = None, obeyed: bool = True) -> tuple[Any, Any]:
+        """Call `reset`, which restarts the envs in `mask`, or all. Unless `obeyed`, it may restart others too."""
         if mask is not None and self._obs is None:
             raise ResetNeeded("Record has not seen every env's state: call reset() without a reset_mask first")
+        doubted = mask is not None and not obeyed
         mask = np.ones(self._shape, bool) if mask is None else flags("reset_mask", mask, self._shape)
-        self._obs = None
+        before, self._obs = self._obs, None
         obs, info = reset()
-        mask = beside(self._closed, mask)
-        self._buffer.end_episodes(mask & ~self._closed)
-        self._closed = self._closed | mask
+        shown = self._observations.copy(obs)
+        if unlisted := self._observations.unlisted(obs):
+            self._warn_once("unlisted", f"{unlisted[0]} is not in the env's space, so it is not stored: add it there")
+        cut = mask = beside(self._closed, mask)
+        if doubted:
+            for changed in self._observations.changes(before, shown):
+                cut = cut | beside(cut, changed)
+        self._buffer.end_episodes(cut & ~self._closed)
+        self._closed = self._closed | cut
         if not self._reset_keeps_filler:
             self._filler = self._filler & ~beside(self._filler, mask)
-        self._obs = self._observations.copy(obs)
+        self._obs = shown
         return obs, info
 
     def step(self, step: Callable[[Any], Any], action: Any) -> Any:
@@ -67,7 +81,7 @@ class Recorder:
         obs, self._obs = self._obs, None
         shown, reward, terminated, truncated, info = result = step(action)
         shown = self._observations.copy(shown)
-        terminated, truncated = flags("terminated", terminated, self._shape), flags("truncated", truncated, self._shape)
+        terminated, truncated = self._flags("terminated", terminated), self._flags("truncated", truncated)
         done = terminated | beside(terminated, truncated)
         values = {
             "obs": obs,
@@ -91,14 +105,19 @@ class Recorder:
                 self._buffer.end_episodes(values[role])
         if not self._same_step:
             self._filler = done
+            if type(info) is dict and "_final_obs" in info:
+                self._warn_once("mode", _OTHER_MODE)
         elif isinstance(done, Tensor):
             self._filler = beside(done, self._filler)  # all false, and uploaded once
         self._obs = shown
         return result
 
+    def _flags(self, name: str, value: Any) -> Any:
+        return flags(name, value, self._shape, self._cast)
+
     def _final(self, shown: Any, done: Any, info: Any) -> Any:
         """The observations that the actions led to, where `shown` has the next episodes' first."""
-        final = info.get("final_obs") if isinstance(info, dict) else None
+        final = info.get("final_obs", info.get("final_observation")) if isinstance(info, Mapping) else None
         if final is not None:
             return self._observations.merged(shown, final, done)
         if done.any():  # an env that leaves the key out at times has itself waited for its flags

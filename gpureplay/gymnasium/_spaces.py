@@ -1,5 +1,6 @@
 """Copies and merges the values of Gymnasium spaces, leaving tensors on their device."""
 
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -7,23 +8,27 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from .._inputs.arrays import Array, as_array, dtype_of, to_device
+from .._buffer.adapting import WarnsOnce, differ
+from .._inputs.arrays import Array, as_array, as_tensor, dtype_of, to_device
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_INSIDE = ". If a wrapper changes observations, put Record inside it"
 
 
-class Values:
+class Values(WarnsOnce):
     """The values of one env's space, alone or batched: dicts and tuples around arrays."""
 
-    def __init__(self, name: str, space: spaces.Space[Any]) -> None:
-        self._name = name
-        self._dtype: Any = space.dtype
+    _unknown = False  # without a space, until the first value has shown the nesting
+
+    def __init__(self, name: str, space: spaces.Space[Any] | None) -> None:
+        self._name, self._unknown = name, space is None
+        self._dtype: Any = None if space is None else space.dtype
         self._is_tuple = isinstance(space, spaces.Tuple)
         self._parts: dict[Any, Values] | None = None
         if isinstance(space, spaces.Dict | spaces.Tuple):
             items = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
             self._parts = {key: Values(f"{name}[{key!r}]", part) for key, part in items}
-        elif not isinstance(space, _ARRAYS):
+        elif space is not None and not isinstance(space, _ARRAYS):
             raise TypeError(
                 f"{name} has the space {space}, but a buffer holds arrays of a fixed shape: wrap the env so that "
                 "it uses Box, Discrete, MultiDiscrete or MultiBinary, or Dicts and Tuples of those"
@@ -32,17 +37,41 @@ class Values:
     def _nested(self, parts: dict[Any, Any]) -> Any:
         return tuple(parts.values()) if self._is_tuple else parts
 
+    def _take_nesting(self, value: Any) -> None:
+        self._unknown, self._is_tuple = False, isinstance(value, tuple)
+        if isinstance(value, Mapping | tuple):
+            keys = range(len(value)) if self._is_tuple else value
+            self._parts = {key: Values(f"{self._name}[{key!r}]", None) for key in keys}
+
+    def unlisted(self, value: Any) -> list[str]:
+        """The names of the entries of `value` that the space lacks."""
+        if self._parts is None:
+            return []
+        own = [f"{self._name}[{key!r}]" for key in value if key not in self._parts] if isinstance(value, dict) else []
+        return own + [name for key, part in self._parts.items() for name in part.unlisted(value[key])]
+
+    def changes(self, before: Any, after: Any) -> Iterator[Tensor]:
+        """For each array of two batches, the envs in which it differs."""
+        if self._parts is None:
+            yield differ(as_tensor(before), as_tensor(after), axes=1)
+        for key, part in (self._parts or {}).items():
+            yield from part.changes(before[key], after[key])
+
     def copy(self, value: Any) -> Any:
         """Envs and callers reuse their arrays. Host data takes the space's dtype, if that is of its kind."""
+        if self._unknown:
+            self._take_nesting(value)
         if self._parts is not None:
             return self._nested({key: part.copy(value[key]) for key, part in self._parts.items()})
         if not isinstance(value, np.ndarray | Tensor):
             value = as_array(self._name, list(value) if isinstance(value, tuple) else value)
         if isinstance(value, Tensor):
             return value.detach().clone()
-        if value.dtype is self._dtype:
+        if value.dtype is self._dtype and type(value) is np.ndarray:
             return value.copy()
-        return value.astype(self._dtype if np.can_cast(value.dtype, self._dtype, "same_kind") else value.dtype)
+        converts = self._dtype is not None and np.can_cast(value.dtype, self._dtype, "same_kind")
+        array = self._cast(self._name, value, self._dtype if converts else value.dtype)
+        return array.copy() if array.dtype == value.dtype else array
 
     def merged(self, batch: Any, final: Any, done: Array) -> Any:
         """`batch`, with the rows of `final` where `done`. `final` is batched alike, or holds an object an env."""
@@ -57,12 +86,16 @@ class Values:
 
     def _merged_batch(self, batch: Any, final: Any, done: Array) -> Any:
         if self._parts is not None:
+            if not self._is_tuple and not (hasattr(final, "keys") and self._parts.keys() <= set(final.keys())):
+                raise ValueError(f"info['final_obs'] must have the keys of {self._name}, {list(self._parts)}{_INSIDE}")
             return self._nested({key: p._merged_batch(batch[key], final[key], done) for key, p in self._parts.items()})
+        if isinstance(final, Mapping):
+            raise ValueError(f"info['final_obs'] must have one array for {self._name}, got a dict{_INSIDE}")
         final = beside(batch, final)
         if final.shape != batch.shape:
             raise ValueError(
                 f"info['final_obs'] must have a row for every env, like {self._name}: "
-                f"expected shape {tuple(batch.shape)}, got {tuple(final.shape)}"
+                f"expected shape {tuple(batch.shape)}, got {tuple(final.shape)}{_INSIDE}"
             )
         rows: Any = beside(batch, done).reshape(-1, *[1] * (batch.ndim - 1))
         if isinstance(batch, Tensor):
@@ -87,11 +120,30 @@ def beside(array: Array, value: Any) -> Any:
     return to_device(value, dtype_of(value), array.device)
 
 
-def flags(name: str, value: Any, shape: tuple[int, ...]) -> Any:
-    """A bool copy of `value`, with one flag for each env."""
-    array = value if isinstance(value, np.ndarray | Tensor) else as_array(name, value)
+def flags(name: str, value: Any, shape: tuple[int, ...], cast: Callable[..., Any] | None = None) -> Any:
+    """A bool copy of `value`, with one flag for each env. `cast` sees host values that are not bool yet."""
+    if isinstance(value, np.ndarray | Tensor):
+        array = value
+    elif isinstance(value, dict):
+        raise TypeError(f"{name} must be one flag for each env, got a dict{_joint_flag(name)}")
+    else:
+        array = as_array(name, list(value) if isinstance(value, tuple) else value)
     if array.shape != shape:
         if tuple(array.shape) != (*shape, 1):
-            raise ValueError(f"{name} must have shape {shape}, one flag for each env, got {tuple(array.shape)}")
+            advice = _joint_flag(name) if array.shape[: len(shape)] == shape else ""
+            raise ValueError(f"{name} must have shape {shape}, one flag for each env, got {tuple(array.shape)}{advice}")
         array = array.reshape(shape)
-    return array != 0 if isinstance(array, Tensor) else array.astype(bool)
+    if isinstance(array, Tensor):
+        if cast and array.is_cpu and array.is_floating_point():
+            cast(name, array.detach().float().numpy(), bool)
+        return array != 0
+    return (cast(name, array, bool) if cast else array).astype(bool)
+
+
+def _joint_flag(name: str) -> str:
+    if name == "reset_mask":
+        return ""
+    return (
+        ". For several agents, wrap the env so that it returns joint flags: terminated once every agent has, and "
+        "truncated if the episode ends otherwise. Put each agent's own flag in the observation"
+    )

@@ -20,10 +20,11 @@ except ModuleNotFoundError as error:
 
 from .. import _replay
 from .._batch import Batch
+from .._buffer.adapting import WarnsOnce, covered_ids, discounted_sum
 from .._inputs.arguments import real_number, whole_number
 from .._options import Frames, Keys
 from . import _normalize
-from ._steps import Format, Observations, differ
+from ._steps import Format, Observations, differ, info_of
 
 __all__ = ["ReplayBuffer"]
 
@@ -32,7 +33,7 @@ _KEYS = Keys(terminated=None, truncated="ended", last=("next_obs", "dones"))
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 
 
-class ReplayBuffer(buffers.ReplayBuffer):
+class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
     """Stands in for SB3's ReplayBuffer, DictReplayBuffer and NStepReplayBuffer.
 
     The model passes the arguments up to `optimize_memory_usage`, which stores each observation once.
@@ -81,7 +82,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._buffer = self._empty_buffer(rows, n_envs, get_device(device), seed)
         # This sets `device`. The direct parent would allocate NumPy storage too.
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
-        self._action = Format("the action", (n_envs, self.action_dim), self._maybe_cast_dtype(action_space.dtype))
+        action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype  # as SB3 stores it
+        self._action = Format("the action", (n_envs, self.action_dim), action_dtype)
         self._reward = Format("the reward", (n_envs, 1), np.float32)
         self._done = Format("done", (n_envs, 1), np.bool_)
         self._no_dones = np.zeros((n_envs, 1), np.float32)
@@ -119,13 +121,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
         """Append one step of every env."""
-        obs, next_obs = self._observations.conform(obs), self._observations.conform(next_obs)
-        ended = self._done.conform(done)
+        cast = self._cast
+        obs, next_obs = self._observations.conform(obs, cast), self._observations.conform(next_obs, cast)
+        ended = self._done.conform(done, cast)
+        if self.handle_timeout_termination:
+            self._check_infos(infos)
         step = {
             "obs": obs,
             "next_obs": next_obs,
-            "action": self._action.conform(action),
-            "reward": self._reward.conform(reward),
+            "action": self._action.conform(action, cast),
+            "reward": self._reward.conform(reward, cast),
             "dones": self._terminals(ended, infos) if np.count_nonzero(ended) else self._no_dones,
             "ended": ended,
         }
@@ -141,11 +146,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if self.pos == self.buffer_size:
             self.pos, self.full = 0, True
 
+    def _check_infos(self, infos: Any) -> None:
+        """At every step, so that a mistake shows before the first ending."""
+        info_of(infos, self.n_envs - 1, self.n_envs)
+        if len(infos) > self.n_envs and isinstance(infos, list | tuple):
+            self._warn_once("infos", f"infos has {len(infos)} entries for {self.n_envs} envs: pass one for each env")
+
     def _terminals(self, ended: NDArray[np.bool_], infos: list[dict[str, Any]]) -> NDArray[np.float32]:
         dones = ended.astype(np.float32)
         if self.handle_timeout_termination:
-            for env in np.flatnonzero(ended):
-                dones[env] = not infos[env].get("TimeLimit.truncated", False)
+            for env in np.flatnonzero(ended).tolist():
+                dones[env] = not info_of(infos, env, self.n_envs).get("TimeLimit.truncated", False)
         return dones
 
     def _notice_reset(self, obs: Any) -> None:
@@ -179,10 +190,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """[B, 1]. Clipping is not linear, so the windows' rewards are read again one by one."""
         if self.n_steps == 1 or self.gamma is None:
             return _normalize.rewards(batch["reward"], env)
-        ahead = torch.arange(self.n_steps, device=batch.ids.device)
-        ids = batch.ids[:, None] + ahead * self.n_envs  # [B, n_steps]
-        rewards = _normalize.rewards(self._buffer.get(ids.view(-1))["reward"].view(ids.shape), env)
-        return (rewards * self.gamma**ahead).where(ahead < batch.steps[:, None], 0).sum(1, keepdim=True)
+        ids = covered_ids(self._buffer, batch, self.n_steps)
+        rewards = self._buffer.get(ids.view(-1), fields=["reward"])["reward"]
+        return discounted_sum(_normalize.rewards(rewards, env), ids, self.gamma)
 
     def reset(self) -> None:
         """Drop every row."""

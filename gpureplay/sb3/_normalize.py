@@ -12,7 +12,14 @@ from torch import Tensor
 
 def _overrides(env: VecNormalize, *methods: str) -> bool:
     """A subclass's own arithmetic is NumPy's, so the batch has to visit the host for it."""
-    return any(getattr(getattr(env, name), "__func__", None) is not getattr(VecNormalize, name) for name in methods)
+    for name in methods:
+        own = getattr(VecNormalize, name, None)
+        if own is None:  # a private method that this release of SB3 lacks: any subclass may override its successor
+            if type(env) is not VecNormalize:
+                return True
+        elif getattr(getattr(env, name), "__func__", None) is not own:
+            return True
+    return False
 
 
 def changes_rewards(env: VecNormalize) -> bool:

@@ -1,6 +1,8 @@
 """Turns what Stable-Baselines3 passes to `add` into arrays of the shapes and dtypes that its buffers hold."""
 
-from typing import Any, NamedTuple
+import reprlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -10,6 +12,7 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from .._options import Frames, as_path
 
 _OBSERVATIONS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+Cast: TypeAlias = Callable[[str, Any, Any], NDArray[Any]]  # (name, value, dtype)
 
 
 class Format(NamedTuple):
@@ -19,8 +22,8 @@ class Format(NamedTuple):
     shape: tuple[int, ...]  # [n_envs, ...]
     dtype: Any
 
-    def conform(self, value: Any) -> NDArray[Any]:
-        array = np.asarray(value, self.dtype)
+    def conform(self, value: Any, cast: Cast) -> NDArray[Any]:
+        array = cast(self.name, value, self.dtype)
         if array.shape == self.shape:
             return array
         # Rows of scalars and actions are flattened. Reshaping an image would scramble it.
@@ -51,10 +54,15 @@ class Observations:
             shape: Any = get_obs_shape(leaf)
             self.formats[key] = Format(name, (n_envs, *shape), leaf.dtype)
 
-    def conform(self, obs: Any) -> Any:
-        if self.is_dict:
-            return {key: leaf.conform(obs[key]) for key, leaf in self.formats.items()}
-        return self.formats[None].conform(obs)
+    def conform(self, obs: Any, cast: Cast) -> Any:
+        if not self.is_dict:
+            return self.formats[None].conform(obs, cast)
+        try:
+            values = [obs[key] for key in self.formats]
+        except (KeyError, IndexError, TypeError):
+            given = list(obs) if isinstance(obs, dict) else f"a {type(obs).__name__}"
+            raise ValueError(f"observations must be a dict of the arrays {list(self.formats)}, got {given}") from None
+        return {key: leaf.conform(value, cast) for (key, leaf), value in zip(self.formats.items(), values, strict=True)}
 
     def as_bytes(self, obs: Any) -> list[bytes]:
         return [leaf.tobytes() for leaf in obs.values()] if self.is_dict else [obs.tobytes()]
@@ -71,8 +79,24 @@ class Observations:
             if odd or obs[key][running, frame:].tobytes() != next_obs[key][running, :-frame].tobytes():
                 raise ValueError(
                     f"{leaf.name}, of shape {leaf.shape[1:]}, is not {frames.stack} frames sliding along its first "
-                    f"axis; use VecFrameStack(env, {frames.stack}, channels_order='first'), or leave frames out"
+                    f"axis. Frames({frames.stack}) goes with VecFrameStack(env, {frames.stack}). For arrays other than "
+                    "uint8 images, move the channels to the front and pass it channels_order='first'. Name the stacked "
+                    "keys of a Dict in Frames(leaves=...). Or leave frames out"
                 )
+
+
+def info_of(infos: Any, env: int, n_envs: int) -> Any:
+    try:
+        if hasattr(info := infos[env], "get"):
+            return info
+    except (KeyError, IndexError, TypeError):
+        pass
+    raise TypeError(
+        f"infos must be a list with a dict for each of the {n_envs} envs, got {reprlib.repr(infos)}. Timeouts are read "
+        "from it: with Gymnasium's flags, pass done = terminated | truncated and, for each env, "
+        "{'TimeLimit.truncated': truncated and not terminated}. If done holds no timeouts, make the buffer with "
+        "handle_timeout_termination=False"
+    )
 
 
 def differ(left: list[bytes], right: list[bytes], running: NDArray[np.bool_]) -> bool:

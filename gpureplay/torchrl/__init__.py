@@ -1,7 +1,6 @@
 """A replay buffer of TensorDicts, in place of TorchRL's TensorDictReplayBuffer and its prioritized twin."""
 
 import math
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -17,29 +16,14 @@ except ModuleNotFoundError as error:
 
 from .. import _replay
 from .._batch import Batch
+from .._buffer.adapting import AdapterHandle
 from .._inputs.arguments import id_vector, real_number, whole_number
-from .._options import Field, Frames, Keys, Name, Prioritized
-from . import _data
+from .._options import Field, Frames, Keys, Name, Path, Prioritized
+from . import _advice, _breaks, _data, _rewards
 
 __all__ = ["ReplayBuffer"]
 
-# TorchRL's options and attributes that have no counterpart, and what to do instead.
-_INSTEAD = {
-    name: advice
-    for names, advice in {
-        "storage set_storage": "pass capacity and device",
-        "sampler set_sampler": "pass alpha and beta for priorities, or use gpureplay.SequenceBuffer for slices",
-        "_storage share": "it lives in one process; iterate over a multi-process collector, and call extend() yourself",
-        "writer set_writer": "the oldest rows are always the ones replaced",
-        "transform append_transform insert_transform collate_fn": "apply it before extend(), or after sample()",
-        "prefetch pin_memory": "keep the buffer on the learner's device",
-        "dim_extend": "pass num_envs, and extend with [num_envs, time]",
-        "generator set_rng": "pass seed",
-        "reduction": "priorities are reduced by their maximum; reduce yours first",
-        "dumps loads save load": "use torch.save(buffer.state_dict(), path) and load_state_dict()",
-    }.items()
-    for name in names.split()
-}
+_UNSAVED = ("_handle", "_watch", "_other_rewards", "_writing")
 
 
 class ReplayBuffer:
@@ -64,7 +48,7 @@ class ReplayBuffer:
 
     def __init__(
         self,
-        capacity: int,
+        capacity: int | None = None,
         *,
         batch_size: int | None = None,
         num_envs: int | None = None,
@@ -83,8 +67,8 @@ class ReplayBuffer:
         seed: int | None = None,
         **unsupported: NoReturn,
     ) -> None:
-        for name in unsupported:
-            raise TypeError(_unsupported(name))
+        if unsupported or capacity is None or hasattr(capacity, "max_size"):
+            raise TypeError(_advice.for_torchrls_arguments(ReplayBuffer, locals()))
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self.beta, self.priority_key = beta, priority_key
         self._n_step = whole_number("n_step", n_step, 1)
@@ -104,7 +88,7 @@ class ReplayBuffer:
         if isinstance(keys, Keys):
             keys = _data.with_torchrl_names(keys, frames is not None, frames is not None or self._ordered)
         self._buffer = _replay.ReplayBuffer(
-            capacity,
+            whole_number("capacity", capacity, 1),
             num_envs=num_envs,
             device=device,
             priority=priority,
@@ -122,7 +106,13 @@ class ReplayBuffer:
         self._groups: _data.Groups = {}
         self._stopped_at: list[Tensor] = []  # where the last write left each env
         self._write_count = 0
-        self._lock = threading.Lock()  # makes a write, and the break before it, one step
+        self._set_unsaved_state()
+
+    def _set_unsaved_state(self) -> None:
+        self._handle = AdapterHandle(self._buffer)
+        self._watch = _breaks.JumpWatch()
+        self._other_rewards: list[Path] | None = None  # found by the first n-step read
+        self._writing = False
 
     @property
     def write_count(self) -> int:
@@ -176,20 +166,15 @@ class ReplayBuffer:
         steps = _data.to_step(stored, groups)
         if envs is not None or len(size) != 1:
             steps = _data.map_tensors(steps, time_first)
-        mask = data.get(_data.PADDING_MASK, None)
+        mask = _data.padding_mask(data)
         priorities = data.get(self.priority_key, None) if self._prioritized and with_priorities else None
-        with self._lock:
-            start, stop = _data.edges(steps) if self._ordered and count else ([], self._stopped_at)
-            if start:
-                self._buffer.end_episodes(_data.jumps(start, self._stopped_at))
-            ids = self._buffer.extend(
-                steps,
-                mask=None if mask is None else time_first(mask),
-                priorities=None if priorities is None else time_first(_largest(priorities, size)),
-                return_ids=True,
-            )
-            # Padded data is a row for each trajectory, not each env, so the next write does not continue it.
-            self._stopped_at = stop if mask is None else []
+        mask = None if mask is None else time_first(mask)
+        priorities = None if priorities is None else time_first(_largest(priorities, size))
+        with self._handle.lock:  # makes a write and its breaks one step
+            if self._ordered and count:
+                ids = self._extend_in_order(steps, mask, priorities)
+            else:
+                ids = self._buffer.extend(steps, mask=mask, priorities=priorities, return_ids=True)
             self._groups = groups
             self._write_count += count
         index = (ids if envs is None else ids.T).reshape(size)
@@ -197,14 +182,38 @@ class ReplayBuffer:
             data.set("index", index)
         return index
 
+    def _extend_in_order(self, steps: _data.Step, mask: Tensor | None, priorities: Tensor | None) -> Tensor:
+        """Steps [T, E] continue the steps before them, in this write or the last, unless the data shows a reset."""
+        if self._writing:
+            raise RuntimeError("a signal handler cannot write to a buffer while the program is writing to it")
+        try:
+            self._writing = True
+            links, stopped_at = _breaks.links_of(steps), self._stopped_at
+            if any(link.start.shape[1:] != stop.shape for link, stop in zip(links, stopped_at, strict=False)):
+                self._buffer.extend(steps, mask=False)  # adds nothing, but refuses wrong shapes before any break
+                stopped_at = []
+            jumps, declared = _breaks.jumps_of(links, stopped_at), _breaks.declared_breaks(steps, mask)
+            if self._watch.active:
+                self._watch.see(self._handle, steps, jumps, declared)
+            if evidence := [*jumps.values(), *declared]:
+                ids = _breaks.extend_apart(self._buffer, steps, _breaks.union(evidence), mask, priorities)
+            else:
+                ids = self._buffer.extend(steps, priorities=priorities, return_ids=True)
+            # Padded data is a row for each trajectory, not each env, so the next write does not continue it.
+            self._stopped_at = [link.stop[-1].detach().clone() for link in links] if mask is None else []
+        finally:
+            self._writing = False
+        return ids
+
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """A TensorDict [batch_size]. With `return_info`, also a dict of its index and weights."""
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
             raise ValueError("pass batch_size to sample(), or to the constructor")
-        batch = self._buffer.sample(batch_size, n_step=self._n_step, gamma=self._horizon(), beta=self.beta)
-        info = {"index": batch.ids, "priority_weight": batch.weights} if self._prioritized else {"index": batch.ids}
-        data = self._as_tensordict(batch, info)
+        with self._handle.lock:  # rewards may be read in a second call
+            batch = self._buffer.sample(batch_size, n_step=self._n_step, gamma=self._horizon(), beta=self.beta)
+            info = {"index": batch.ids, "priority_weight": batch.weights} if self._prioritized else {"index": batch.ids}
+            data = self._as_tensordict(batch, info)
         return (data, info) if return_info else data
 
     def __iter__(self) -> Iterator[TensorDict]:
@@ -215,10 +224,11 @@ class ReplayBuffer:
     def __getitem__(self, index: Any) -> Any:
         """The rows with these values of "index", or a slice of the live rows in the order of "index". Waits."""
         ids = self._buffer.ids()[index] if isinstance(index, slice) else id_vector("index", index, self._buffer.device)
-        batch = self._buffer.get(ids, n_step=self._n_step, gamma=self._horizon())
+        with self._handle.lock:
+            batch = self._buffer.get(ids, n_step=self._n_step, gamma=self._horizon())
+            data = self._as_tensordict(batch, {"index": batch.ids})
         if not batch.mask.all():
             raise IndexError(f"no live row has the index {int(ids[~batch.mask][0])}: an index is an id, not a position")
-        data = self._as_tensordict(batch, {"index": batch.ids})
         return data[0] if isinstance(index, int) or getattr(index, "ndim", None) == 0 else data
 
     def _horizon(self) -> float | None:
@@ -226,9 +236,16 @@ class ReplayBuffer:
 
     def _as_tensordict(self, batch: Batch, info: dict[str, Tensor]) -> TensorDict:
         entries = {**batch._fields, **info}
-        if self._n_step > 1:
-            entries["steps_to_next_obs"] = batch.steps
-        return _data.to_tensordict(entries, batch.ids.shape, self._buffer.device, self._groups)
+        if self._n_step == 1 or self._gamma is None:
+            return _data.to_tensordict(entries, batch.ids.shape, self._buffer.device, self._groups)
+        reward = _data.entry(entries, self._handle.role("reward") or ())
+        entries[_rewards.STEPS] = _rewards.steps_like(reward, batch.steps)
+        data = _data.to_tensordict(entries, batch.ids.shape, self._buffer.device, self._groups)
+        if self._other_rewards is None and batch:
+            self._other_rewards = _rewards.other_rewards(self._handle, batch)
+        if self._other_rewards:
+            _rewards.sum_rewards(data, self._buffer, batch, self._other_rewards, self._n_step, self._gamma)
+        return data
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Rows that were replaced since are skipped. Does nothing in a buffer without priorities."""
@@ -244,13 +261,13 @@ class ReplayBuffer:
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Drop every row."""
-        with self._lock:
+        with self._handle.lock:
             self._buffer.clear()
             if empty_write_count:
                 self._write_count = 0
 
     def state_dict(self) -> dict[str, Any]:
-        with self._lock:
+        with self._handle.lock:
             return {
                 "buffer": self._buffer.state_dict(),
                 "groups": dict(self._groups),
@@ -263,27 +280,23 @@ class ReplayBuffer:
         """Continue from `state_dict()` of a buffer made with the same arguments."""
         if "buffer" not in state:
             raise ValueError("this is not the state of a gpureplay.torchrl.ReplayBuffer; copy rows in with extend()")
-        with self._lock:
+        with self._handle.lock:
             self._buffer.load_state_dict(state["buffer"])
             self._groups, self._stopped_at = dict(state["groups"]), list(state["stopped_at"])
             self._write_count, self.beta = state["write_count"], state["beta"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        return {name: value for name, value in vars(self).items() if name not in _UNSAVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state)
+        self._set_unsaved_state()
 
     def share(self, shared: bool = True) -> NoReturn:
-        raise NotImplementedError(_unsupported("share"))
+        raise NotImplementedError(_advice.unsupported("share"))
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_unsupported(name))
-
-
-def _unsupported(name: str) -> str:
-    advice = f": {_INSTEAD[name]}" if name in _INSTEAD else ""
-    return f"gpureplay.torchrl.ReplayBuffer does not support {name!r}{advice}"
+        raise AttributeError(_advice.unsupported(name))
 
 
 def _batch_size(data: Any) -> torch.Size:

@@ -1,21 +1,18 @@
 """Converts between TensorDicts and steps, and finds TorchRL's names in them."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
-from tensordict.utils import is_non_tensor
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor
 
 from .._options import Keys, Name, Path, as_path, is_default
 
 # The axes that each nested TensorDict adds to its parent's batch size (one for agents, say), where it adds any.
 Groups = dict[Path, tuple[int, ...]]
-
-PADDING_MASK = ("collector", "mask")
-_TRAJECTORY = ("collector", "traj_ids")
+Step = dict[Any, Any]  # nested dicts of tensors
 
 
 def with_torchrl_names(keys: Keys, frames: bool, episodes: bool) -> Keys:
@@ -32,22 +29,67 @@ def with_torchrl_names(keys: Keys, frames: bool, episodes: bool) -> Keys:
     return dataclasses.replace(keys, **changes)
 
 
-def to_step(data: TensorDictBase, groups: Groups, path: Path = ()) -> dict[str, Any]:
+def to_step(data: TensorDictBase, groups: Groups, path: Path = ()) -> Step:
     """`data` as nested dicts of tensors. Its `groups` are noted on the way."""
-    step: dict[str, Any] = {}
+    if isinstance(data, LazyStackedTensorDict):
+        _refuse_ragged(data, path)
+    step: Step = {}
     for key, value in data.items():
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
             step[key] = value
         elif isinstance(value, TensorDictBase) and not is_non_tensor(value):
+            below = (*path, key)
             if value.ndim > data.ndim:
-                groups[(*path, key)] = tuple(value.batch_size[data.ndim :])
-            step[key] = to_step(value, groups, (*path, key))
+                groups[below] = tuple(value.batch_size[data.ndim :])
+            step[key] = to_step(value, groups, below)
+        elif isinstance(value, Tensor):
+            raise TypeError(
+                f"entry {(*path, key)} is a sparse or nested tensor, but rows have one shape: store a dense or a "
+                "padded one, or write trajectories of different lengths one by one"
+            )
         else:
             raise TypeError(
                 f"entry {(*path, key)} is a {type(value).__name__}, but only tensors and TensorDicts can be "
                 f"stored: leave it out with data.exclude({(*path, key)})"
             )
     return step
+
+
+def _members(data: TensorDictBase) -> list[TensorDictBase]:
+    """Of a lazy stack, and of those that it stacks."""
+    if not isinstance(data, LazyStackedTensorDict):
+        return [data]
+    return [member for part in data.tensordicts for member in _members(part)]
+
+
+def _row_shapes(data: TensorDictBase, path: Path) -> Iterator[tuple[Path, tuple[int, ...]]]:
+    """Each tensor's path, and its shape past the batch axes."""
+    for key, value in data.items():
+        if isinstance(value, Tensor) and not value.is_nested:
+            yield (*path, key), tuple(value.shape[data.ndim :])
+        elif isinstance(value, TensorDictBase) and not is_non_tensor(value):
+            for member in _members(value):
+                yield from _row_shapes(member, (*path, key))
+
+
+def _refuse_ragged(stack: LazyStackedTensorDict, path: Path) -> None:
+    """A lazy stack lists only the keys that all its members have, so the others would vanish."""
+    members = [set(_row_shapes(member, path)) for member in _members(stack)]
+    uneven = set().union(*members) - set.intersection(*members) if members else set()
+    if uneven:
+        raise ValueError(
+            f"the entries {sorted({path for path, _ in uneven})} are missing from some members of a lazy stack, or "
+            "differ in shape, but every row needs the same entries. Put agents that differ in a TensorDict each, "
+            "pad them to be alike, or leave those entries out with data.exclude(...)"
+        )
+
+
+def padding_mask(data: TensorDictBase) -> Tensor | None:
+    """False for the padding that `split_trajectories` adds. It writes this beside the trajectory ids."""
+    mask: Tensor | None = data.get(("collector", "mask"), None)
+    if mask is None and (beside := data.get("mask", None)) is not None and "traj_ids" in data:
+        return beside if getattr(beside, "dtype", None) is torch.bool and beside.shape == data.batch_size else None
+    return mask
 
 
 def to_tensordict(step: Any, size: torch.Size, device: torch.device, groups: Groups, path: Path = ()) -> TensorDict:
@@ -58,38 +100,34 @@ def to_tensordict(step: Any, size: torch.Size, device: torch.device, groups: Gro
             entries[key] = to_tensordict(
                 value, size + groups[below] if below in groups else size, device, groups, below
             )
-    # Shapes and devices are right by construction, and checking them would cost more than the sample.
-    return TensorDict._new_unsafe(entries, batch_size=size, device=device, nested=False)
+    # Shapes and devices are right by construction, and checking them costs more than the sample. The
+    # constructor that does not check is private, so a release of TensorDict may drop or change it.
+    try:
+        return TensorDict._new_unsafe(entries, batch_size=size, device=device, nested=False)
+    except (AttributeError, TypeError):
+        return TensorDict(entries, batch_size=size, device=device)
 
 
-def map_tensors(step: dict[str, Any], function: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+def map_tensors(step: Step, function: Callable[[Tensor], Tensor]) -> Step:
     return {
         key: map_tensors(value, function) if type(value) is dict else function(value) for key, value in step.items()
     }
 
 
-def _carried(step: dict[str, Any], following: dict[str, Any], path: Path = ()) -> Iterator[tuple[Path, Tensor, Tensor]]:
-    """The entries that a collector carries from one step's "next" to the root of the step after it."""
-    for key, after in following.items():
-        before = step.get(key)
-        if type(before) is dict and type(after) is dict:
-            yield from _carried(before, after, (*path, key))
-        elif isinstance(before, Tensor) and isinstance(after, Tensor) and before.shape == after.shape:
-            yield (*path, key), before, after
+def entry(step: Mapping[Any, Any], path: Path) -> Tensor | None:
+    node: Any = step.get(path[0]) if path else None
+    for key in path[1:]:
+        node = node.get(key) if type(node) is dict else None
+    return node if isinstance(node, Tensor) else None
 
 
-def edges(steps: dict[str, Any]) -> tuple[list[Tensor], list[Tensor]]:
-    """For steps [T, E]: what they start from, and what the next write starts from if it continues them."""
-    pairs = {path: (before, after) for path, before, after in _carried(steps, steps.get("next", {}))}
-    if (ids := steps.get(_TRAJECTORY[0], {}).get(_TRAJECTORY[1])) is not None:
-        pairs[_TRAJECTORY] = (ids, ids)
-    ordered = [pairs[path] for path in sorted(pairs)]
-    return [before[0] for before, _ in ordered], [after[-1].detach().clone() for _, after in ordered]
+def with_entry(step: Step, path: Path, value: Tensor) -> Step:
+    return step | {path[0]: with_entry(step.get(path[0], {}), path[1:], value) if path[1:] else value}
 
 
-def jumps(start: list[Tensor], expected: list[Tensor]) -> Tensor | None:
-    """bool [E]: the envs that do not start where they stopped. None, for all, if the two cannot be compared."""
-    if [leaf.shape for leaf in start] != [leaf.shape for leaf in expected]:
-        return None
-    differences = [(a != b.to(a.device)).reshape(len(a), -1).any(1) for a, b in zip(start, expected, strict=True)]
-    return torch.stack([difference.to(start[0].device) for difference in differences]).any(0)
+def leaf_paths(step: Mapping[Any, Any], path: Path = ()) -> Iterator[Path]:
+    for key, value in step.items():
+        if type(value) is dict:
+            yield from leaf_paths(value, (*path, key))
+        else:
+            yield (*path, key)

@@ -2,33 +2,29 @@
 
 import io
 import pickle
-import warnings
 
 import pytest
 import torch
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
+from torchrl.collectors import Collector, MultiSyncCollector
+from torchrl.data import (
+    LazyTensorStorage,
+    PrioritizedSampler,
+    SliceSampler,
+    TensorDictPrioritizedReplayBuffer,
+    TensorDictReplayBuffer,
+)
+from torchrl.data.postprocs import MultiStep
+from torchrl.envs import GymEnv, GymWrapper, SerialEnv
+from torchrl.modules import ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
+from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate
+from torchrl.trainers import ReplayBufferTrainer
 
+import gpureplay.torchrl
 from gpureplay import Field, Frames, Keys, Prioritized
-from gpureplay.torchrl import ReplayBuffer
 from tests.envs import Counter
-
-with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # TorchRL's, about its own classes
-    from torchrl.collectors import Collector, MultiSyncCollector
-    from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
-    from torchrl.data.postprocs import MultiStep
-    from torchrl.envs import GymEnv, GymWrapper, SerialEnv
-    from torchrl.modules import ProbabilisticActor, QValueActor, TanhNormal, ValueOperator
-    from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate
-    from torchrl.trainers import ReplayBufferTrainer
-
-
-@pytest.fixture
-def make(target):
-    return lambda capacity, **options: ReplayBuffer(
-        capacity, device=target.device, backend=target.backend, seed=0, **options
-    )
 
 
 def counters(lengths=(3, 1, 4, 2)):
@@ -287,3 +283,40 @@ def test_a_multi_process_collector_cannot_fill_a_copy(make):
         make(10).share()
     with pytest.raises(AttributeError, match="call extend"):
         MultiSyncCollector([counters], frames_per_batch=2, replay_buffer=make(10))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "line"),
+    [
+        ({"storage": LazyTensorStorage(50), "batch_size": 8}, "(50, batch_size=8, device='cpu')"),
+        ({"capacity": LazyTensorStorage(50, device="auto"), "alpha": 0.5}, "(50, alpha=0.5)"),
+        (
+            {"storage": LazyTensorStorage(50), "sampler": PrioritizedSampler(50, 0.7, 0.5)},
+            "(50, alpha=0.7, beta=0.5, device='cpu')",
+        ),
+    ],
+)
+def test_torchrls_arguments_are_answered_with_the_line_to_write(arguments, line):
+    with pytest.raises(TypeError) as caught:
+        gpureplay.torchrl.ReplayBuffer(**arguments)
+    assert str(caught.value).endswith(f"Write: gpureplay.torchrl.ReplayBuffer{line}")
+
+
+def test_no_line_is_offered_that_would_draw_differently():
+    with pytest.raises(TypeError, match=r"as a SliceSampler does[^.]*$"):
+        gpureplay.torchrl.ReplayBuffer(storage=LazyTensorStorage(50), sampler=SliceSampler(slice_len=4))
+
+
+@pytest.mark.parametrize("constructor", [None, staticmethod(lambda source: None)], ids=["gone", "changed"])
+def test_samples_do_not_need_tensordicts_private_constructor(make, data, monkeypatch, constructor):
+    class Public:
+        def __new__(cls, *arguments, **options):
+            return TensorDict(*arguments, **options)
+
+    if constructor:
+        Public._new_unsafe = constructor
+    buffer = make(100)
+    buffer.extend(data.set("agents", TensorDict(x=torch.rand(2, 12, 3), batch_size=[2, 12, 3])))
+    monkeypatch.setattr("gpureplay.torchrl._data.TensorDict", Public)  # TensorDict itself needs the name
+    assert_same(buffer[:], data.reshape(-1))
+    assert buffer[:]["agents"].batch_size == (24, 3)

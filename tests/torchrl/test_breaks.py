@@ -1,0 +1,178 @@
+"""Where n-step returns and stacks stop, when no flag says so."""
+
+import pickle
+
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.collectors.utils import split_trajectories
+
+from gpureplay import Frames, Keys
+from gpureplay.torchrl import _breaks
+from tests.torchrl.streams import steps_of, stream
+
+TWO_TRAJECTORIES = [0, 0, 0, 0, 1, 1, 1, 1]
+NO_FLAGS = Keys(terminated=None, truncated=None)
+
+
+@pytest.fixture
+def three_steps(make):
+    return lambda num_envs=1, **options: make(100, num_envs=num_envs, n_step=3, gamma=1, **options)
+
+
+def write(buffer, data, chunk):
+    for part in data.split(chunk, 1):
+        buffer.add(part[:, 0]) if chunk == 1 else buffer.extend(part)
+    return buffer
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 6])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex128])
+def test_a_nan_equals_its_copy(three_steps, dtype, chunk):
+    sensor = torch.tensor([[float("nan"), 1]] * 6).to(dtype)
+    data = stream(range(6), {"sensor": sensor, ("next", "sensor"): sensor})
+    assert steps_of(write(three_steps(), data, chunk)) == [3, 3, 3, 3, 2, 1]
+
+
+@pytest.mark.parametrize("chunk", [1, 4])
+def test_a_rounded_copy_and_an_empty_entry_are_no_break(three_steps, chunk):
+    exact, nothing = torch.arange(5, dtype=torch.float64) / 3, torch.zeros(4, 0)
+    entries = {"x": exact[:-1].float(), ("next", "x"): exact[1:], "none": nothing, ("next", "none"): nothing}
+    assert steps_of(write(three_steps(), stream(range(4), entries), chunk)) == [3, 3, 2, 1]
+
+
+@pytest.mark.parametrize("chunk", [1, 4])
+def test_rewards_and_flags_at_the_root_are_no_break(three_steps, chunk):
+    entries = {"reward": torch.zeros(4, 1), ("agents", "done"): [[0]] * 4, ("next", "agents", "done"): [[1]] * 4}
+    assert steps_of(write(three_steps(), stream(range(4), entries), chunk)) == [3, 3, 2, 1]
+
+
+EVIDENCE = {
+    "collector": lambda: stream(range(8), {("collector", "traj_ids"): TWO_TRAJECTORIES}),
+    "traj_ids": lambda: stream(range(8), {"traj_ids": TWO_TRAJECTORIES}),
+    "episode": lambda: stream(range(8), {"episode": [[number] for number in TWO_TRAJECTORIES]}),
+    "is_init": lambda: stream(range(8), {"is_init": [[t % 4 == 0] for t in range(8)]}),
+    "observation": lambda: stream([0, 1, 2, 3, 10, 11, 12, 13]),
+}
+
+
+@pytest.mark.parametrize("chunk", [1, 3, 8])
+@pytest.mark.parametrize("keys", [Keys(), NO_FLAGS], ids=["flags", "no flags"])
+@pytest.mark.parametrize("evidence", EVIDENCE)
+def test_a_break_counts_wherever_the_writes_are_cut(three_steps, evidence, keys, chunk):
+    data = EVIDENCE[evidence]()
+    rows = write(three_steps(keys=keys), data, chunk)[:]
+    assert rows["steps_to_next_obs"].tolist() == rows["next", "reward"][:, 0].tolist() == [3, 3, 2, 1] * 2
+    assert not rows["next", "done"].any() and not data["next", "done"].any()
+
+
+@pytest.mark.parametrize("keys", [Keys(), NO_FLAGS], ids=["flags", "no flags"])
+@pytest.mark.parametrize("frames", [None, Frames(1), Frames(2, stacked=False)], ids=["plain", "stacks", "frames"])
+def test_one_write_equals_many_and_survives_a_pickle(three_steps, frames, keys):
+    torch.manual_seed(0)
+    data = torch.cat([stream(range(20))] * 3)
+    data["collector", "traj_ids"] = (torch.rand(3, 20) < 0.3).cumsum(1)
+    data["next", "done"] = torch.rand(3, 20, 1) < 0.15
+    data["td_error"] = torch.rand(3, 20)
+    one, many = (write(three_steps(3, frames=frames, keys=keys, alpha=1), data, chunk) for chunk in (20, 1))
+    assert len(set(steps_of(one))) == 3
+    torch.testing.assert_close(pickle.loads(pickle.dumps(one)).sample(200).to_dict(), many.sample(200).to_dict())
+
+
+def test_no_stack_reaches_into_another_trajectory(make):
+    buffer = make(100, num_envs=1, frames=Frames(2, stacked=False))
+    buffer.extend(EVIDENCE["collector"]())
+    assert buffer[:]["observation"][:, 0, 0].tolist() == [0, 0, 1, 2, 4, 4, 5, 6]
+
+
+@pytest.mark.parametrize("present", [[1, 1, 0, 1, 1], [0, 1, 1, 0, 0]])
+def test_the_steps_on_two_sides_of_padding_stay_apart(three_steps, present):
+    buffer = three_steps()
+    buffer.extend(stream([0], {("collector", "mask"): [True]}))
+    buffer.extend(stream(range(1, 6), {("collector", "mask"): torch.tensor(present).bool()}))
+    assert steps_of(buffer) == [1] + [2, 1] * (sum(present) // 2)
+
+
+def test_padding_beside_trajectory_ids_at_the_root_is_left_out(make):
+    padded = split_trajectories(stream(range(1, 5), {"traj_ids": [0, 0, 0, 1]}))
+    buffer, other = make(10), make(10)
+    buffer.extend(padded)
+    assert buffer[:]["observation"].flatten().tolist() == [1, 2, 3, 4]
+    other.extend(padded.exclude("traj_ids"))  # a mask of some other meaning
+    assert len(other) == 6
+
+
+@pytest.mark.parametrize("keys", [Keys(), NO_FLAGS], ids=["flags", "no flags"])
+def test_a_refused_write_leaves_no_break(three_steps, keys):
+    buffer = three_steps(keys=keys)
+    buffer.extend(stream([0, 1]))
+    wide = stream([7, 9], {"observation": torch.zeros(2, 3), ("next", "observation"): torch.zeros(2, 3)})
+    for bad in (wide, stream([7], {"extra": [0]}), stream([7, 9], {"extra": [0, 0]})):
+        with pytest.raises(ValueError, match=r"observation|extra"):
+            buffer.extend(bad)
+    buffer.extend(stream([2]))
+    assert steps_of(buffer) == [3, 2, 1]
+
+
+@pytest.mark.parametrize("chunk", [1, 24])
+def test_an_entry_that_is_never_carried_is_named_once(three_steps, chunk):
+    data = stream(range(24), {"hidden": torch.zeros(24, 1), ("next", "hidden"): torch.ones(24, 1)})
+    with pytest.warns(RuntimeWarning, match=r"entry \('hidden',\) is not that step's") as caught:
+        buffer = write(three_steps(), data, chunk)
+    assert (len(caught), set(steps_of(buffer))) == (1, {1})
+
+
+@pytest.mark.parametrize("chunk", [1, 24])
+@pytest.mark.parametrize("entries", [{("next", "done"): [[True]] * 24}, {"traj_ids": range(24)}], ids=["flag", "ids"])
+def test_episodes_of_one_step_are_no_cause_for_a_warning(three_steps, entries, chunk):
+    assert set(steps_of(write(three_steps(), stream([0] * 24, entries), chunk))) == {1}
+
+
+def test_breaks_are_found_without_reading_a_device():
+    """A meta tensor has no data, so reading one on the host raises."""
+    data = EVIDENCE["collector"]().set("is_init", torch.zeros(1, 8, 1)).transpose(0, 1).to("meta")
+    links = _breaks.links_of(data.to_dict())
+    jumps = _breaks.jumps_of(links, [link.stop[-1] for link in links])
+    breaks = _breaks.union([*jumps.values(), *_breaks.declared_breaks(data.to_dict(), data["is_init"])])
+    assert (breaks.shape, breaks.is_meta) == ((8, 1), True)
+
+
+class Unreadable(torch.Tensor):
+    """Passes for a tensor on a GPU."""
+
+    is_cpu = False
+
+    def __bool__(self, *_):
+        raise AssertionError("this would wait for the device")
+
+    nonzero = tolist = item = __bool__
+
+
+@pytest.mark.parametrize("keys", [Keys(), NO_FLAGS], ids=["flags", "no flags"])
+def test_breaks_are_written_without_reading_a_device(three_steps, monkeypatch, keys):
+    buffer, differ = three_steps(keys=keys), _breaks.differ
+    monkeypatch.setattr(_breaks, "differ", lambda *pair, axes: differ(*pair, axes).as_subclass(Unreadable))
+    data = stream(range(8), {"traj_ids": [0, 0, 1, 1, 2, 2, 2, 2]})
+    assert steps_of(write(buffer, data, 4)) == [2, 1, 2, 1, 3, 3, 2, 1]
+
+
+def test_a_call_inside_a_write_saves_or_is_refused(three_steps, monkeypatch):
+    """As a signal handler's would be, between finding the breaks and writing them."""
+    buffer, extend_apart, saved = three_steps(), _breaks.extend_apart, []
+    buffer.extend(stream([0]))
+
+    def interrupted(*arguments):
+        saved.append(buffer.state_dict())
+        with pytest.raises(RuntimeError, match="signal handler"):
+            buffer.extend(stream([50]))
+        return extend_apart(*arguments)
+
+    monkeypatch.setattr(_breaks, "extend_apart", interrupted)
+    buffer.extend(stream([1]))
+    assert (steps_of(buffer), saved[0]["write_count"]) == ([2, 1], 1)
+
+
+def test_data_without_next_or_ids_is_one_stream(three_steps):
+    buffer = three_steps(keys=Keys(reward="reward", terminated=None, truncated=None))
+    write(buffer, TensorDict({"reward": torch.ones(1, 4)}, [1, 4]), 2)
+    assert steps_of(buffer) == [3, 3, 2, 1]
