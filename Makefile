@@ -1,16 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
-PYTEST := $(RUN) -m pytest -q -p no:cacheprovider
-# The oldest Triton that is supported, installed beside the one that torch brings.
-OLD_TRITON := $(VENV)/triton-3.6
+QUIETLY := -m pytest -q -p no:cacheprovider
+PYTEST := $(RUN) $(QUIETLY)
+IN_PARALLEL := --jobs=2 --keep-going --output-sync=target --no-print-directory
 
-# Interpreted and compiled kernels cannot share a process, so the suites are separate runs.
-COMPILED := tests/kernels/triton
-INTERPRETED := --target interpreter tests/behaviour tests/kernels/triton
-SUITES := test-cpu test-interpreter test-interpreter-3.6 test-compiled test-compiled-3.6 test-cupy
+# The oldest and the newest Triton are installed beside the one that torch brings, which may be one of them.
+TRITONS := 3.6 3.9
+OWN_TRITON = $(shell $(RUN) -c 'import triton; print(*triton.__version__.split(".")[:2], sep=".")')
+# Interpreted and compiled kernels cannot share a process, so they are separate runs. The longest come first.
+INTERPRETED := $(TRITONS:%=test-interpreter-%)
+COMPILED := $(TRITONS:%=test-compiled-%)
+SUITES := test-cpu $(INTERPRETED) test-cupy $(COMPILED) test-gymnasium-1.1
 
-.PHONY: demo bench test lint $(SUITES)
+STACKS := oldest newest
+oldest.python := 3.10
+oldest.packages := ".[cuda12,examples,test]" torch==2.4.1 "numpy==1.26.*" "numba==0.59.*" "cupy-cuda12x==13.*"
+newest.python := 3.13
+newest.packages := ".[cuda13,examples,test]" "torch>=2.16"
+
+.PHONY: demo bench test lint test-versions test-interpreter test-compiled $(SUITES) $(STACKS:%=test-%)
 
 demo: $(VENV)/examples.installed
 	$(RUN) examples/cartpole_dqn.py
@@ -18,8 +27,11 @@ demo: $(VENV)/examples.installed
 bench: $(VENV)/bench.installed
 	$(RUN) -m bench
 
-test: lint $(OLD_TRITON)/installed
-	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory $(SUITES)
+test: lint $(TRITONS:%=$(VENV)/triton-%/installed) $(VENV)/gymnasium-1.1/installed
+	OMP_NUM_THREADS=1 $(MAKE) $(IN_PARALLEL) $(SUITES) $(if $(filter $(OWN_TRITON),$(TRITONS)),,test-compiled)
+
+test-versions: $(STACKS:%=$(VENV)/%/ready)
+	OMP_NUM_THREADS=1 $(MAKE) $(IN_PARALLEL) $(STACKS:%=test-%)
 
 lint: $(VENV)/dev.installed
 	$(RUN) -m ruff check .
@@ -28,23 +40,30 @@ lint: $(VENV)/dev.installed
 	PYTHONPATH=.:kernels $(VENV)/bin/lint-imports --no-cache
 
 test-cpu: $(VENV)/dev.installed
-	$(PYTEST) tests --ignore=$(COMPILED) --ignore=tests/kernels/cupy
+	$(PYTEST) tests --ignore=tests/kernels/triton --ignore=tests/kernels/cupy
 
 test-interpreter: $(VENV)/dev.installed
-	$(PYTEST) $(INTERPRETED)
+	$(PYTEST) --target interpreter tests/behaviour tests/kernels/triton
 
 test-compiled: $(VENV)/dev.installed
-	$(PYTEST) $(COMPILED)
+	$(PYTEST) tests/kernels/triton
 
-test-interpreter-3.6: $(OLD_TRITON)/installed
-	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(INTERPRETED)
+$(INTERPRETED): test-interpreter-%: $(VENV)/triton-%/installed
+	PYTHONPATH=$(<D) $(PYTEST) --target interpreter tests/behaviour tests/kernels/triton
 
-test-compiled-3.6: $(OLD_TRITON)/installed
-	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(COMPILED)
+$(COMPILED): test-compiled-%: $(VENV)/triton-%/installed
+	PYTHONPATH=$(<D) $(PYTEST) tests/kernels/triton
+
+test-gymnasium-1.1: $(VENV)/gymnasium-1.1/installed
+	PYTHONPATH=$(<D) $(PYTEST) tests/gymnasium
 
 test-cupy: $(VENV)/dev.installed
 	$(PYTEST) tests/kernels/cupy
 	$(PYTEST) --target cupy-host tests/behaviour
+
+$(STACKS:%=test-%): test-%: $(VENV)/%/ready
+	$(<D)/bin/python $(QUIETLY) tests/behaviour tests/buffer tests/checkpoint tests/kernels/compat tests/kernels/cpu
+	$(<D)/bin/python $(QUIETLY) --target cupy-host tests/behaviour
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)
@@ -53,6 +72,16 @@ $(VENV)/%.installed: pyproject.toml | $(RUN)
 	$(RUN) -m pip install --editable ".[$*]"
 	touch $@
 
-$(OLD_TRITON)/installed: | $(VENV)/dev.installed
-	$(RUN) -m pip install --no-deps --upgrade --target $(OLD_TRITON) "triton==3.6.*"
+# Another release of one library, in a folder named for both, such as triton-3.6.
+$(VENV)/%/installed: | $(VENV)/dev.installed
+	$(RUN) -m pip install --no-deps --upgrade --target $(@D) "$(subst -,==,$*).*"
+	touch $@
+
+$(VENV)/bin/uv: | $(RUN)
+	$(RUN) -m pip install uv
+
+# uv takes a Python from the PATH, or else downloads one. pyenv's shims offer only the one in PYENV_VERSION.
+$(VENV)/%/ready: pyproject.toml Makefile | $(VENV)/bin/uv
+	PYENV_VERSION=$($*.python) $(VENV)/bin/uv venv --clear --python $($*.python) $(@D)
+	$(VENV)/bin/uv pip install --python $(@D) --compile-bytecode --editable $($*.packages)
 	touch $@

@@ -1,5 +1,6 @@
 """What cannot fit is refused at once, with the numbers and a way out, and changes nothing."""
 
+import platform
 import re
 from types import SimpleNamespace
 
@@ -105,20 +106,43 @@ def test_a_containers_limit_counts(host, memberships, files, free):
     assert refusal(lambda: ReplayBuffer(10**5, device="cpu").add({"obs": PIXELS}))[1] == free
 
 
-@pytest.mark.parametrize(("fraction", "free"), [(1.0, 300 * MB), (0.25, 50 * MB)])
-def test_cached_gpu_blocks_are_free_within_the_processs_share(monkeypatch, fraction, free):
-    answers = {
-        "mem_get_info": (100 * MB, 1000 * MB),
-        "get_device_properties": SimpleNamespace(is_integrated=0),
-        "memory_reserved": 400 * MB,
-        "memory_allocated": 200 * MB,
-        "get_per_process_memory_fraction": fraction,
-    }
-    for name, answer in answers.items():
-        monkeypatch.setattr(torch.cuda, name, lambda device, answer=answer: answer)
-    gpu = torch.device("cuda", 0)
-    _memory.require_memory("it", free, gpu, "")
-    assert refusal(lambda: _memory.require_memory("it", free + 1, gpu, ""))[:2] == (free + 1, free)
+@pytest.fixture
+def free_on_gpu(monkeypatch, tmp_path):
+    """What counts as free on a GPU of 1,000 MB, where the driver has 100 free, and torch holds 400 and uses 200."""
+
+    def measure(fraction=1.0, integrated=False, processor="x86_64", file_cache=256 * MB):
+        answers = {
+            "mem_get_info": (100 * MB, 1000 * MB),
+            "get_device_properties": SimpleNamespace(is_integrated=int(integrated)),
+            "memory_reserved": 400 * MB,
+            "memory_allocated": 200 * MB,
+            "get_per_process_memory_fraction": fraction,
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, lambda device, answer=answer: answer, raising=False)
+        if fraction is None:
+            monkeypatch.delattr(torch.cuda, "get_per_process_memory_fraction")
+        monkeypatch.setattr(platform, "machine", lambda: processor)
+        monkeypatch.setattr(_memory, "MEMINFO", tmp_path / "meminfo")
+        _memory.MEMINFO.write_text(f"MemTotal: 9 kB\nMemFree: 7 kB\nMemAvailable: {7 + file_cache // 1024} kB\n")
+        gpu = torch.device("cuda", 0)
+        free = refusal(lambda: _memory.require_memory("it", 1001 * MB, gpu, ""))[1]
+        _memory.require_memory("it", free, gpu, "")
+        assert refusal(lambda: _memory.require_memory("it", free + 1, gpu, ""))[:2] == (free + 1, free)
+        return free
+
+    return measure
+
+
+@pytest.mark.parametrize(("fraction", "free"), [(1.0, 300 * MB), (0.25, 50 * MB), (None, 300 * MB)])
+def test_cached_gpu_blocks_are_free_within_the_processs_share(free_on_gpu, fraction, free):
+    assert free_on_gpu(fraction) == free
+
+
+@pytest.mark.parametrize("unified", [{"integrated": True}, {"processor": "aarch64"}], ids=["DGX Spark", "GH200"])
+def test_file_cache_in_unified_memory_is_free_up_to_the_gpus_size(free_on_gpu, unified):
+    assert free_on_gpu(**unified) == 556 * MB
+    assert free_on_gpu(**unified, file_cache=5000 * MB) == 800 * MB
 
 
 def test_meta_has_no_limit(host):

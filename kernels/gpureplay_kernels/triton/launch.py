@@ -61,13 +61,13 @@ class TritonLauncher(Launcher):
     def __init__(
         self, kernel: Any, device: torch.device, fixed: Mapping[str, Any], wide: Sequence[int] = (), **options: Any
     ) -> None:
-        moving = [name for name in kernel.arg_names if name.lower() not in fixed]
-        types = kernel.fn.__annotations__
+        types = kernel.parameters
+        moving = [name for name in types if name.lower() not in fixed]
         kinds = [
             COLUMNS if types[name] is tl.tuple else TENSOR if types[name] is tl.tensor else NUMBER for name in moving
         ]
         super().__init__([*map(Parameter, moving, kinds)])
-        self._fixed = tuple(fixed[name.lower()] for name in kernel.arg_names[len(moving) :])
+        self._fixed = tuple(fixed[name.lower()] for name in [*types][len(moving) :])
         self._kernel, self._device, self._wide = kernel, device, wide
         self._options = {"enable_fp_fusion": True, **options}  # the default, which Triton 3.9 warns will change
         self._interpreted = not isinstance(kernel, triton.JITFunction)

@@ -14,6 +14,7 @@ from bench.stubs.scenarios import ON_META, atari, compact, control, ids, meta, t
 from gpureplay import Field, Frames, Image, Prioritized, ReplayBuffer
 from gpureplay_kernels import backends
 from gpureplay_kernels.triton import launch
+from gpureplay_kernels.triton.kernel import kernel
 from gpureplay_kernels.triton.launch import TritonLauncher
 
 
@@ -146,8 +147,8 @@ def _hoard(values, COUNT: tl.constexpr):
 
 
 def test_a_planted_spill_is_seen(driver):
-    _hoard[(1,)](meta(1), 256, num_warps=1, maxnreg=32)
-    _hoard[(1,)](meta(1), 2048, num_warps=1, maxnreg=32)
+    _hoard[(1,)](meta(1), 256, num_warps=1, maxnreg=32, enable_fp_fusion=True)
+    _hoard[(1,)](meta(1), 2048, num_warps=1, maxnreg=32, enable_fp_fusion=True)
     assert [triton_driver.disassemble(cubin).spills for _, cubin in driver.binaries] == [False, True]
 
 
@@ -251,7 +252,7 @@ def test_a_direct_launch_passes_what_tritons_own_would(driver):
 
 
 def test_a_kernel_with_other_parameters_is_left_to_triton(driver):
-    @triton.jit(do_not_specialize=["values", "count"])
+    @kernel()
     def narrow(values: tl.tensor, count: tl.int32):
         tl.store(values, count)
 

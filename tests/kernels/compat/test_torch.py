@@ -1,0 +1,89 @@
+"""torch may lose any of its private names."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from gpureplay import ReplayBuffer
+from gpureplay_kernels.compat import torch as compat
+from tests.concurrency import python
+
+# The compiler has taken the names for itself by the time they go, as it would after a rename.
+COMPILED_STEP = """
+import warnings, torch, torch._dynamo
+for name in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy"):
+    vars(torch._C._dynamo.eval_frame).pop(name, None)
+del torch._C._dynamo.guards._empty_strided_cuda
+import gpureplay, gpureplay_kernels.cupy
+
+buffer, graphs = gpureplay.ReplayBuffer(1, device="cpu"), []
+
+@torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+def step(x):
+    buffer.add({"x": x + 1})
+    return buffer.sample(2)["x"] * x
+
+print([step(torch.tensor(float(x))).tolist() for x in range(3)], len(graphs))
+"""
+
+
+def test_buffers_run_between_graphs_without_the_compilers_internals():
+    assert python("-c", COMPILED_STEP).strip() == "[[0.0, 0.0], [2.0, 2.0], [6.0, 6.0]] 2"
+
+
+@pytest.mark.filterwarnings("ignore")  # the compiler reports what it cannot trace
+def test_buffers_run_between_graphs_if_the_compiler_ignores_our_mark(monkeypatch):
+    for method in (ReplayBuffer.add, ReplayBuffer.sample, ReplayBuffer._sample):
+        monkeypatch.delattr(method, "_torchdynamo_disable", raising=False)
+    buffer = ReplayBuffer(1, device="cpu")
+
+    @torch.compile(backend="eager")
+    def step(x):
+        buffer.add({"x": x + 1})
+        return buffer.sample(2)["x"] * 2
+
+    assert [step(torch.tensor(float(x))).tolist() for x in range(3)] == [[2, 2], [4, 4], [6, 6]]
+
+
+def test_the_current_stream(monkeypatch):
+    monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=100 + index))
+    assert compat.stream_getter()(3) == 103
+
+
+def test_the_current_gpu(monkeypatch):
+    monkeypatch.delattr(torch._C, "_cuda_getDevice", raising=False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert compat.gpu_getter()() == 3
+
+
+def test_allocation(monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo.guards, "_empty_strided_cuda")
+    with FakeTensorMode():
+        tensor = compat.gpu_allocator()((2, 3), (1, 2), torch.int16)
+    assert (tensor.shape, tensor.stride(), tensor.dtype, tensor.device.type) == ((2, 3), (1, 2), torch.int16, "cuda")
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_autograds_zeros_are_told_from_other_tensors_without_memory(monkeypatch, hidden):
+    x, freed = torch.ones(3, requires_grad=True), torch.ones(3)
+    [zeros] = torch.autograd.grad(x.sgn().sum(), x)
+    freed.untyped_storage().resize_(0)
+    if hidden:
+        monkeypatch.setattr(compat, "torch", SimpleNamespace())
+    assert compat.is_zero_tensor(zeros) and compat.is_zero_tensor(zeros[1:])
+    assert [*map(compat.is_zero_tensor, (x, torch.zeros(3), freed, x.to("meta")))] == [False] * 4
+    assert not torch.func.vmap(lambda row: row * compat.is_zero_tensor(row))(x).any()
+
+
+@pytest.mark.parametrize("increment", [compat.increment_versions, compat._increment_each_version])
+def test_autograd_learns_of_a_kernels_writes(increment):
+    weight, batch = torch.ones(3, requires_grad=True), torch.ones(3)
+    with torch.inference_mode():
+        versionless = torch.ones(3)
+    loss = (weight * batch).sum()
+    increment([versionless, batch])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
