@@ -126,7 +126,8 @@ def choose(device: torch.device | str | int | None, backend: str | None) -> Choi
     names = (backend,) if backend else PREFERRED.get(device.type, ())
     if not names:
         raise ValueError(f"device must be a CUDA device or the CPU, got '{device}'")
-    reasons, broken = [], False
+    reasons: list[str] = []
+    broken = False
     for name in names:  # in turn, since asking after CuPy imports it
         obstacle = obstacle_to(name, device)
         if obstacle is None:

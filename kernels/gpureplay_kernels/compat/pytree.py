@@ -12,7 +12,7 @@ def register_pytree(
     names: Callable[[Any], tuple[Sequence[Any], Sequence[str]]],
 ) -> None:
     """`names(context)` gives the keys of the first children, and the attributes that the rest are."""
-    with contextlib.suppress(ImportError):
+    with contextlib.suppress(ImportError, TypeError):
         from torch.utils._pytree import GetAttrKey, MappingKey, register_pytree_node
 
         def flatten_with_keys(node: Any) -> tuple[list[tuple[Any, Any]], Any]:

@@ -50,7 +50,7 @@ def between_graphs(function: Function) -> Function:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     except (AttributeError, TypeError):
-        return cast(Function, torch.compiler.disable(function))
+        return cast(Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call, unused-ignore]
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
 

@@ -12,10 +12,11 @@ from tests.concurrency import python
 
 # The compiler has taken the names for itself by the time they go, as it would after a rename.
 COMPILED_STEP = """
-import warnings, torch, torch._dynamo
+import torch, torch._dynamo
 for name in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy"):
     vars(torch._C._dynamo.eval_frame).pop(name, None)
 del torch._C._dynamo.guards._empty_strided_cuda
+del torch.utils._pytree.register_pytree_node
 import gpureplay, gpureplay_kernels.cupy
 
 buffer, graphs = gpureplay.ReplayBuffer(1, device="cpu"), []
