@@ -24,6 +24,8 @@ def make_call(contender: Contender, case: Case, variant: str) -> Callable[[], ob
 def _compose(contender: Contender, case: Case, variant: str) -> Callable[[], object]:
     if case.op is Op.ADD:
         return _add(contender, variant)
+    if case.images:
+        return contender.image_sampler(case.batch, variant, case.images)
     sample = contender.sampler(case.batch, variant)
     if case.op in (Op.SAMPLE_UPDATE, Op.CYCLE):
         sample = _then_update(contender, sample, case.batch)

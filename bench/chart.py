@@ -17,7 +17,9 @@ def draw(results: dict[str, Any], path: Path) -> None:
     compared = [name for name in groups if not groups[name]["growth"] and name != "batches"]
     panels = [(name, case) for name in compared or groups for case in groups[name]["cases"]]
     rows = math.ceil(len(panels) / COLUMNS)
-    figure = Figure(figsize=(4.4 * COLUMNS, 2.3 * rows + 0.5), layout="constrained")
+    most_bars = max(len(case["timings"]) for _, case in panels)
+    height = max(2.4, 0.6 + 0.2 * most_bars)
+    figure = Figure(figsize=(4.8 * COLUMNS, height * rows + 0.5), layout="constrained")
     for index, (group, case) in enumerate(panels, 1):
         names, timings = list(case["timings"]), case["timings"].values()
         medians = [t["median_us"] for t in timings]
@@ -25,7 +27,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes = figure.add_subplot(rows, COLUMNS, index)
         bars = axes.barh(names, medians, xerr=spread, color=[_color(name) for name in names], ecolor="0.3")
         axes.bar_label(bars, [f"{m:,.0f}" if m >= 100 else f"{m:.1f}" for m in medians], padding=3)
-        axes.set_title(f"{group}: {case['name']} ({case['rows']:,} rows)", fontsize=10, loc="left")
+        # The layout makes no room for a title's width, so one that is too long must run left, over the labels.
+        axes.set_title(f"{group}: {case['name']} ({case['rows']:,} rows)", fontsize=10, loc="right")
         axes.invert_yaxis()
         axes.margins(x=0.2)
         axes.set_xticks([])

@@ -28,18 +28,24 @@ VERDICT = {True: "met", False: "**missed**", None: "not measured"}
 def markdown(results: Record) -> str:
     groups = results["groups"]
     compared = {name: group for name, group in groups.items() if not group["growth"]}
-    cases = [(f"{name}: {case['name']}", case) for name, group in compared.items() for case in group["cases"]]
+    apart = {name: group for name, group in compared.items() if group.get("own_peers")}
+    cases = _titled({name: group for name, group in compared.items() if name not in apart})
     sections = {
         "Speed": _speed([(title, case) for title, case in cases if not _trains(case)]),
         "Every contender": _everyone(cases),
+        **{name.capitalize(): _against_own_peers(_titled({name: group})) for name, group in apart.items()},
         "Share of a training step": _training([case for _, case in cases if _trains(case)]),
         "Growth with capacity": _growth(groups, results["settings"]["gpu_plan"]),
         "Bytes a transition": _storage(compared),
         "First call": _first_call(results.get("first_call")),
         "Absent or failed": _remarks(_absences(groups)),
-        "Where a contender does less": _remarks(_notes(groups)),
+        "Where a contender does less, or differently": _remarks(_notes(groups)),
     }
     return "\n\n".join([_header(results), *(f"### {k}\n\n{text}" for k, text in sections.items() if text)])
+
+
+def _titled(groups: Record) -> list[tuple[str, Record]]:
+    return [(f"{name}: {case['name']}", case) for name, group in groups.items() for case in group["cases"]]
 
 
 def _header(results: Record) -> str:
@@ -90,18 +96,41 @@ def _speed(cases: list[tuple[str, Record]]) -> str:
         timings = case["timings"]
         for name in _in_order(name for name in timings if name.startswith(OURS)):
             library, share = fastest_library(timings), speedup(timings, name, COPY)
-            targets = (f"{v['target']}: {VERDICT[v['met']]}" for v in case["verdicts"] if v["of"] == name)
             rows.append(
                 [
-                    ", ".join([title, *name.replace(CUPY, "CuPy").removeprefix(OURS).split()]),
+                    _row_title(title, name),
                     _time(timings[name]),
                     f"{_times(speedup(timings, name, LIBRARY))} {library}" if library else "",
                     _times(speedup(timings, name, RING_GRAPH if name.endswith(GRAPH) else RING)),
                     "" if share is None else f"{share:.0%}",
-                    "; ".join(targets),
+                    _targets(case, name),
                 ]
             )
     return _table(["Case", OURS, f"Over the {LIBRARY}", f"Over {RING}", "Of copy bandwidth", "Target"], rows)
+
+
+def _row_title(title: str, name: str) -> str:
+    return ", ".join([title, *name.replace(CUPY, "CuPy").removeprefix(OURS).split()])
+
+
+def _targets(case: Record, name: str) -> str:
+    return "; ".join(f"{v['target']}: {VERDICT[v['met']]}" for v in case["verdicts"] if v["of"] == name)
+
+
+def _against_own_peers(cases: list[tuple[str, Record]]) -> str:
+    """Our speed over each peer's, a replay over a replay where the peer has one, and then everyone's time."""
+    names = _in_order(name for _, case in cases for name in case["timings"])
+    peers = [name for name in names if not name.startswith(OURS) and not name.endswith(GRAPH)]
+    rows = []
+    for title, case in cases:
+        timings = case["timings"]
+        for name in _in_order(name for name in timings if name.startswith(OURS)):
+            replays = {peer: f"{peer} {GRAPH}" for peer in peers if f"{peer} {GRAPH}" in timings}
+            against = [replays.get(peer, peer) for peer in peers] if name.endswith(GRAPH) else peers
+            ratios = (_times(speedup(timings, name, peer)) for peer in against)
+            rows.append([_row_title(title, name), _time(timings[name]), *ratios, _targets(case, name)])
+    speed = _table(["Case", OURS, *(f"Over {peer}" for peer in peers), "Target"], rows)
+    return f"{speed}\n\n{_everyone(cases)}".strip()
 
 
 def _everyone(cases: list[tuple[str, Record]]) -> str:

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from bench.calls import make_call
-from bench.contenders import build, entrants, variants
+from bench.contenders import FLOORS, build, entrants, variants
 from bench.contenders.base import Absent, Contender
 from bench.machine import without_paths
 from bench.sac import TrainingStep
 from bench.timing import Timer
 from bench.verdicts import label, verdicts
-from bench.workloads import COPY, GROUPS, Case, Setup, Workload, cases_of
+from bench.workloads import GROUPS, Case, Setup, Workload, cases_of
 
 Record = dict[str, Any]
 
@@ -35,7 +35,7 @@ def _measure(group_name: str, names: Sequence[str], setup: Setup, rounds: int) -
     group = GROUPS[group_name]
     cases = cases_of(group, setup)
     record: Record = {"growth": group.growth, "cases": [], "storage": {}, "notes": {}}
-    record |= {"absent": {}, "failed": {}}
+    record |= {"own_peers": bool(group.peers), "absent": {}, "failed": {}}
 
     timers: dict[tuple[int, str], Timer] = {}
     for name in names:
@@ -78,7 +78,7 @@ def _recording_absence(record: Record, name: str) -> Iterator[None]:
 
 
 def _describe(record: Record, name: str, contender: Contender) -> None:
-    if name == COPY:
+    if name in FLOORS:
         return
     workload = contender.workload
     storage = {"live_rows": contender.rows, "bytes_a_row": contender.nbytes() / contender.rows}

@@ -6,12 +6,15 @@ from enum import Enum
 import torch
 
 ALPHA, BETA, GAMMA = 0.6, 0.4, 0.99
+SHIFT, SCALE, OFFSET = 4, 1 / 255, -0.5  # what makes an image ready for the network
 
 FRESH, OUT, GRAPH = "fresh", "out=", "graph"  # new tensors; a refilled batch; a CUDA graph replay
 OURS, RING, COPY = "gpureplay", "plain torch", "plain copy"
 CUPY = f"{OURS} on CuPy"  # timed beside ours where that is Triton
 RING_GRAPH = f"{RING} {GRAPH}"
 LIBRARY = "fastest library"
+GRID, COMPILED, FILL = "grid_sample", "torch.compile", "plain fill"  # peers for images
+PREFETCHED, PINNED = "CPU buffer", "pinned copy"  # peers for rows in host memory
 
 
 class Op(str, Enum):
@@ -52,6 +55,7 @@ class Workload:
     n_step: int = 1
     prioritized: bool = False
     host_inputs: bool = False  # NumPy in, even on a GPU
+    offload: bool = False  # obs and next_obs are in host memory
 
     @property
     def steps(self) -> int:
@@ -80,10 +84,12 @@ class Case:
     gpu: tuple[Target, ...] = ()
     graph_limit_us: float | None = None
     gpu_only: bool = False
+    images: torch.dtype | None = None  # if set, obs and next_obs are shifted, scaled and cast to it
 
     @property
     def name(self) -> str:
-        return f"{self.op} {self.batch or self.workload.envs}"
+        name = f"{self.op} {self.batch or self.workload.envs}"
+        return f"{name} as {dtype_name(self.images)}" if self.images else name
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,11 @@ class Group:
 
     cases: tuple[Case, ...]
     growth: bool = False  # one call at several capacities; the libraries sit out, to fit in memory
+    peers: tuple[str, ...] = ()  # its own, in place of the usual ones
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _ahead(fresh: float, out: float) -> tuple[Target, ...]:
@@ -110,8 +121,16 @@ ATARI = Workload(100_000, obs=(84, 84), stack=4)
 RAINBOW = replace(ATARI, rows=1_000_000, prioritized=True, n_step=3)
 SEQUENCES = Workload(1_000_000, obs=(64,), envs=16, window=64)
 BULK = Workload(2**20, obs=(256,), action=16, envs=2**16)  # a call moves 139 MB
+PIXELS = Workload(50_000, obs=(3, 84, 84), stack=3)
+OFFLOAD = replace(ATARI, offload=True)
 
 _FUSED = (Target(FRESH, 4, RING), Target(GRAPH, 2, RING_GRAPH), Target(FRESH, 10, "TorchRL"))
+_PIXELS_ON_CPU = (Target(FRESH, 8, RING), Target(OUT, 12, RING), Target(OUT, 0.5, FILL))
+_PIXELS_ON_GPU = (
+    *(Target(FRESH, 5, RING), Target(FRESH, 1.5, COMPILED), Target(OUT, 0.7, COPY)),
+    *(Target(GRAPH, 5, RING_GRAPH), Target(GRAPH, 1.5, f"{COMPILED} {GRAPH}"), Target(GRAPH, 0.7, COPY)),
+)
+_OFFLOADED = (Target(FRESH, 1, PREFETCHED), Target(OUT, 0.7, PINNED))
 MAX_GPU_GROWTH = 2
 MAX_CUPY_OVER_TRITON = 1.2
 MAX_FRAMES_A_ROW = 1.05
@@ -141,6 +160,17 @@ GROUPS = {
             Case(BULK, Op.ADD, gpu=(Target(FRESH, 0.8, COPY),), gpu_only=True),
             Case(BULK, Op.SAMPLE, 2**16, gpu=(Target(OUT, 0.8, COPY),), gpu_only=True),
         )
+    ),
+    "pixels": Group(
+        tuple(
+            Case(PIXELS, Op.SAMPLE, 256, _PIXELS_ON_CPU, _PIXELS_ON_GPU, images=dtype)
+            for dtype in (torch.float32, torch.bfloat16)
+        ),
+        peers=(RING, GRID, COMPILED, COPY, FILL),
+    ),
+    "offload": Group(
+        tuple(Case(OFFLOAD, Op.SAMPLE, 256, (), _OFFLOADED, gpu_only=True, images=d) for d in (None, torch.float32)),
+        peers=(PREFETCHED, PINNED),
     ),
     "batches": Group(tuple(Case(CONTROL, Op.SAMPLE, n) for n in (32, 256, 2048, 32768))),
     "sac": Group((Case(CONTROL, Op.TRAIN, 256),)),

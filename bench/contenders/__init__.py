@@ -5,7 +5,25 @@ from collections.abc import Iterable
 
 from bench.contenders.base import Absent, Contender
 from bench.data import chunks
-from bench.workloads import COPY, CUPY, FRESH, GRAPH, OURS, OUT, RING, Case, Group, Op, Setup, Workload
+from bench.workloads import (
+    COMPILED,
+    COPY,
+    CUPY,
+    FILL,
+    FRESH,
+    GRAPH,
+    GRID,
+    OURS,
+    OUT,
+    PINNED,
+    PREFETCHED,
+    RING,
+    Case,
+    Group,
+    Op,
+    Setup,
+    Workload,
+)
 
 LIBRARIES = {
     "SB3": "sb3.StableBaselines",
@@ -13,24 +31,40 @@ LIBRARIES = {
     "TorchRL": "torchrl.TorchRL",
     "Flashbax": "flashbax.Flashbax",
 }
-CONTENDERS = {OURS: "ours.Ours", CUPY: "ours.OursOnCupy", **LIBRARIES, RING: "ring.Ring", COPY: "copy.Copy"}
+FLOORS = {COPY: "copy.Copy", FILL: "copy.Fill", PINNED: "copy.PinnedCopy"}  # they only move bytes
+CONTENDERS = {
+    OURS: "ours.Ours",
+    CUPY: "ours.OursOnCupy",
+    **LIBRARIES,
+    RING: "pixels.Plain",
+    GRID: "pixels.GridSample",
+    COMPILED: "pixels.Compiled",
+    PREFETCHED: "prefetch.Prefetched",
+    **FLOORS,
+}
+USUAL_PEERS = (*LIBRARIES, RING, COPY)
 
 
 def entrants(group: Group, names: Iterable[str]) -> list[str]:
-    return [name for name in names if not group.growth or name in (OURS, RING)]
+    invited = (OURS, RING) if group.growth else (OURS, CUPY, *(group.peers or USUAL_PEERS))
+    return [name for name in names if name in invited]
 
 
 def variants(name: str, case: Case, setup: Setup) -> list[str]:
     """The ways in which a contender is timed on a case."""
-    if name == COPY:
+    if case.images and name in (COPY, FILL):
+        return [FRESH] if name == (COPY if setup.gpu_plan else FILL) else []
+    if name in FLOORS:
         return [FRESH] if case.op in (Op.ADD, Op.SAMPLE) else []
     if name == CUPY:
         return variants(OURS, case, setup) if setup.gpu_plan else []
     found = [FRESH]
     if name == OURS and case.op is not Op.ADD:
         found.append(OUT)
+    if name == RING and case.images and not setup.gpu_plan:  # a CPU pays for each new output's pages
+        found.append(OUT)
     reads_host = case.workload.host_inputs and case.op not in (Op.SAMPLE, Op.SAMPLE_UPDATE)
-    if name in (OURS, RING) and setup.gpu_plan and not reads_host:
+    if name in (OURS, RING, GRID, COMPILED) and setup.gpu_plan and not reads_host:
         found.append(GRAPH)
     return found
 

@@ -45,6 +45,10 @@ class Contender(ABC):
     def nbytes(self) -> int:
         """Bytes of storage, as far as the library shows them."""
 
+    def image_sampler(self, batch_size: int, variant: str, dtype: torch.dtype) -> Callable[[], Batch]:
+        """A call that draws a batch whose obs and next_obs [B, C, H, W] are shifted, scaled and cast."""
+        raise Absent("does not make images ready")
+
     def updater(self, priorities: torch.Tensor) -> Callable[[Batch], object]:
         """A call that gives these priorities to a batch's rows."""
         raise Absent("has no priorities")

@@ -8,8 +8,9 @@ import torch
 
 import gpureplay
 from bench.contenders.base import Absent, Batch, Contender, first_row, to_numpy
+from bench.contenders.ring import STACKS
 from bench.data import Fields
-from bench.workloads import ALPHA, BETA, FRESH, GAMMA, Setup, Workload
+from bench.workloads import ALPHA, BETA, FRESH, GAMMA, OFFSET, SCALE, SHIFT, Setup, Workload
 from gpureplay_kernels.backends import OBSTACLES, choose
 
 
@@ -23,6 +24,7 @@ class Ours(Contender):
             "backend": setup.backend,
             "priority": gpureplay.Prioritized(ALPHA) if workload.prioritized else None,
             "frames": gpureplay.Frames(workload.stack) if workload.stack else None,
+            "offload": STACKS if workload.offload else None,
             "seed": 0,
         }
         if workload.window:
@@ -32,6 +34,8 @@ class Ours(Contender):
 
     def fill(self, chunks: Iterator[Fields]) -> None:
         for chunk in chunks:
+            if self.workload.stack:  # frames of several channels are stacked along them
+                chunk.update({name: chunk[name].flatten(2, -3) for name in STACKS})
             self.buffer.extend(chunk if self.has_env_axis else {k: v[:, 0] for k, v in chunk.items()})
         self.rows = len(self.buffer)
 
@@ -43,10 +47,18 @@ class Ours(Contender):
         return self.buffer.add
 
     def sampler(self, batch_size: int, variant: str) -> Callable[[], Batch]:
-        sample, n_step = self.buffer.sample, self.workload.n_step
+        n_step = self.workload.n_step
         options: dict[str, Any] = {"beta": BETA} if self.workload.prioritized else {}
         if n_step > 1:
             options |= {"n_step": n_step, "gamma": GAMMA}
+        return self._sampler(batch_size, variant, options)
+
+    def image_sampler(self, batch_size: int, variant: str, dtype: torch.dtype) -> Callable[[], Batch]:
+        image = gpureplay.Image(shift=SHIFT, dtype=dtype, scale=SCALE, offset=OFFSET)
+        return self._sampler(batch_size, variant, {"images": dict.fromkeys(STACKS, image)})
+
+    def _sampler(self, batch_size: int, variant: str, options: dict[str, Any]) -> Callable[[], Batch]:
+        sample = self.buffer.sample
         if variant != FRESH:
             options["out"] = sample(batch_size, **options)
         return lambda: sample(batch_size, **options)

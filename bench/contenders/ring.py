@@ -131,7 +131,7 @@ class Ring(Contender):
             batch["discounts"] = self.powers[covered] * ~batch["terminated"]
         for name, start in zip(STACKS, (first, first + covered), strict=True):
             positions = start[:, None] + self.offsets[: self.workload.stack]
-            batch[name] = _select(self.state["frames"], positions)
+            batch[name] = select(self.state["frames"], positions)
         return batch
 
     def _windows(self, batch_size: int) -> Fields:
@@ -140,7 +140,7 @@ class Ring(Contender):
         last = torch.searchsorted(cumulative, ranks.int(), right=True)[:, None]
         slot = last % steps
         rows = last - slot + (slot + (1 - window) + self.offsets) % steps
-        return {name: _select(table, rows) for name, table in self.tables.items()}
+        return {name: select(table, rows) for name, table in self.tables.items()}
 
     def updater(self, priorities: torch.Tensor) -> Callable[[Batch], object]:
         def update(batch: Batch) -> None:
@@ -154,5 +154,5 @@ class Ring(Contender):
         return sum(tensor.nbytes for tensor in (self.tables | self.state).values())
 
 
-def _select(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+def select(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return table.index_select(0, rows.flatten()).view(*rows.shape, *table.shape[1:])

@@ -10,7 +10,7 @@ import torch
 from bench import ROOT, gpu_check, machine
 from bench.__main__ import main
 from bench.calls import make_call
-from bench.contenders import CONTENDERS, build, variants
+from bench.contenders import LIBRARIES, build, variants
 from bench.contenders.base import Absent
 from bench.contenders.ring import Ring
 from bench.data import chunks, next_steps, row_bytes
@@ -20,7 +20,6 @@ from bench.workloads import (
     ATARI,
     BETA,
     CONTROL,
-    COPY,
     CUPY,
     FRESH,
     GAMMA,
@@ -49,7 +48,7 @@ WORKLOADS = {
     "rainbow": replace(RAINBOW.tiny(), obs=(6, 6)),
     "sequences": SEQUENCES.tiny(),
 }
-every_buffer = pytest.mark.parametrize("name", [name for name in CONTENDERS if name not in (COPY, CUPY)])
+every_buffer = pytest.mark.parametrize("name", [OURS, *LIBRARIES, RING])
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,86 @@
+"""The plain ring with images made ready in torch: as DrQ-v2 does, in the quickest way, and compiled."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from bench.contenders import shifts
+from bench.contenders.base import Batch
+from bench.contenders.ring import STACKS, Ring, select
+from bench.data import Fields
+from bench.graphs import capture
+from bench.timing import Timer
+from bench.workloads import GRAPH, OFFSET, OUT, SCALE, dtype_name
+
+
+class Plain(Ring):
+    """Tries every way of shifting on the device at hand, and keeps the quickest."""
+
+    ways = shifts.IN_UINT8
+
+    def image_sampler(self, batch_size: int, variant: str, dtype: torch.dtype) -> Callable[[], Batch]:
+        samplers = {way: self.shifting_sampler(batch_size, variant, dtype, way) for way in self.ways}
+        best = self.ways[0]
+        if len(samplers) > 1:
+            best = min(samplers, key=lambda way: self._seconds(samplers[way], variant))
+            self.notes.append(f"is quickest with `{best.__name__}` for {dtype_name(dtype)}, {variant}")
+        return samplers[best]
+
+    def _seconds(self, call: Callable[[], Batch], variant: str) -> float:
+        call()
+        timer = Timer(capture(call, self.device) if variant == GRAPH else call, self.wait)
+        timer.calibrate(0.005)
+        for _ in range(1 if self.setup.tiny else 3):
+            timer.round()
+        return min(timer.seconds)
+
+    def draw(self, batch_size: int) -> Fields:
+        ids = torch.randint(self.rows, (batch_size,), device=self.device)
+        return {name: table.index_select(0, ids) for name, table in self.tables.items()}
+
+    def shifting_sampler(
+        self, batch_size: int, variant: str, dtype: torch.dtype, way: shifts.Way
+    ) -> Callable[[], Batch]:
+        frames, stack = self.state["frames"], self.workload.stack
+        steps = torch.arange(stack + 1, device=self.device)  # a row's two stacks are read, and padded, as one
+        depth = frames[0, ..., 0, 0].numel()
+        channels = slice(0, stack * depth), slice(depth, None)
+        cast, kept = shifts.caster(dtype, self.device), dict[str, torch.Tensor]()
+
+        def sample() -> Batch:
+            batch = self.draw(batch_size)
+            images = select(frames, batch.pop("frame")[:, None] + steps).flatten(1, -3)
+            crops = list(zip(channels, shifts.draw_corners(2, batch_size, self.device), strict=True))
+            for name, shifted in zip(STACKS, way(images, crops), strict=True):
+                batch[name] = cast(shifted, kept.get(name))
+            return batch
+
+        if variant == OUT:
+            kept.update(sample())
+        return sample
+
+
+class GridSample(Plain):
+    ways = (shifts.by_grid_sample,)
+
+
+class Compiled(Plain):
+    """One expression from the stored frames to each output, which the compiler makes one pass."""
+
+    def image_sampler(self, batch_size: int, variant: str, dtype: torch.dtype) -> Callable[[], Batch]:
+        options: dict[str, str | int | bool] = {"assert_indirect_indexing": False}
+        compiled = torch.compile(self.expression, fullgraph=True, dynamic=False, options=options)  # type: ignore[arg-type]
+        return functools.partial(compiled, batch_size, dtype)
+
+    def expression(self, batch_size: int, dtype: torch.dtype) -> Fields:
+        frames, stack = self.state["frames"], self.workload.stack
+        planes = frames.flatten(0, -3)
+        depth, (height, width) = len(planes) // len(frames), planes.shape[1:]
+        batch = self.draw(batch_size)
+        first = batch.pop("frame")[:, None] * depth + torch.arange(stack * depth, device=self.device)
+        for step, (top, left) in enumerate(shifts.draw_corners(2, batch_size, self.device)):
+            lines, columns = shifts.sources(top, height), shifts.sources(left, width)
+            images = planes[first[:, :, None, None] + step * depth, lines[:, None, :, None], columns[:, None, None]]
+            batch[STACKS[step]] = (images * SCALE + OFFSET).to(dtype)
+        return batch
