@@ -39,20 +39,21 @@ class Guarded:
 
     def _changing(self) -> AbstractContextManager[object]:
         """For a call that changes rows, priorities or episodes."""
-        running = self._alone()
+        if self._adding or self._running.locked():
+            raise nested_call("buffer", INSTEAD)
         if self._origin.inherited:
             self._origin.inherited = False
             warn(LOST_WRITE)
-        self._detach_snapshots()
-        return running
+        if self._snapshots:
+            self._detach_snapshots()
+        return self._running
 
     def _looking(self) -> AbstractContextManager[bool]:
         """For a call that only copies the state out, and so may be inside another. It gives whether it is not."""
         return nullcontext(False) if self._adding or self._running.locked() else self._running
 
     def _detach_snapshots(self) -> None:
-        if self._snapshots:
-            for reference in self._snapshots.copy():
-                if (snapshot := reference()) is not None:
-                    snapshot.detach()
-                self._snapshots.discard(reference)
+        for reference in self._snapshots.copy():
+            if (snapshot := reference()) is not None:
+                snapshot.detach()
+            self._snapshots.discard(reference)

@@ -54,7 +54,7 @@ class Writing(Core):
                     return self._write(step, None, self._env_axis, 1, mask, priorities, return_ids)
             try:
                 self._adding = True
-                sources = writer.sources(writer.values(step), self._env_axis)
+                sources = writer.sources(step, self._env_axis)
                 ring.enter()
                 faults = ring.write(sources, 1, None, None, None)
                 self._adding = False
@@ -115,7 +115,7 @@ class Writing(Core):
         ring, writer = self._ring, self._writer
         if ring is None or writer is None:
             ring, writer = self._first_write(step, lead, given_mask)
-        sources = writer.sources(writer.values(step) if values is None else values, lead, given_mask)
+        sources = writer.sources(step, lead, given_mask, values)
         ids = torch.empty(lead, dtype=torch.int64, device=self._device) if return_ids else None
         ring.enter()
         if steps == 1:
@@ -139,8 +139,7 @@ class Writing(Core):
     def _first_write(self, step: Step, lead: tuple[int, ...], mask: Any) -> tuple[Ring, Writer]:
         """Fix the schema and allocate, once the step is known to be good."""
         schema = self._settings.first_schema(step, lead, self._device)
-        trial = Writer(schema)
-        sources = trial.sources(trial.values(step), lead, mask)
+        sources = Writer(schema).sources(step, lead, mask)
         warn_of_misplaced_stacks(self._settings.layout(schema.leaves), schema.leaves, sources, lead)
         self._attach(schema, ring := self._allocate(schema))
         assert self._writer is not None

@@ -1,5 +1,6 @@
 """Reads whatever users hold as a NumPy array on the host, or as a tensor."""
 
+import functools
 from collections import deque
 from typing import Any, TypeAlias
 
@@ -21,6 +22,7 @@ CPU = torch.device("cpu")
 LISTS = (list, deque, range)  # a tuple is nesting
 # A tensor without memory has its offset for an address, so one with an address above this has memory.
 SURE_ADDRESS = 1 << 40
+_FOR_NUMPY = (np.ndarray, np.generic, int, float, complex)
 _MOST_AXES = 32
 _TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 _DLPACK_CPU = 1
@@ -31,7 +33,7 @@ def as_array(name: str, value: Any) -> Array:
     if isinstance(value, Tensor):
         tensor = _readable(name, value)
         return tensor.numpy() if tensor.is_cpu and tensor.dtype in NUMPY_DTYPES else tensor
-    if isinstance(value, np.ndarray | np.generic | int | float | complex):
+    if isinstance(value, _FOR_NUMPY):
         array = np.asarray(value)
     elif isinstance(value, LISTS):
         stacked = _from_list(name, value)
@@ -64,7 +66,11 @@ def has_memory(tensor: Tensor) -> bool:
 def is_plain(tensor: Tensor) -> bool:
     """Whether its memory holds its values, in order."""
     try:
-        return tensor.is_contiguous() and has_memory(tensor) and not (tensor.is_neg() or tensor.is_nested)
+        return (
+            tensor.is_contiguous()
+            and (tensor.data_ptr() > SURE_ADDRESS or has_memory(tensor))
+            and not (tensor.is_neg() or tensor.is_nested)
+        )
     except RuntimeError:  # `as_array` names the cause
         return False
 
@@ -111,7 +117,7 @@ def first_item(name: str, value: Any) -> Any:
 def _from_list(name: str, items: Any) -> Array:
     """As `np.asarray` stacks it, and likewise for tensors that NumPy cannot read."""
     first = first_item(name, items)
-    foreign = hasattr(first, "__dlpack__") and not isinstance(first, np.ndarray)
+    foreign = not isinstance(first, _FOR_NUMPY) and hasattr(first, "__dlpack__")
     if foreign:
         items = [as_array(name, item) for item in items]
     try:
@@ -163,10 +169,12 @@ def dtype_of(array: Array) -> torch.dtype:
     return array.dtype if isinstance(array, Tensor) else _TORCH_DTYPES[array.dtype]
 
 
+@functools.cache
 def is_integer(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
 
 
+@functools.cache
 def holds_range(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether integer dtype `wide` has every value of `narrow`."""
     return torch.iinfo(wide).min <= torch.iinfo(narrow).min and torch.iinfo(narrow).max <= torch.iinfo(wide).max

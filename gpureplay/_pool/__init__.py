@@ -120,7 +120,7 @@ class SlotPool:
         self._refuse_capture()
         self._ledger.require_open()
         slots, writer = self._distinct(slots), self._storage.writer
-        sources = writer.sources(writer.values(step), (len(slots),))
+        sources = writer.sources(step, (len(slots),))
 
         def append(lengths: Ints) -> None:
             if np.count_nonzero(full := lengths == self.slot_length):

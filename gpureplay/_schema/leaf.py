@@ -15,7 +15,6 @@ from torch import Tensor
 from gpureplay_kernels.contract import NUMPY_DTYPES, Source
 
 from .._inputs.arrays import (
-    CPU,
     Array,
     as_array,
     as_tensor,
@@ -85,6 +84,11 @@ class Leaf:
         """Whether a NaN can be in data of the leaf's own dtype, and would end an episode."""
         return self.is_flag and self.ends_episodes and self.dtype.is_floating_point
 
+    @cached_property
+    def _wider(self) -> np.dtype[Any] | None:
+        """float64 for a float32 leaf: the commonest cast, which needs no checks but its own."""
+        return np.dtype(np.float64) if self.verbatim and self.dtype is torch.float32 and not self.is_flag else None
+
     def convert(
         self, value: Any, lead: tuple[int, ...], device: torch.device, row_axes: int = 1, mask: Any = None
     ) -> Source:
@@ -94,7 +98,12 @@ class Leaf:
         """
         if value is None and not self.optional:
             raise TypeError(f"{self.name} must be an array or a number, got None; only a next_* field may be None")
+        if self.is_flag and type(value) in (float, int) and value in (0, 1) and self.dtype in NUMPY_DTYPES:
+            return NUMPY_DTYPES[self.dtype].type(value)  # type: ignore[no-any-return]
         array = as_array(self.name, False if value is None else value)
+        plain = type(value) is np.ndarray or (type(value) is list and value and type(value[0]) is float)
+        if plain and array.dtype is self._wider and array.shape == lead + self.shape:
+            return self._narrowed(array, mask)  # type: ignore[arg-type]
         repeated = value is None or (isinstance(value, NUMBERS) and math.prod(self.shape) == 1)
         if not repeated:
             array = self._in_row_order(array, lead, row_axes)
@@ -189,7 +198,8 @@ class Leaf:
     def _quantized(self, tensor: Tensor) -> Tensor:
         assert self.field.quantize is not None
         low, high = self.field.quantize
-        if tensor.device == CPU and tensor.isnan().any():
+        wide = tensor.double()
+        if wide.is_cpu and np.count_nonzero(np.isnan(wide.numpy())):
             raise ValueError(f"{self.name} is quantized, and no level stands for the NaN given")
-        levels = (tensor.double() - low).mul_(255 / (high - low))
+        levels = (wide - low).mul_(255 / (high - low))
         return levels.nan_to_num_(0).clamp_(0, 255).round_().to(torch.uint8)

@@ -1,5 +1,6 @@
 """Warns of host values that a leaf will not give back as they were meant. Values on a GPU are never read."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 from gpureplay_kernels.warn import Warned
 
 from .._inputs.arrays import Array, as_array, masked_message, on_host
+
+_largest = functools.cache(lambda dtype: torch.finfo(dtype).max)
 
 
 class Losses:
@@ -36,9 +39,12 @@ class Losses:
         values = None if "overflow" in self.warned else on_host(array)
         if values is None:
             return
-        largest = np.float64(torch.finfo(dtype).max)
-        sizes = np.maximum(abs(values.real), abs(values.imag)) if values.dtype.kind == "c" else abs(values + 0.0)
-        if not np.count_nonzero(beyond := sizes.astype(np.float64) > largest):
+        largest = _largest(dtype)
+        if values.dtype.kind == "c":
+            sizes = np.maximum(abs(values.real), abs(values.imag))
+        else:  # in a dtype that holds `largest`
+            sizes = abs(values if values.dtype.kind == "f" and values.itemsize > 2 else values.astype(np.float64))
+        if not np.count_nonzero(beyond := sizes > largest):
             return
         if (lost := _written(beyond & np.isfinite(sizes), mask)).any():
             self.warned.once(

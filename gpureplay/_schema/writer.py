@@ -39,6 +39,14 @@ def _plain_numbers(leaf: Leaf) -> tuple[set[type], set[type], float, float]:
     return always, set(), 0, 0
 
 
+def _element(array: NDArray[Any]) -> tuple[Any, Any]:
+    """A view and a key that set all of `array` to a number. One element is several times quicker by its index."""
+    flat = array.reshape(-1)
+    if array.size != 1:
+        return flat, ...
+    return (flat.data if array.dtype.char in "?fd" else flat), 0
+
+
 def _has_spare_axis(leaf: Leaf, value: Any, lead: tuple[int, ...]) -> bool:
     """Whether a leaf for rows [N, ...] has them as [N, 1, ...]."""
     shape, dim = () if value is None else tuple(as_array(leaf.name, value).shape), leaf.field.batch_dim
@@ -81,29 +89,32 @@ class Writer:
         nesting.match(self._schema.nest, nesting.as_step(step), found)
         return [found[index] for index in range(len(self._schema.leaves))]
 
-    def sources(self, values: Sequence[Any], lead: tuple[int, ...], mask: Any = None) -> list[Source]:
+    def sources(self, step: Any, lead: tuple[int, ...], mask: Any = None, values: Any = None) -> list[Source]:
         """A source for each column, from leaves [*lead, ...]. Clean data passes with a few comparisons.
 
         If every leaf was staged, the result is the ring's `staging` itself. `mask` is the write's, as it was given.
+        `values` are the step's, if the caller has walked it already.
         """
+        if values is None:
+            try:  # as in `values`, whose call would show in the time of an add
+                flat = type(step) is dict and len(step) == self._flat_count
+                values = self._flat_values(step) if flat else self.values(step)
+            except KeyError:
+                values = self.values(step)
         staged, expected = self._expected.get(lead) or self._expect(lead)
         sources = staged
-        for index, shape, numpy_dtype, numbers, ranged, least, most, stage, elements, key in expected:
+        for index, shape, numpy_dtype, stage, for_numbers in expected:
             value = values[index]
             kind = type(value)
-            if kind is ndarray and value.dtype is numpy_dtype and value.shape == shape:
-                if stage is not None:
+            if kind is ndarray:
+                clean = value.dtype is numpy_dtype and value.shape == shape
+                if clean and stage is not None:
                     stage[...] = value
                     continue
-            elif kind in numbers or (kind in ranged and least <= value <= most):
-                if stage is not None:
-                    elements[key] = value
-                    continue
-            else:
+            elif kind is Tensor:
                 try:
                     clean = (
-                        kind is Tensor
-                        and value.dtype is self._dtypes[index]
+                        value.dtype is self._dtypes[index]
                         and value.shape == shape
                         and (value.is_cpu if self._on_host else value.get_device() == self._gpu)
                         and value.is_contiguous()
@@ -112,31 +123,38 @@ class Writer:
                     )
                 except RuntimeError:  # it has no shape, strides or address; `convert` names the cause
                     clean = False
-                if not clean:
-                    value = self._schema.leaves[index].convert(value, lead, self._schema.device, 1, mask)
-                    if stage is not None and not isinstance(value, Tensor):
-                        stage[...] = value
-                        continue
+            else:
+                numbers, ranged, least, most, elements, key = for_numbers
+                clean = least <= value <= most if kind in ranged else kind in numbers
+                if clean and stage is not None:
+                    elements[key] = value
+                    continue
+            if not clean:
+                value = self._schema.leaves[index].convert(value, lead, self._schema.device, 1, mask)
+                if stage is not None and not isinstance(value, Tensor):
+                    stage[...] = value
+                    continue
             if sources is staged:
                 sources = [*staged]
             sources[index] = value
         if self._float_flags:
-            self._look_for_nans(sources, mask)
+            for index in self._float_flags:
+                flags = sources[index]
+                # A NaN of 32 or 64 bits has a byte of 127 or 255, which 0.0 and 1.0 have not.
+                if type(flags) is not ndarray or 127 in (data := flags.tobytes()) or 255 in data or flags.itemsize < 4:
+                    self._look_for_nan(index, flags, mask)
         return sources if self._discount < 0 else self._with_discount_copy(sources)
 
-    def _look_for_nans(self, sources: Sequence[Any], mask: Any) -> None:
-        """In flags on the host. A NaN of 32 or 64 bits has a byte of 127 or 255, which 0.0 and 1.0 have not."""
-        for index in self._float_flags:
-            flags = sources[index]
-            kind = type(flags)
-            if kind is ndarray or (kind is Tensor and self._on_host):
-                data = flags.tobytes() if kind is ndarray else ctypes.string_at(flags.data_ptr(), flags.nbytes)
-                if not (127 in data or 255 in data or flags.itemsize < 4):
-                    continue
-            elif kind is Tensor or flags == flags:
-                continue
-            leaf = self._schema.leaves[index]
-            leaf.losses.nan_flag(as_array(leaf.name, flags), mask)
+    def _look_for_nan(self, index: int, flags: Any, mask: Any) -> None:
+        """In flags on the host."""
+        if type(flags) is Tensor:
+            if not self._on_host:
+                return
+            data = ctypes.string_at(flags.data_ptr(), flags.nbytes)
+            if not (127 in data or 255 in data or flags.itemsize < 4):
+                return
+        leaf = self._schema.leaves[index]
+        leaf.losses.nan_flag(as_array(leaf.name, flags), mask)
 
     def _expect(self, lead: tuple[int, ...]) -> tuple[Any, list[tuple[Any, ...]]]:
         """The staging arrays that such a write uses, and for each leaf what `sources` unpacks."""
@@ -145,10 +163,8 @@ class Writer:
         expected = []
         for index, (leaf, array) in enumerate(zip(leaves, staged, strict=False)):
             shape, numpy_dtype = lead + leaf.shape, NUMPY_DTYPES.get(leaf.dtype) if leaf.verbatim else None
-            views: tuple[Any, ...] = (None, None, None)
-            if array is not None:  # one element is several times quicker to set by its index
-                views = (array.reshape(shape), array.reshape(-1), 0 if array.size == 1 else ...)
-            expected.append((index, shape, numpy_dtype, *self._numbers[index], *views))
+            stage, element = (None, (None, None)) if array is None else (array.reshape(shape), _element(array))
+            expected.append((index, shape, numpy_dtype, stage, (*self._numbers[index], *element)))
         if len(self._expected) >= KEPT_SHAPES:
             self._expected.clear()
         self._expected[lead] = staged, expected
