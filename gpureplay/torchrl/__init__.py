@@ -1,7 +1,7 @@
 """A replay buffer of TensorDicts, in place of TorchRL's TensorDictReplayBuffer and its prioritized twin."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +19,8 @@ from .._batch import Batch
 from .._buffer.adapting import AdapterHandle
 from .._inputs.arguments import id_vector, real_number, whole_number
 from .._options import Field, Frames, Keys, Name, Path, Prioritized
+from .._read_options import Image
+from .._schema.selection import as_choice
 from . import _advice, _breaks, _data, _rewards
 
 __all__ = ["ReplayBuffer"]
@@ -40,11 +42,13 @@ class ReplayBuffer:
         beta: The exponent of the importance weights. Assign to `buffer.beta` to anneal it.
         priority_key: The entry that holds priorities.
         keys: Roles left at their defaults take TorchRL's names: "observation", ("next", "reward") and so on.
+        images: An `Image` for each entry that every read is to shift, scale or cast. Name those in "next" too.
 
     The other arguments are those of `gpureplay.ReplayBuffer`.
     """
 
     shared = False  # so that multi-process collectors call share(), rather than fill a copy
+    images: Mapping[Name, Image] | Mapping[str, Image] | None = None
 
     def __init__(
         self,
@@ -65,12 +69,16 @@ class ReplayBuffer:
         keys: Keys = Keys(),
         backend: str | None = None,
         seed: int | None = None,
+        images: Mapping[Name, Image] | Mapping[str, Image] | None = None,
+        offload: Iterable[Name] | None = None,
         **unsupported: NoReturn,
     ) -> None:
         if unsupported or capacity is None or hasattr(capacity, "max_size"):
             raise TypeError(_advice.for_torchrls_arguments(ReplayBuffer, locals()))
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self.beta, self.priority_key = beta, priority_key
+        as_choice(None, images)  # which checks them
+        self.images = dict(images.items()) if images else None
         self._n_step = whole_number("n_step", n_step, 1)
         self._gamma = None if gamma is None else real_number("gamma", gamma, 0, 1)
         if self._n_step > 1 and gamma is None:
@@ -97,6 +105,7 @@ class ReplayBuffer:
             keys=keys,
             backend=backend,
             seed=seed,
+            offload=offload,
         )
         if any(field.batch_dim for field in (fields or {}).values()):
             raise ValueError("a TensorDict's batch axes come first, so its fields take no batch_dim")
@@ -211,7 +220,9 @@ class ReplayBuffer:
         if batch_size is None:
             raise ValueError("pass batch_size to sample(), or to the constructor")
         with self._handle.lock:  # rewards may be read in a second call
-            batch = self._buffer.sample(batch_size, n_step=self._n_step, gamma=self._horizon(), beta=self.beta)
+            batch = self._buffer.sample(
+                batch_size, images=self.images, n_step=self._n_step, gamma=self._horizon(), beta=self.beta
+            )
             info = {"index": batch.ids, "priority_weight": batch.weights} if self._prioritized else {"index": batch.ids}
             data = self._as_tensordict(batch, info)
         return (data, info) if return_info else data
@@ -225,7 +236,7 @@ class ReplayBuffer:
         """The rows with these values of "index", or a slice of the live rows in the order of "index". Waits."""
         ids = self._buffer.ids()[index] if isinstance(index, slice) else id_vector("index", index, self._buffer.device)
         with self._handle.lock:
-            batch = self._buffer.get(ids, n_step=self._n_step, gamma=self._horizon())
+            batch = self._buffer.get(ids, images=self.images, n_step=self._n_step, gamma=self._horizon())
             data = self._as_tensordict(batch, {"index": batch.ids})
         if not batch.mask.all():
             raise IndexError(f"no live row has the index {int(ids[~batch.mask][0])}: an index is an id, not a position")
