@@ -5,7 +5,7 @@ from ._batch import Batch
 from ._errors import BufferFault, CheckpointError, EmptyBufferError
 from ._options import Field, Frames, Keys, Prioritized
 from ._pool import SlotPool
-from ._read_options import Image
+from ._read_options import Hindsight, Image
 from ._replay import ReplayBuffer
 from ._sequence import SequenceBuffer
 
@@ -16,6 +16,7 @@ __all__ = [
     "EmptyBufferError",
     "Field",
     "Frames",
+    "Hindsight",
     "Image",
     "Keys",
     "Prioritized",

@@ -32,7 +32,8 @@ class _Attribute:
     def __get__(self, batch: "Batch | None", owner: type) -> Tensor:
         name = self._name
         if batch is None or name not in batch._names or batch._output is None:
-            hint = ": pass gamma= to the call that reads it" if name == "discounts" else ""
+            option = {"discounts": "gamma", "goal_ids": "hindsight"}.get(name)
+            hint = f": pass {option}= to the call that reads it" if option else ""
             raise AttributeError(f"this batch has no attribute {name!r}{hint}")
         if torch.compiler.is_dynamo_compiling():
             return batch._output.traced_attribute(self._source)
@@ -54,6 +55,7 @@ class Batch(MutableMapping[Any, Any]):
         discounts: float32, shaped to multiply like the reward: the factor on the value of next_obs.
         lengths: int64 [B], the real steps of each window or trajectory.
         first: bool, shaped like `mask`: the steps of a window that begin an episode.
+        goal_ids: int64 [B], with `hindsight`: the row of each row's new goal, or -1 if it was left alone.
     """
 
     ids = _Attribute("ids")
@@ -63,6 +65,7 @@ class Batch(MutableMapping[Any, Any]):
     discounts = _Attribute("discounts")
     lengths = _Attribute("steps")
     first = _Attribute("first")
+    goal_ids = _Attribute("goal_ids")  # which the output does not have: a batch that names it holds it
 
     _fields: dict[Any, Any]
     _names: tuple[str, ...]  # the attributes that this batch has
@@ -91,6 +94,15 @@ class Batch(MutableMapping[Any, Any]):
         if names is not self._names:
             state["_names"] = names
             state.pop("discounts", None)
+            if "goal_ids" in state:
+                state["_spare_goal_ids"] = state.pop("goal_ids")
+
+    def _add_goal_ids(self, goal_ids: Tensor) -> None:
+        """A refill keeps the tensor that the batch had for them."""
+        state = self.__dict__
+        spare = state.get("_spare_goal_ids")
+        state["goal_ids"] = goal_ids if spare is None or spare.shape != goal_ids.shape else spare.copy_(goal_ids)
+        state["_names"] = (*self._names, "goal_ids")
 
     def __getitem__(self, name: Any) -> Any:
         if type(name) is not tuple:

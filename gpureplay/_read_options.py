@@ -1,12 +1,19 @@
 """The option objects that configure a read. Each checks itself when it is made."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from gpureplay_kernels.images import MOST_SHIFT
+from gpureplay_kernels.layout import EPISODE, FINAL, FUTURE, GEOMETRIC
 
 from ._inputs.arguments import real_number, whole_number
+from ._options import Name, as_path
+
+STRATEGIES = {"future": FUTURE, "final": FINAL, "episode": EPISODE, "geometric": GEOMETRIC}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,3 +47,44 @@ class Image:
             scale=real_number("Image.scale", self.scale),
             offset=real_number("Image.offset", self.offset),
         )
+
+
+def check_strategy(strategy: Any, gamma: Any) -> None:
+    if not isinstance(strategy, str) or strategy not in STRATEGIES:
+        raise ValueError(f"strategy must be one of {tuple(STRATEGIES)}, got {strategy!r}")
+    if strategy == "geometric" and gamma is None:
+        raise ValueError("strategy='geometric' needs gamma, the chance of going one more row on")
+    if strategy != "geometric" and gamma is not None:
+        raise ValueError(f"gamma goes with strategy='geometric', and would do nothing with {strategy!r}")
+
+
+@dataclass(frozen=True)
+class Hindsight:
+    """Relabels a `share` of the sampled rows with a goal that their episode really reached.
+
+    The goal is `next_obs[achieved]` of a row that `goal_ids` picks by `strategy` and `gamma`. It replaces `desired` in
+    obs and next_obs, and the reward becomes `reward(next_obs[achieved], goal)`, a function of whole batches. The flags
+    stay, unless `terminated` is such a function too.
+
+    >>> hindsight = Hindsight(lambda achieved, goal: -((achieved - goal).norm(dim=-1) > 0.05).float())
+    """
+
+    reward: Callable[[Any, Any], Any]
+    _: KW_ONLY
+    share: float = 0.8
+    strategy: Literal["future", "final", "episode", "geometric"] = "future"
+    gamma: float | Tensor | None = None
+    achieved: Name = "achieved_goal"
+    desired: Name = "desired_goal"
+    terminated: Callable[[Any, Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name, function in (("reward", self.reward), ("terminated", self.terminated or self.reward)):
+            if not callable(function):
+                raise TypeError(f"Hindsight.{name} must be a function of (achieved, goal), got {function!r}")
+        check_strategy(self.strategy, self.gamma)
+        if as_path("Hindsight.achieved", self.achieved) == as_path("Hindsight.desired", self.desired):
+            raise ValueError(f"Hindsight.achieved and Hindsight.desired both name {self.achieved!r}")
+        vars(self).update(share=real_number("Hindsight.share", self.share, 0, 1))
+        if not isinstance(self.gamma, Tensor | None):
+            vars(self).update(gamma=real_number("Hindsight.gamma", self.gamma, 0, 1))

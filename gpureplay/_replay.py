@@ -10,17 +10,19 @@ from gpureplay_kernels.contract import Read, Scalar
 from gpureplay_kernels.layout import AMONG, DRAW
 
 from ._batch import DISCOUNTED, TRANSITION, Batch
-from ._buffer.reading import Reading, read_in_full
+from ._buffer.epochs import Passing
+from ._buffer.hindsight import Relabeller
+from ._buffer.reading import read_in_full
 from ._buffer.saving import Saving
-from ._buffer.writing import Writing
+from ._buffer.upkeep import Upkeep
 from ._inputs.arguments import scalar, whole_number
 from ._options import Field, Frames, Keys, Name, Prioritized
-from ._read_options import Image
+from ._read_options import Hindsight, Image
 from ._schema.selection import as_choice
 from ._schema.settings import check_settings
 
 
-class ReplayBuffer(Writing, Reading, Saving):
+class ReplayBuffer(Upkeep, Relabeller, Passing, Saving):
     """A ring of transitions for each env, sampled uniformly or by priority.
 
     The first write fixes the fields and allocates storage. Row `t` of env `e` has the id
@@ -70,18 +72,24 @@ class ReplayBuffer(Writing, Reading, Saving):
         *,
         fields: Iterable[Name] | None = None,
         images: Mapping[Name, Image] | Mapping[str, Image] | None = None,
+        hindsight: Hindsight | None = None,
+        uniform: bool = False,
+        replace: bool = True,
         n_step: int = 1,
         gamma: float | Tensor | None = None,
         beta: float | Tensor = 0.4,
         among: Any = None,
         out: Batch | None = None,
     ) -> Batch:
-        """Draw `batch_size` rows with replacement.
+        """Draw `batch_size` rows.
 
         Args:
             batch_size: A number, or a tuple such as (G, B): one draw of G * B rows, with those two axes.
             fields: Copy only the leaves below these names or tuple paths.
             images: An `Image` for each name or path whose leaves are to be shifted, scaled or cast.
+            hindsight: Relabel rows with goals that their episodes reached.
+            uniform: Ignore priorities: every live row is equally likely, with weight 1.
+            replace: False draws distinct rows, each equally likely. Too few rows are nothing to draw.
             n_step: Each row covers up to this many steps, stopping at an episode's end or the newest row.
                 Its reward is their discounted sum, and its flags and next_obs are the last step's.
             gamma: The discount rate. It is needed for `n_step > 1` and for `batch.discounts`.
@@ -95,13 +103,18 @@ class ReplayBuffer(Writing, Reading, Saving):
         """
         if torch.compiler.is_dynamo_compiling():
             options = {"n_step": n_step, "gamma": gamma, "beta": beta, "among": among, "out": out}
+            options |= {"hindsight": hindsight, "uniform": uniform, "replace": replace}
             return read_in_full(self.sample, batch_size, fields=fields, images=images, **options)
         axes = (batch_size,) if type(batch_size) is int else self._axes(batch_size)
         rate: Scalar = 0.0
         if gamma is not None or type(n_step) is not int or n_step != 1:
             n_step, rate = self._horizon(n_step, gamma)
         read = Read(DRAW if among is None else AMONG, axes, n_step=n_step, discounted=gamma is not None)
+        if uniform or not replace:
+            read = read._replace(uniform=bool(uniform), distinct=not replace)
         choice = None if fields is None and images is None else as_choice(fields, images)
+        if hindsight is not None:
+            return self._sample_in_hindsight(hindsight, read, choice, rate, beta, among, out)
         return self._sample(read, choice, rate, beta, among, out)
 
     def get(
@@ -137,12 +150,14 @@ class ReplayBuffer(Writing, Reading, Saving):
             layout, keys = self._ring.layout, self._settings.keys
             if layout.terminated < 0 and layout.discount < 0 and keys.terminated is not None:
                 raise ValueError(
-                    "gamma needs to know where not to bootstrap, and there is no field 'terminated': name your "
-                    "flag with Keys(terminated=...) or Keys(discount=...), or pass Keys(terminated=None)"
+                    "gamma needs to know where not to bootstrap, and there is no field 'terminated'. Name a flag that "
+                    "is set only at true endings with Keys(terminated=...), one that is also set at time limits with "
+                    "Keys(truncated=...), or a multiplier with Keys(discount=...). Only a task that never terminates "
+                    "takes Keys(terminated=None)"
                 )
             if n_step > 1 and layout.reward < 0 and keys.reward is not None:
                 raise ValueError(
                     f"n_step={n_step} sums rewards, and there is no field 'reward': name yours with "
-                    "Keys(reward=...), or pass Keys(reward=None)"
+                    "Keys(reward=...), or pass Keys(reward=None) if no field is to be summed"
                 )
         return n_step, gamma

@@ -7,23 +7,27 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from gpureplay_kernels.compat.torch import between_graphs
 from gpureplay_kernels.contract import Read
 from gpureplay_kernels.layout import AMONG, CROSS, DRAW, EPISODE_STRIDE, INSIDE, PAD
 
 from ._batch import WINDOW, Batch
-from ._buffer.reading import Reading, read_in_full
+from ._buffer.epochs import Passing
+from ._buffer.goals import Goals
+from ._buffer.reading import read_in_full
 from ._buffer.saving import Saving
-from ._buffer.writing import Writing
+from ._buffer.upkeep import Upkeep
 from ._inputs.arguments import whole_number
 from ._options import Field, Frames, Keys, Name, Prioritized
 from ._read_options import Image
+from ._schema.nesting import Step
 from ._schema.selection import as_choice
 from ._schema.settings import check_settings
 
 BOUNDARIES = {"inside": INSIDE, "pad": PAD, "cross": CROSS}
 
 
-class SequenceBuffer(Writing, Reading, Saving):
+class SequenceBuffer(Upkeep, Goals, Passing, Saving):
     """Written like a `ReplayBuffer`, and read as windows of `length` steps. Each step is stored once.
 
     A window's id is its first row's, and a priority belongs to a window.
@@ -80,21 +84,26 @@ class SequenceBuffer(Writing, Reading, Saving):
         *,
         fields: Iterable[Name] | None = None,
         images: Mapping[Name, Image] | Mapping[str, Image] | None = None,
+        uniform: bool = False,
+        replace: bool = True,
         time_major: bool = False,
         beta: float | Tensor = 0.4,
         among: Any = None,
         out: Batch | None = None,
     ) -> Batch:
-        """Draw `batch_size` of the drawable windows, with replacement.
+        """Draw `batch_size` of the drawable windows.
 
         Leaves, `batch.mask` and `batch.first` are [B, L, ...], or [L, B, ...] with `time_major`. The other
         arguments are those of `ReplayBuffer.sample`.
         """
         if torch.compiler.is_dynamo_compiling():
             options = {"time_major": time_major, "beta": beta, "among": among, "out": out}
+            options |= {"uniform": uniform, "replace": replace}
             return read_in_full(self.sample, batch_size, fields=fields, images=images, **options)
         axes = (batch_size,) if type(batch_size) is int else self._axes(batch_size)
         read = Read(DRAW if among is None else AMONG, axes, time_major=bool(time_major))
+        if uniform or not replace:
+            read = read._replace(uniform=bool(uniform), distinct=not replace)
         choice = None if fields is None and images is None else as_choice(fields, images)
         return self._sample(read, choice, 0.0, beta, among, out)
 
@@ -111,6 +120,15 @@ class SequenceBuffer(Writing, Reading, Saving):
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self.get, ids, fields=fields, images=images, time_major=time_major, out=out)
         return self._get(ids, as_choice(fields, images), 0.0, out, time_major=bool(time_major))
+
+    @between_graphs
+    def update(self, ids: Any, values: Step, start: int = 0) -> None:
+        """Overwrite some fields of the drawable windows among `ids`, but not their padding. The last duplicate wins.
+
+        `values` is batch-major, and holds `K <= length - start` steps, for the steps from `start` on. Flags and frames
+        cannot be changed.
+        """
+        self._update(ids, values, whole_number("start", start, 0, self._settings.length - 1))
 
     def _options(self) -> dict[str, Any]:
         settings = self._settings

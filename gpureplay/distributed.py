@@ -23,9 +23,10 @@ __all__ = ["Sharded"]
 # The ranks' stats are float64 [ranks, 3]. Each rank fills in its own row, and a sum shares them.
 _MASS, _SMALLEST, _HAS_SCHEMA = range(3)
 _SEED_BITS = 44  # of the buffer's own; the rank takes the 20 above them
-# What acts on the local shard alone. Not `batches`, which would give weights that ignore the other ranks.
+# What acts on the local shard alone. Not `batches` or `epochs`, which would give weights that ignore the other ranks.
 _LOCAL = frozenset(
     {"add", "extend", "end_episodes", "update", "update_priorities", "priorities", "get", "ids", "clear", "check"}
+    | {"episode_bounds", "goal_ids", "added", "keep_newest", "reset_max_priority", "reseed"}
     | {"save", "state_dict", "load_state_dict", "device", "backend", "capacity", "num_envs", "nbytes"}
 )
 
@@ -108,7 +109,7 @@ class Sharded:
         if not anything:
             raise EmptyBufferError(f"there is nothing to draw on any of the {self._ranks} ranks")
         if batch is None:
-            batch = buffer.sample(batch_size, among=[-1], **options)
+            batch = buffer.sample(batch_size, among=[-1], **options | {"replace": True})
         self._scale_weights(batch, rank_stats, exponent)
         return batch
 

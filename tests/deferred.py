@@ -1,6 +1,6 @@
 """Makes a buffer on the CPU report its faults as one on a GPU does: later."""
 
-from gpureplay_kernels.layout import NOTHING_TO_DRAW
+from gpureplay_kernels.layout import FAULTS, NOTHING_TO_DRAW
 
 
 def defer_faults(buffer):
@@ -24,7 +24,11 @@ def defer_faults(buffer):
             run = prepared.run
 
             def run_as_a_gpu_does(output, *arguments):
-                if run(output, *arguments) & NOTHING_TO_DRAW and not self.total_mass():
+                earlier = self.header[FAULTS].clone()
+                self.header[FAULTS] = 0
+                faults = run(output, *arguments)
+                self.header[FAULTS] |= earlier
+                if faults & NOTHING_TO_DRAW:
                     for tensor in output.tensors:
                         tensor.zero_()
                     output.block[:] = 0

@@ -29,7 +29,7 @@ class AdapterHandle(Handle):
             assert ring is not None and writer is not None
             sources = writer.some_sources(writer.some_values(flags), (len(ids),))
             ring.enter()
-            ring.overwrite(ids, sources)
+            ring.overwrite(ids, sources, range(1))
 
 
 class WarnsOnce:

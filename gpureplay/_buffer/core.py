@@ -16,7 +16,7 @@ from gpureplay_kernels.warn import warn
 
 from .. import _memory
 from .._errors import BufferFault
-from .._inputs.arguments import as_seed
+from .._inputs.arguments import as_seed, whole_number
 from .._inputs.arrays import CPU
 from .._schema import nesting
 from .._schema.lookalikes import doubts
@@ -97,7 +97,7 @@ class Core(Guarded):
     @property
     def nbytes(self) -> int:
         """Bytes of storage and bookkeeping, offloaded ones included; 0 before the first write."""
-        return 0 if self._ring is None else self._ring.bytes_needed(self._ring.layout)
+        return 0 if self._ring is None else self._ring.nbytes
 
     def _allocate(self, schema: Schema) -> Ring:
         layout = self._settings.layout(schema.leaves)
@@ -196,16 +196,18 @@ class Core(Guarded):
             return 0 if ring is None else int(ring.live_rows())
 
     @between_graphs
-    def ids(self) -> Tensor:
-        """The ids of the live rows, or of the drawable windows, ascending. Waits for the device."""
+    def ids(self, *, newest: int | None = None) -> Tensor:
+        """The ids of the live rows, or of the drawable windows, ascending. Waits for the device.
+
+        With `newest`, only those among each env's newest so many rows.
+        """
+        newest = None if newest is None else whole_number("newest", newest, 0)
         with self._lock, self._alone():
             ring = self._waited_ring()
             if ring is None:
                 return torch.empty(0, dtype=torch.int64, device=self._device)
-            ids = ring.live_ids()
-            if ring.layout.boundary != NO_WINDOWS and len(ids):
-                ids = ids[ring.find(ids) >= 0]
-        return ids.sort().values
+            ids = ring.live_ids(newest)
+            return ids[ring.find(ids) >= 0] if ring.layout.boundary != NO_WINDOWS and len(ids) else ids
 
     @between_graphs
     def clear(self) -> None:

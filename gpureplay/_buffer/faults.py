@@ -5,7 +5,10 @@ from gpureplay_kernels.warn import warn
 
 FAULT_MESSAGES = {
     BAD_PRIORITY: "a NaN or infinite priority was ignored",
-    NOTHING_TO_DRAW: "sample() found nothing to draw, and returned rows with mask false and weight 0",
+    NOTHING_TO_DRAW: (
+        "sample() found nothing to draw, or too few rows for replace=False, and returned rows with mask false "
+        "and weight 0"
+    ),
 }
 _FRAMES_SHORT = (
     "frames are running out, so the buffer holds at least a tenth fewer rows than its capacity. Raise "

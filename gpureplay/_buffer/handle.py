@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpureplay_kernels.contract import Ring
-from gpureplay_kernels.layout import FAULTS, NOTHING_TO_DRAW, SEED, SMALLEST
+from gpureplay_kernels.contract import Read, Ring
+from gpureplay_kernels.layout import DRAW, FAULTS, NOTHING_TO_DRAW, SMALLEST
 
 from .._batch import Batch
 from .._errors import EmptyBufferError
@@ -40,12 +40,8 @@ class Handle:
 
     def set_seed(self, seed: int) -> None:
         """The count of draws goes on."""
-        buffer, seed = self._buffer, as_seed(seed)
-        with buffer._lock:
-            if seed != buffer._seed and buffer._ring is not None:
-                buffer._ring.enter()
-                buffer._ring.header[SEED].fill_(seed)
-            buffer._seed = seed
+        with self._buffer._lock:
+            self._buffer._set_seed(as_seed(seed))
 
     @property
     def has_schema(self) -> bool:
@@ -95,7 +91,10 @@ class Handle:
             except EmptyBufferError:
                 return None
             assert ring is not None
+            ring = ring.drawn_from(Read(DRAW, (), uniform=bool(options.get("uniform"))))
             mass.copy_(ring.total_mass())
+            if options.get("replace") is False:  # too few rows on a GPU, which has not said so
+                mass.mul_(mass >= batch.ids.numel())
             if ring.layout.prioritized:
                 smallest.copy_(ring.float_state[SMALLEST])
             else:

@@ -89,8 +89,14 @@ class Batches(Iterator[Batch]):
     """What `batches` returns. The thread starts at the first `next`, and again at the `next` after an error."""
 
     def __init__(
-        self, sample: Callable[..., Batch], source: torch.device, destination: torch.device, prefetch: int
+        self,
+        sample: Callable[..., Batch],
+        source: torch.device,
+        destination: torch.device,
+        prefetch: int,
+        before_waiting: Callable[[], None] = lambda: None,
     ) -> None:
+        self._before_waiting = before_waiting
         self._route, self._prefetch = (sample, source, destination), prefetch
         self._worker: _Worker | None = None
         self._closed = False
@@ -98,6 +104,7 @@ class Batches(Iterator[Batch]):
         self._starting = threading.RLock()  # so that `close` misses no thread
 
     def __next__(self) -> Batch:
+        self._before_waiting()
         with self._turn:
             worker = self._running_worker()
             worker.permits.put(None)  # first, so that Ctrl-C cannot lose a permit

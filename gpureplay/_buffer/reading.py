@@ -76,7 +76,12 @@ class Reading(Core):
         with contextlib.suppress(EmptyBufferError):  # checks every other option, and draws nothing
             sample(among=torch.empty(0, dtype=torch.int64, device=self._device))
         destination = self._device if device is None else torch.empty(0, device=device).device
-        return Batches(sample, self._device, destination, prefetch)
+        return Batches(sample, self._device, destination, prefetch, self._refuse_nesting)
+
+    def _refuse_nesting(self) -> None:
+        """Waiting for a thread that needs the lock, from inside a call that holds it, would never end."""
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            self._alone()
 
     def _axes(self, batch_size: Any) -> tuple[int, ...]:
         """Their product is checked when the read is prepared."""
@@ -106,20 +111,23 @@ class Reading(Core):
     def _read(
         self, read: Read, choice: Choice | None, ids: Tensor | None, gamma: Scalar, beta: Scalar, out: Batch | None
     ) -> Batch:
-        with self._lock:
+        with self._lock, self._reading(read.n_step):
             ring, prepared, schema, attributes = self._prepared.get((read, choice)) or self._prepare(read, choice)
-            if ids is not None and read.mode == AMONG and not ids.numel():
-                raise EmptyBufferError("there is nothing to draw: among is empty")
+            if ids is not None and read.mode == AMONG and ids.numel() < (prepared.entries if read.distinct else 1):
+                reason = (
+                    f"among has {ids.numel():,} ids, too few for replace=False" if ids.numel() else "among is empty"
+                )
+                raise EmptyBufferError(f"there is nothing to draw: {reason}")
             output = prepared.allocate() if out is None else self._refillable(out, prepared)
             ring.enter()
             if ids is None:
                 if not self._has_drawn:
-                    self._require_something_to_draw(ring)
+                    self._require_something_to_draw(ring, read)
             elif out is not None and _overlaps(ids, output):
                 ids = ids.clone()
             if prepared.entries and prepared.run(output, ids, gamma, beta) & NOTHING_TO_DRAW:
                 ring.header[FAULTS].bitwise_and_(~NOTHING_TO_DRAW)
-                raise self._nothing_to_draw(ring)
+                raise self._nothing_to_draw(ring, read)
             if out is None:
                 return Batch(schema.fields(output.tensors), attributes, output, self._lock)
             out._refilled(attributes, schema)
@@ -129,6 +137,8 @@ class Reading(Core):
         """Check and work out all that the arguments decide. The result is kept under all of them."""
         name, most = "the number of ids" if read.mode == GET else "batch_size", _memory.MOST_BATCH_ROWS
         entries = whole_number(name, math.prod(read.axes), int(read.mode != GET), most // self._settings.length)
+        if read.distinct and not read.uniform and self._settings.priority is not None:
+            raise ValueError("replace=False draws every row equally often, so with priorities it needs uniform=True")
         ring, schema = self._ring, self._schema
         if ring is None or schema is None:
             raise EmptyBufferError("there is nothing to read: no row has been added yet")
@@ -170,18 +180,22 @@ class Reading(Core):
             return f"out holds a batch of {size(held)}, but this call needs {size(needed)}"
         return f"out holds {fields(held)}, but this call's fields and images give {fields(needed)}"
 
-    def _require_something_to_draw(self, ring: Ring) -> None:
+    def _require_something_to_draw(self, ring: Ring, read: Read) -> None:
         if self._device.type == "meta" or capturing(self._device):  # neither can be waited for
             return
-        if not ring.total_mass().item():
-            raise self._nothing_to_draw(ring)
+        if ring.drawn_from(read).total_mass().item() <= (math.prod(read.axes) - 1 if read.distinct else 0):
+            raise self._nothing_to_draw(ring, read)
         self._has_drawn = True
         self._report_faults(ring)
 
-    def _nothing_to_draw(self, ring: Ring) -> EmptyBufferError:
+    def _nothing_to_draw(self, ring: Ring, read: Read) -> EmptyBufferError:
+        ring = ring.drawn_from(read)
         layout = ring.layout
         if not ring.live_rows():
             reason = "the buffer is empty"
+        elif read.distinct and (drawable := int(ring.total_mass())):
+            kind = "rows" if layout.boundary == NO_WINDOWS else "drawable windows"
+            reason = f"replace=False needs {math.prod(read.axes):,} {kind}, and the buffer has {drawable:,}"
         elif layout.boundary == NO_WINDOWS:
             reason = "every priority is 0"
         else:  # telling the two apart would take a pass over the buffer

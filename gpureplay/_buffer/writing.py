@@ -1,5 +1,6 @@
 """The calls that change rows, shared by every kind of buffer."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -9,32 +10,50 @@ from torch import Tensor
 
 from gpureplay_kernels.compat.torch import between_graphs
 from gpureplay_kernels.contract import Ring, Source
+from gpureplay_kernels.layout import NO_WINDOWS
 
-from .._inputs.arguments import id_vector, one_a_row
+from .._inputs.arguments import id_vector, one_a_row, whole_number
+from .._inputs.arrays import as_array
 from .._inputs.ids import shaped_ids
 from .._schema import nesting
+from .._schema.leaf import NUMBERS, Leaf
 from .._schema.nesting import Step
 from .._schema.schema import count_steps
 from .._schema.stacks import warn_of_misplaced_stacks
 from .._schema.writer import Writer
 from .core import Core
 
+Envs = int | range | None
+
 
 class Writing(Core):
     @overload
     def add(
-        self, step: Step, *, mask: Any = None, priorities: Any = None, return_ids: Literal[False] = False
+        self,
+        step: Step,
+        *,
+        mask: Any = None,
+        priorities: Any = None,
+        env: Envs = None,
+        return_ids: Literal[False] = False,
     ) -> None: ...
     @overload
-    def add(self, step: Step, *, mask: Any = None, priorities: Any = None, return_ids: Literal[True]) -> Tensor: ...
+    def add(
+        self, step: Step, *, mask: Any = None, priorities: Any = None, env: Envs = None, return_ids: Literal[True]
+    ) -> Tensor: ...
     @overload
-    def add(self, step: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool) -> Tensor | None: ...
+    def add(
+        self, step: Step, *, mask: Any = None, priorities: Any = None, env: Envs = None, return_ids: bool
+    ) -> Tensor | None: ...
     @between_graphs
-    def add(self, step: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool = False) -> Tensor | None:
+    def add(
+        self, step: Step, *, mask: Any = None, priorities: Any = None, env: Envs = None, return_ids: bool = False
+    ) -> Tensor | None:
         """Append one row for each env. Leaves are [num_envs, ...], or have no env axis if that is None.
 
         Envs where `mask` is false add nothing, and their id is -1. A row without a priority gets the
-        largest so far. Bad input raises, and changes nothing.
+        largest so far. `env=i` writes to that env alone, with no env axis, and `env=range(a, b)` to those, with
+        an axis of `b - a`. Bad input raises, and changes nothing.
         """
         with self._lock:
             ring, writer = self._ring, self._writer
@@ -44,6 +63,7 @@ class Writing(Core):
                 or mask is not None
                 or priorities is not None
                 or return_ids
+                or env is not None
                 # All that `_changing` could have to do.
                 or self._adding
                 or self._running.locked()
@@ -51,12 +71,13 @@ class Writing(Core):
                 or self._origin.inherited
             ):
                 with self._changing():
-                    return self._write(step, None, self._env_axis, 1, mask, priorities, return_ids)
+                    envs, env_axis = self._envs(env)
+                    return self._write(step, None, env_axis, 1, envs, mask, priorities, return_ids)
             try:
                 self._adding = True
                 sources = writer.sources(step, self._env_axis)
                 ring.enter()
-                faults = ring.write(sources, 1, None, None, None)
+                faults = ring.write(sources, 1, None, None, None, ring.every_env)
                 self._adding = False
             except BaseException:  # unlike `finally`, this also covers the line that clears the flag
                 self._adding = False
@@ -67,30 +88,60 @@ class Writing(Core):
 
     @overload
     def extend(
-        self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: Literal[False] = False
+        self,
+        steps: Step,
+        *,
+        mask: Any = None,
+        priorities: Any = None,
+        env: Envs = None,
+        return_ids: Literal[False] = False,
     ) -> None: ...
     @overload
-    def extend(self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: Literal[True]) -> Tensor: ...
+    def extend(
+        self, steps: Step, *, mask: Any = None, priorities: Any = None, env: Envs = None, return_ids: Literal[True]
+    ) -> Tensor: ...
     @overload
-    def extend(self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool) -> Tensor | None: ...
+    def extend(
+        self, steps: Step, *, mask: Any = None, priorities: Any = None, env: Envs = None, return_ids: bool
+    ) -> Tensor | None: ...
     @between_graphs
     def extend(
-        self, steps: Step, *, mask: Any = None, priorities: Any = None, return_ids: bool = False
+        self, steps: Step, *, mask: Any = None, priorities: Any = None, env: Envs = None, return_ids: bool = False
     ) -> Tensor | None:
-        """As T calls of `add`. Leaves, `mask` and `priorities` are [T, num_envs, ...], or [T, ...]."""
-        with self._lock, self._changing():
-            values = None if self._writer is None else self._writer.values(steps)
-            count = self._count_steps(steps, values, mask, priorities)
-            return self._write(steps, values, (count, *self._env_axis), count, mask, priorities, return_ids)
+        """As T calls of `add`. Leaves, `mask` and `priorities` are [T, num_envs, ...], or [T, ...].
 
-    def _count_steps(self, steps: Step, values: Sequence[Any] | None, mask: Any, priorities: Any) -> int:
+        With `env=i` they are [T, ...], and with `env=range(a, b)` [T, b - a, ...].
+        """
+        with self._lock, self._changing():
+            envs, env_axis = self._envs(env)
+            values = None if self._writer is None else self._writer.values(steps)
+            count = self._count_steps(steps, values, mask, priorities, bool(env_axis))
+            return self._write(steps, values, (count, *env_axis), count, envs, mask, priorities, return_ids)
+
+    def _envs(self, env: Any) -> tuple[range, tuple[int, ...]]:
+        """The envs that `env=` stands for, and the axis that their inputs have, if any."""
+        count = self._settings.envs
+        if env is None:
+            return range(count), self._env_axis
+        if not isinstance(env, range):
+            if isinstance(env, slice | list | tuple) or getattr(env, "ndim", 0):
+                raise TypeError(f"env must be one env's number or a range, got {env!r}; for other sets, pass a mask")
+            first = whole_number("env", env, 0, count - 1)
+            return range(first, first + 1), ()
+        if env.step != 1 or not 0 <= env.start < env.stop <= count:
+            raise ValueError(f"env must be a range of consecutive envs within range({count}), and not empty, got {env}")
+        return env, (len(env),)
+
+    def _count_steps(
+        self, steps: Step, values: Sequence[Any] | None, mask: Any, priorities: Any, has_envs: bool
+    ) -> int:
         if self._schema is None or values is None:
             given = nesting.first_leaves(nesting.as_step(steps))
             named = [(path, value, self._settings.field(path).batch_dim) for path, value in given]
         else:
             pairs = zip(self._schema.leaves, values, strict=True)
             named = [(leaf.path, value, leaf.field.batch_dim) for leaf, value in pairs]
-        count = count_steps([*named, (("mask",), mask, 0), (("priorities",), priorities, 0)], bool(self._env_axis))
+        count = count_steps([*named, (("mask",), mask, 0), (("priorities",), priorities, 0)], has_envs)
         if count is None:
             raise ValueError("extend needs an array with a time axis, got only numbers; add takes one step")
         return count
@@ -101,6 +152,7 @@ class Writing(Core):
         values: Sequence[Any] | None,
         lead: tuple[int, ...],
         steps: int,
+        envs: range,
         mask: Any,
         priorities: Any,
         return_ids: bool,
@@ -119,21 +171,22 @@ class Writing(Core):
         ids = torch.empty(lead, dtype=torch.int64, device=self._device) if return_ids else None
         ring.enter()
         if steps == 1:
-            faults = ring.write(sources, 1, mask, priorities, ids)
+            faults = ring.write(sources, 1, mask, priorities, ids, envs)
         else:
-            faults = self._write_chunks(ring, steps, sources, mask, priorities, ids)
+            faults = self._write_chunks(ring, steps, envs, sources, mask, priorities, ids)
         if faults:
             self._report_faults(ring)
         return ids
 
     @staticmethod
-    def _write_chunks(ring: Ring, steps: int, sources: Sequence[Source], *per_row: Tensor | None) -> int:
-        size, faults = ring.layout.most_steps, 0
+    def _write_chunks(ring: Ring, steps: int, envs: range, sources: Sequence[Source], *per_row: Tensor | None) -> int:
+        size, faults = ring.layout.most_steps(len(envs)), 0
         for start in range(0, steps, size):
             parts: list[Any] = [*sources, *per_row]
             if size < steps:
                 parts = [x[start : start + size] if isinstance(x, Tensor | np.ndarray) else x for x in parts]
-            faults |= ring.write(parts[:-3], min(size, steps - start), *parts[-3:])
+            *columns, mask, priorities, ids = parts
+            faults |= ring.write(columns, min(size, steps - start), mask, priorities, ids, envs)
         return faults
 
     def _first_write(self, step: Step, lead: tuple[int, ...], mask: Any) -> tuple[Ring, Writer]:
@@ -146,15 +199,19 @@ class Writing(Core):
         return ring, self._writer
 
     @between_graphs
-    def end_episodes(self, mask: Any = None) -> None:
-        """Break the streams of the envs in `mask`, or of all: no stack or window reaches across."""
+    def end_episodes(self, mask: Any = None, *, env: Envs = None) -> None:
+        """Break the streams of the envs in `mask`, or of all: no stack or window reaches across.
+
+        `env` limits it to one env or a range, for which `mask` is then shaped.
+        """
+        envs, env_axis = self._envs(env)
         if mask is not None:
-            mask = one_a_row("mask", mask, self._env_axis, torch.bool, self._device, self._warned)
+            mask = one_a_row("mask", mask, env_axis, torch.bool, self._device, self._warned)
         with self._lock, self._changing():
             if self._ring is not None:
                 self._has_breaks = True
                 self._ring.enter()
-                self._ring.end_episodes(mask)
+                self._ring.end_episodes(mask, None if env is None else envs)
 
     @between_graphs
     def update(self, ids: Any, values: Step) -> None:
@@ -162,6 +219,9 @@ class Writing(Core):
 
         `values` is shaped like a batch (batch-major, for windows). Flags and frames cannot be changed.
         """
+        self._update(ids, values, 0)
+
+    def _update(self, ids: Any, values: Step, start: int) -> None:
         ids, axes = shaped_ids("ids", ids, self._device)
         with self._lock, self._changing():
             ring, schema, writer = self._ring, self._schema, self._writer
@@ -173,11 +233,29 @@ class Writing(Core):
                 if leaf.is_flag or ring.layout.columns[index].framed:
                     reason = "episodes are cut by it" if leaf.is_flag else "rows share its frames"
                     raise ValueError(f"{leaf.name} cannot be updated, since {reason}")
-            lead = ring.layout.lead(len(ids), time_major=False)
+            steps, lead = range(1), ring.layout.lead(len(ids), time_major=False)
+            if ring.layout.boundary != NO_WINDOWS:
+                steps = range(start, start + self._steps_given(given, schema.leaves, len(ids), start))
+                lead = (len(ids), len(steps))
             sources = writer.some_sources(given, lead, axes)
-            if given and len(ids):
+            if given and len(ids) and steps:
                 ring.enter()
-                ring.overwrite(ids, sources)
+                ring.overwrite(ids, sources, steps)
+
+    def _steps_given(self, values: dict[int, Any], leaves: Sequence[Leaf], windows: int, start: int) -> int:
+        """Of each window, by the size of the first array. If that says nothing, all that are left from `start`."""
+        left = self._settings.length - start
+        for index, value in values.items():
+            leaf = leaves[index]
+            if value is not None and not isinstance(value, NUMBERS) and (size := windows * math.prod(leaf.shape)):
+                steps, rest = divmod(math.prod(as_array(leaf.name, value).shape), size)
+                if steps > left and not rest:
+                    raise ValueError(
+                        f"{leaf.name} has {steps} steps a window, but windows of {self._settings.length} have only "
+                        f"{left} from start={start}"
+                    )
+                return left if rest else steps
+        return left
 
     @between_graphs
     def update_priorities(self, ids: Any, priorities: Any) -> None:

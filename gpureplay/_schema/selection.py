@@ -1,7 +1,7 @@
 """Applies a read's `fields` and `images` to the schema: which columns are copied, how, and how they nest."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -36,16 +36,23 @@ def as_choice(fields: Any, images: Any) -> Choice | None:
     return as_paths("fields", fields), tuple(named)
 
 
+def chosen_columns(fields: Sequence[Path] | None, leaves: Sequence[Leaf], layout: Layout) -> list[int]:
+    if fields is None:
+        return list(range(len(layout.columns)))
+    return sorted({index for path in fields for index in leaves_below("fields", path, leaves)})
+
+
+def images_by_leaf(images: Sequence[tuple[Path, Image]], leaves: Sequence[Leaf]) -> dict[int, Image]:
+    """Where paths nest, the inner one counts."""
+    by_depth = sorted(images, key=lambda named: len(named[0]))
+    return {index: image for path, image in by_depth for index in leaves_below("images", path, leaves)}
+
+
 def select(read: Read, choice: Choice, schema: Schema, layout: Layout) -> tuple[Read, Schema]:
     """The read with its columns and images, and the schema of its batches."""
     fields, images = choice
     leaves = schema.leaves
-    columns = list(range(len(layout.columns)))
-    if fields is not None:
-        columns = sorted({index for path in fields for index in leaves_below("fields", path, leaves)})
-    # Where paths nest, the inner one counts.
-    by_depth = sorted(images, key=lambda named: len(named[0]))
-    by_leaf = {index: image for path, image in by_depth for index in leaves_below("images", path, leaves)}
+    columns, by_leaf = chosen_columns(fields, leaves, layout), images_by_leaf(images, leaves)
     if len(shifts := {image.shift for image in by_leaf.values() if image.shared}) > 1:
         raise ValueError(f"images with shared=True move together, so they need one shift, got {sorted(shifts)}")
     # A leaf's random stream goes by its name, so that neither key order nor `fields` changes its shifts.
@@ -54,7 +61,7 @@ def select(read: Read, choice: Choice, schema: Schema, layout: Layout) -> tuple[
     for index, image in sorted(by_leaf.items()):
         if index == layout.reward:
             raise ValueError(f"{leaves[index].name} is the reward, so it cannot be an Image")
-        stream = SHARED if image.shared else SHARED + 1 + by_name.index(index)
+        stream = SHARED if image.shared else SHARED + 1 + by_name.index(index if read.replaces < 0 else read.replaces)
         copy = _image_copy(image, leaves[index], index, layout.columns[index], stream)
         if index in columns and (copy.shift or copy.arithmetic != MOVE):
             copies.append(copy)

@@ -159,7 +159,8 @@ class Writer:
     def _expect(self, lead: tuple[int, ...]) -> tuple[Any, list[tuple[Any, ...]]]:
         """The staging arrays that such a write uses, and for each leaf what `sources` unpacks."""
         leaves = self._schema.leaves
-        staged = self._staging if math.prod(lead) == self._staged_rows else [None] * len(leaves)
+        fits = math.prod(lead) == max(lead, default=1) == self._staged_rows  # on one axis, as the staging has them
+        staged = self._staging if fits else [None] * len(leaves)
         expected = []
         for index, (leaf, array) in enumerate(zip(leaves, staged, strict=False)):
             shape, numpy_dtype = lead + leaf.shape, NUMPY_DTYPES.get(leaf.dtype) if leaf.verbatim else None

@@ -10,15 +10,16 @@ import torch
 FIRST_ROW, LAST_ROW, OBS_FRAMES, NEXT_FRAMES = range(4)
 READ_LANES = 4
 
-# Ring.header, int64. EVEN_ROWS is each env's count of live rows if all have the same, else 0.
+# Ring.header, int64. EVEN_ROWS is each env's count of live rows if all are known to have the same,
+# else 0.
 SEED, DRAWS, FAULTS, WARNED_OF_SPARE, EVEN_ROWS = range(5)
 HEADER_WORDS = 5
 
 # Ring.float_state, float64. SMALLEST is the mass that the latest prioritized draw normalized its weights by.
 ALPHA, EPS, LARGEST, SMALLEST = range(4)
 
-# Ring.cursors, int64 [CURSOR_WORDS, envs]. An env's live rows are TAIL <= t < HEAD; FLOOR is its HEAD at
-# the last clear; NEXT_MARK is the mark due to its next row; LIVE_SUM counts live rows up to and with it.
+# Ring.cursors, int64 [CURSOR_WORDS, envs]. An env's live rows are TAIL <= t < HEAD; FLOOR is the TAIL that rows
+# were last dropped up to; NEXT_MARK is the mark due to its next row; LIVE_SUM counts live rows up to and with it.
 HEAD, TAIL, FLOOR, FRAME_HEAD, NEXT_MARK, LIVE_SUM = range(6)
 CURSOR_WORDS = 6
 
@@ -36,6 +37,10 @@ EPISODE_STRIDE = 1 << 62  # a stride that only step 0 is a multiple of
 # Read.mode: draw among all rows, read the given ids, or draw among the given ids.
 DRAW, GET, AMONG = range(3)
 
+# How a goal is chosen within a row's episode.
+FUTURE, FINAL, EPISODE, GEOMETRIC = range(4)
+GOALS_AT = -1073741824  # the word of a call's key that is the key of its goals
+
 # Column.decode: what a stored element is, if it is not the output. Floats widen to float32 or float64.
 VERBATIM, LOOKUP, FLOAT16, BFLOAT16, FLOAT32, SIGNED, UNSIGNED = range(7)
 INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -46,6 +51,9 @@ MAX_LOG2_MASS = 900.0  # masses are clamped to 2 ** +-this, so that sums stay fi
 # Words -2 and -1 key the order in which strata are returned, and those below them the shifts of images.
 GOLDEN, MIX_A, MIX_B = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 SCRAMBLE_ODD, SCRAMBLE_ROUNDS = 0x2C1B3C6D, 3
+# A draw without replacement takes the first places of a swap-or-not shuffle (Hoang, Morris and Rogaway, 2012), which
+# needs no memory. Each round halves what is left of any bias in a pair of places.
+SHUFFLE_ROUNDS = 32
 
 
 @dataclass(frozen=True)
@@ -144,11 +152,14 @@ class Layout:
     def frame_slots(self) -> int:
         return self.envs * self.frames.length if self.frames else 0
 
+    def most_steps(self, envs: int) -> int:
+        """The steps that one write to so many envs takes: no slot twice, and bounded scratch and staging memory."""
+        return max(1, min(self.rows, self._most_written // envs))
+
     @cached_property
-    def most_steps(self) -> int:
-        """The steps that one write takes: no slot twice, and bounded scratch and staging memory."""
+    def _most_written(self) -> int:
         row_bytes = sum(math.prod(column.shape) * column.stored.itemsize for column in self.columns)
-        return max(1, min(self.rows, min(1 << 18, (1 << 28) // max(row_bytes, 1)) // self.envs))
+        return min(1 << 18, (1 << 28) // max(row_bytes, 1))
 
     @cached_property
     def has_tree(self) -> bool:

@@ -53,6 +53,7 @@ class History:
             getattr(self, name)(np.random.default_rng(seed))
             assert_same(self.buffer.ids(), np.array(self.model.ids(), np.int64), f"ids after {name}")
             assert len(self.buffer) == len(self.model)
+        assert self.buffer.added == self.model.added
         self.buffer.check()
 
     # Writing
@@ -73,6 +74,43 @@ class History:
         self.buffer.end_episodes(self._held(rng, mask))
         self.model.end_episodes(mask)
 
+    def write_some_envs(self, rng):
+        """An `extend`, an `add` and now and then `end_episodes`, for one env or for a range."""
+        first = int(rng.integers(self.envs))
+        env = first if rng.random() < 0.5 else range(first, int(rng.integers(first, self.envs)) + 1)
+        index, axis = (slice(env.start, env.stop), (len(env),)) if isinstance(env, range) else (env, ())
+
+        def step(mask):
+            moving = np.zeros(self.envs, bool)
+            moving[index] = True if mask is None else mask
+            whole = self.actor.step(rng, moving)
+            return pick(whole if self.env_shape else stack([whole]), index)
+
+        shape = (int(rng.choice([1, 2, self.envs, self.setup.rows + 1])), *axis)
+        mask = None if rng.random() < 0.6 else np.array(rng.random(shape) < 0.7)
+        self._write(
+            rng,
+            "extend",
+            stack([step(None if mask is None else mask[t]) for t in range(shape[0])]),
+            mask,
+            shape,
+            env=env,
+        )
+        if rng.random() < 0.4:
+            mask = None if rng.random() < 0.5 else np.array(rng.random(axis) < 0.5)
+            self.buffer.end_episodes(self._held(rng, mask), env=env)
+            self.model.end_episodes(mask, env=env)
+        self._write(rng, "add", step(None), None, axis, env=env)
+
+    def keep_newest(self, rng):
+        count = int(rng.integers(self.setup.rows + 2))
+        assert_same(self.buffer.ids(newest=count), np.array(self.model.ids(count), np.int64), "the newest ids")
+        self.buffer.keep_newest(count)
+        self.model.keep_newest(count)
+        if self.setup.priority:
+            self.buffer.reset_max_priority()
+            self.model.reset_max_priority()
+
     def clear(self, rng):
         self.buffer.clear()
         self.model.clear()
@@ -85,12 +123,15 @@ class History:
             values = {name: v for name, v in self.actor.rest(rng).items() if name in ("action", "reward")}
             return values if schema.frames else {"obs": random_like(rng, schema.obs), **values}
 
+        options = {"start": int(rng.integers(self.model.length))} if self.setup.windows and rng.random() < 0.5 else {}
+        steps = rng.integers(self.model.length - options["start"]) + 1 if options else getattr(self.model, "length", 1)
+
         def window():
-            return stack([row() for _ in range(self.model.length)])
+            return stack([row() for _ in range(steps)])
 
         values = stack([window() if self.setup.windows else row() for _ in ids])
-        self.buffer.update(self._held(rng, ids), self._held(rng, values))
-        self.model.update(ids.tolist(), values)
+        self.buffer.update(self._held(rng, ids), self._held(rng, values), **options)
+        self.model.update(ids.tolist(), values, **options)
 
     def update_priorities(self, rng):
         if not self.setup.priority:
@@ -109,7 +150,7 @@ class History:
             steps = [self.actor.step(rng, np.zeros(self.env_shape, bool))]
         self._write(rng, "extend", pick(stack(steps), slice(count)), mask, shape)
 
-    def _write(self, rng, method, steps, mask, shape):
+    def _write(self, rng, method, steps, mask, shape, env=None):
         priorities = None
         if self.setup.priority and rng.random() < 0.7:
             priorities = self._priorities(rng, np.ones(shape, bool) if mask is None else mask)
@@ -121,8 +162,9 @@ class History:
                 mask=self._held(rng, mask),
                 priorities=self._held(rng, priorities),
                 return_ids=return_ids,
+                env=env,
             )
-        expected = getattr(self.model, method)(steps, mask=mask, priorities=priorities)
+        expected = getattr(self.model, method)(steps, mask=mask, priorities=priorities, env=env)
         expected = np.array(expected, np.int64).reshape(shape)
         if return_ids:
             assert_same(ids, expected, "returned ids")
@@ -159,6 +201,33 @@ class History:
         if self.setup.priority:  # one draw a segment keeps each count near its expectation
             counts = Counter(ids)
             assert all(abs(counts[i] - size * p) < 2 for i, p in probabilities.items())
+
+    def sample_uniformly(self, rng):
+        """With replacement, and then every row or window once."""
+        live, options = self.model.ids(), self._options(rng)
+        for size, replace in [(4, True), (len(live), False)] if live else []:
+            batch = self.buffer.sample(size, uniform=True, replace=replace, **options)
+            self.has_drawn = True
+            self.random_reads += 1
+            ids = batch.ids.tolist()
+            assert set(ids) <= set(live) if replace else sorted(ids) == live
+            self._compare(batch, ids, options)
+            assert batch.weights.tolist() == [1] * size
+
+    def look_up_episodes(self, rng):
+        episodes = self.model.episodes()
+        ids = np.concatenate([self._some_ids(rng), np.array(list(episodes), int)])
+        rows = [episodes.get(i) for i in ids.tolist()]
+        first, last, ended = (x.tolist() for x in self.buffer.episode_bounds(self._held(rng, ids)))
+        assert first == [each[0].id if each else -1 for each in rows]
+        assert last == [each[-1].id if each else -1 for each in rows]
+        assert ended == [bool(each) and each[-1].ends_episode for each in rows]
+        strategy = str(rng.choice(["future", "final", "episode", "geometric"]))
+        goals = self.buffer.goal_ids(ids, strategy, gamma=0.7 if strategy == "geometric" else None).tolist()
+        self.random_reads += 1
+        for i, goal, each in zip(ids, goals, rows, strict=True):
+            least = {"episode": 0, "final": each[-1].id if each else 0}.get(strategy, i)
+            assert goal in ([row.id for row in each if row.id >= least] if each else [-1])
 
     def sample_among(self, rng):
         among, options = self._some_ids(rng), self._options(rng)

@@ -91,15 +91,25 @@ class Model:
     def __len__(self):
         return sum(len(stream.rows) for stream in self.streams)
 
-    def ids(self):
-        return sorted(self.drawable())
+    @property
+    def added(self):
+        return sum(stream.rows_added for stream in self.streams)
+
+    def ids(self, newest=math.inf):
+        envs = len(self.streams)
+        return sorted(i for i in self.drawable() if i // envs >= self.streams[i % envs].rows_added - newest)
 
     # Writing
 
-    def add(self, step, *, mask=None, priorities=None):
-        ids = []
-        for env in range(len(self.streams)):
-            index = () if self.num_envs is None else env
+    def _places(self, env):
+        """Each env that a call is for, and its index in the call's arguments."""
+        if env is None:
+            return [(0, ())] if self.num_envs is None else [(each, each) for each in range(self.num_envs)]
+        return [(each, each - env.start) for each in env] if isinstance(env, range) else [(env, ())]
+
+    def add(self, step, *, mask=None, priorities=None, env=None):
+        ids, places = [], self._places(env)
+        for env, index in places:
             values = pick(step, index)
             if self.zeros is None:
                 self.zeros = tree_map(np.zeros_like, self._with_stacks(values, None))
@@ -107,22 +117,41 @@ class Model:
                 ids.append(self._append(env, values, math.nan if priorities is None else priorities[index]))
             else:
                 ids.append(-1)
-        return ids[0] if self.num_envs is None else ids
+        return ids[0] if places[0][1] == () else ids
 
-    def extend(self, steps, *, mask=None, priorities=None):
+    def extend(self, steps, *, mask=None, priorities=None, env=None):
         return [
             self.add(
                 pick(steps, t),
                 mask=None if mask is None else mask[t],
                 priorities=None if priorities is None else priorities[t],
+                env=env,
             )
             for t in range(len(leaves(steps)[0]))
         ]
 
-    def end_episodes(self, mask=None):
-        for env, stream in enumerate(self.streams):
-            if stream.rows and (mask is None or np.reshape(mask, -1)[env]):
-                stream.rows[-1].broken = True
+    def end_episodes(self, mask=None, env=None):
+        for each, index in self._places(env):
+            if self.streams[each].rows and (mask is None or mask[index]):
+                self.streams[each].rows[-1].broken = True
+
+    def keep_newest(self, count):
+        for stream in self.streams:
+            stream.rows = stream.rows[max(len(stream.rows) - count, 0) :]
+
+    def reset_max_priority(self):
+        self.largest_priority = max([1.0, *(row.priority for stream in self.streams for row in stream.rows)])
+
+    def episodes(self):
+        """Maps each live row's id to the live rows of its episode."""
+        found = {}
+        for stream in self.streams:
+            rest = stream.rows
+            while rest:
+                episode = within_episode(rest)
+                found |= {row.id: episode for row in episode}
+                rest = rest[len(episode) :]
+        return found
 
     def clear(self):
         for stream in self.streams:
@@ -331,8 +360,8 @@ class SequenceModel(Model):
             "lengths": np.array([len(window) for window in windows], np.int64),
         }
 
-    def update(self, ids, values):
-        drawable = self.drawable()
+    def update(self, ids, values, start=0):
+        drawable, steps = self.drawable(), leaves(values)[0].shape[1]
         for b, i in enumerate(ids):
-            for t, row in enumerate(drawable.get(i, [])):
+            for t, row in enumerate(drawable.get(i, [])[start : start + steps]):
                 row.values = overwritten(row.values, pick(values, (b, t)))

@@ -16,7 +16,8 @@ PRIORITIES = [None, None, PROPORTIONAL, OVER_BUFFER, Prioritized(alpha=0, eps=0)
 
 EVERY_CALL = [
     *("extend", "end_episodes", "overflow", "update_priorities", "update", "add", "sample", "read_chosen", "audit"),
-    *("clear", "extend", "sample_among"),
+    *("look_up_episodes", "sample_uniformly", "write_some_envs", "keep_newest", "sample", "look_up_episodes"),
+    *("clear", "extend", "sample_among", "sample_uniformly"),
 ]
 CALLS = st.lists(
     st.tuples(st.sampled_from([*EVERY_CALL, "add", "add", "get", "sample"]), st.integers(0, 2**16)),
@@ -112,4 +113,14 @@ def test_a_tour_of_every_call_follows_the_model(target, setup):
 def test_writes_of_hundreds_of_rows_follow_the_model(target, setup):
     if target.is_slow:
         pytest.skip("too large for this target")
-    History(target, setup).play([("overflow", 1), ("update_priorities", 2), ("extend", 3), ("sample", 4)])
+    calls = [
+        "overflow",
+        "update_priorities",
+        "extend",
+        "sample",
+        "look_up_episodes",
+        "keep_newest",
+        *["write_some_envs"] * 3,
+    ]
+    calls += ["sample_uniformly", "look_up_episodes", "sample"]
+    History(target, setup).play([*zip(calls, range(1, 20), strict=False)])

@@ -1,13 +1,13 @@
 """`Image`: the shift, the arithmetic and the random numbers, against the formula."""
 
 import itertools
-from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 
 from gpureplay import Field, Frames, Image
+from tests.behaviour.frequencies import assert_frequencies
 from tests.behaviour.helpers import PROPORTIONAL, assert_same, filled
 from tests.behaviour.image_model import assert_same_numbers, converted, expected_images, moved
 
@@ -163,26 +163,18 @@ def shifts_in(leaf):
     return leaf[..., 2, 2].flatten().tolist()
 
 
-def assert_uniform(draws, choices):
-    """By Pearson's test, five deviations wide."""
-    counts, expected = Counter(draws), len(draws) / len(choices)
-    assert set(counts) <= set(choices)
-    statistic, freedom = sum((counts[choice] - expected) ** 2 / expected for choice in choices), len(choices) - 1
-    assert statistic < freedom + 5 * (2 * freedom) ** 0.5
-
-
 def test_shifts_are_uniform_and_independent_of_rows_leaves_and_reads(target):
     if target.is_slow:
         pytest.skip("too many draws for this target")
     buffer = filled(target.replay(1), {"a": PLACES, "b": PLACES})
     first, second = (buffer.get([0] * 6000, images=dict.fromkeys("ab", Image(shift=2))) for _ in range(2))
     own, pairs = shifts_in(first["a"]), list(itertools.product(range(25), repeat=2))
-    assert_uniform(own, range(25))
+    assert_frequencies(own, range(25))
     for other in (own[1:], shifts_in(first["b"]), shifts_in(second["a"])):
-        assert_uniform(list(zip(own, other, strict=False)), pairs)
+        assert_frequencies(list(zip(own, other, strict=False)), pairs)
     for biased, choices in (([max(shift, 1) for shift in own], range(25)), (list(zip(own, own, strict=True)), pairs)):
         with pytest.raises(AssertionError):
-            assert_uniform(biased, choices)
+            assert_frequencies(biased, choices)
 
 
 def test_shared_leaves_move_together_and_an_inner_path_wins(target):

@@ -50,3 +50,17 @@ def test_images_stay_in_bounds(target, offload):
     plain, batch = buffer.get(ids).to("cpu"), buffer.get(ids, images=images)
     for stream, (name, image) in enumerate(images.items(), start=1):
         assert_same_numbers(batch[name], expected_images(plain[name], plain.mask, image, reads=1, stream=stream))
+
+
+@every_kind
+def test_episodes_distinct_draws_and_writes_to_one_env_stay_in_bounds(target, kind):
+    loop = Loop(target, kind)
+    steps = rows(torch.arange(loop.t * ENVS, (loop.t + 17) * ENVS).view(17, ENVS))
+    for env in range(ENVS):
+        loop.buffer.extend({name: value[:, env] for name, value in steps.items()}, env=env)
+    loop.t += 17
+    loop.buffer.keep_newest(12)
+    loop.assert_right(loop.buffer.sample(7, uniform=True, replace=False, **loop.read))
+    ids = target.tensor([-1, 0, 2**40, 18 * ENVS])
+    assert [part.tolist() for part in loop.buffer.episode_bounds(ids)[:2]] == [[-1, -1, -1, t * ENVS] for t in (18, 22)]
+    assert (loop.buffer.goal_ids(ids, "episode") >= 0).tolist() == [False, False, False, True]

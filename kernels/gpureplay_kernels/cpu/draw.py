@@ -31,6 +31,7 @@ from ..layout import (
     SCRAMBLE_ODD,
     SCRAMBLE_ROUNDS,
     SEED,
+    SHUFFLE_ROUNDS,
     SMALLEST,
     STEP_SHIFT,
     TAIL,
@@ -58,9 +59,8 @@ def _mix(word: Any) -> Any:
 
 
 @inlined
-def random_key(ring: Any) -> Any:
-    header = int64s(ring.header)
-    return _mix(_mix(np.uint64(header[SEED])) + np.uint64(header[DRAWS]) * np.uint64(GOLDEN))
+def random_key(ring: Any, draws: int) -> Any:
+    return _mix(_mix(np.uint64(int64s(ring.header)[SEED])) + np.uint64(draws) * np.uint64(GOLDEN))
 
 
 @inlined
@@ -69,14 +69,27 @@ def random_word(key: Any, index: int) -> Any:
 
 
 @inlined
-def _unit(key: Any, index: int) -> float:
+def random_unit(key: Any, index: int) -> float:
     """Uniform in [0, 1)."""
     return float(np.int64(random_word(key, index) >> np.uint64(11)) * 2.0**-53)
 
 
 @inlined
-def _below(key: Any, index: int, bound: int) -> int:
-    return min(int(_unit(key, index) * bound), bound - 1)
+def random_below(key: Any, index: int, bound: int) -> int:
+    return min(int(random_unit(key, index) * bound), bound - 1)
+
+
+@helper
+def _draw_ranks(key: Any, ranks: Any, count: int, total: int, distinct: int) -> None:
+    """Uniform below `total`. If distinct, the first places of a shuffle whose rounds each swap random mirror images."""
+    for i in range(count):
+        ranks[i] = i if distinct else random_below(key, i, total)
+    for round_ in range(SHUFFLE_ROUNDS if distinct else 0):
+        pivot, coins = random_below(key, round_, total), random_word(key, round_)
+        for i in range(count):
+            partner = pivot - ranks[i] + (total & pivot - ranks[i] >> 63)
+            swaps = np.int64(random_word(coins, max(ranks[i], partner))) >> 63
+            ranks[i] ^= (ranks[i] ^ partner) & swaps
 
 
 @inlined
@@ -85,17 +98,18 @@ def _entries(ring: Any, count: int, which: int) -> int:
 
 
 @inlined
-def _draw_uniform(ring: Any, key: Any, count: int) -> None:
+def _draw_uniform(ring: Any, key: Any, count: int, distinct: int) -> None:
     envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
     sums, heads, even = cursor(ring, LIVE_SUM), cursor(ring, HEAD), int64s(ring.header)[EVEN_ROWS]
     total = sums[ring.envs - 1]
+    _draw_ranks(key, times, count, total, distinct)
     if ring.envs == 1:
         tail = heads[0] - total
         for i in range(count):
-            envs[i], times[i] = 0, tail + _below(key, i, total)
+            envs[i], times[i] = 0, tail + times[i]
         return
     for i in range(count):
-        rank, env = _below(key, i, total), 0
+        rank, env = times[i], 0
         if even:
             env = quotient(rank, even)
         else:
@@ -116,7 +130,7 @@ def _stratify(key: Any, targets: Any, count: int, total: float) -> None:
     bits = 1
     while 1 << bits < count:
         bits += 1
-    salt, turn, segment = np.int64(random_word(key, -2) >> np.uint64(1)), _below(key, -1, count), total / count
+    salt, turn, segment = np.int64(random_word(key, -2) >> np.uint64(1)), random_below(key, -1, count), total / count
     for i in range(count):
         stratum: Any = i
         while True:
@@ -126,18 +140,19 @@ def _stratify(key: Any, targets: Any, count: int, total: float) -> None:
             if stratum < count:
                 break
         stratum += turn if stratum + turn < count else turn - count
-        targets[i] = (stratum + _unit(key, i)) * segment
+        targets[i] = (stratum + random_unit(key, i)) * segment
 
 
 @inlined
-def _draw_by_mass(ring: Any, key: Any, count: int, beta: float, weights: Any) -> None:
+def _draw_by_mass(ring: Any, key: Any, count: int, distinct: int, beta: float, weights: Any) -> None:
     envs, slots = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
     targets, total = float64s(_entries(ring, count, TARGETS)), group_sum(float64s(ring.tree))
     if ring.prioritized:
         _stratify(key, targets, count, total)
     else:
+        _draw_ranks(key, slots, count, int(total), distinct)
         for i in range(count):
-            targets[i] = _below(key, i, int(total))
+            targets[i] = slots[i]
     search(ring, targets, slots, count)
     if ring.prioritized:
         leaves = float64s(ring.tree + 8 * ring.leaves_at)
@@ -165,11 +180,13 @@ def _choose(ring: Any, read: Any, ids: int, id_count: int, beta: float, attribut
     mode, count = read.mode, read.entries
     header, chosen, weights = int64s(ring.header), int64s(attributes), float32s(attributes + WEIGHTS_AT * count)
     envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
-    key = random_key(ring)
+    key = random_key(ring, header[DRAWS])
     header[DRAWS] += mode != GET
+    if mode == AMONG:
+        _draw_ranks(key, times, count, id_count, read.distinct)
     if mode != DRAW:
         for i in range(count):
-            chosen[i] = int64s(ids)[_below(key, i, id_count) if mode == AMONG else i]
+            chosen[i] = int64s(ids)[times[i] if mode == AMONG else i]
             envs[i], t = split_id(ring, chosen[i])
             weights[i] = live = drawable(ring, envs[i], t)
             times[i] = t if live else -1
@@ -177,9 +194,9 @@ def _choose(ring: Any, read: Any, ids: int, id_count: int, beta: float, attribut
     for i in range(count):
         weights[i] = 1
     if ring.has_tree:
-        _draw_by_mass(ring, key, count, beta, weights)
+        _draw_by_mass(ring, key, count, read.distinct, beta, weights)
     else:
-        _draw_uniform(ring, key, count)
+        _draw_uniform(ring, key, count, read.distinct)
     for i in range(count):
         chosen[i] = times[i] * ring.envs + envs[i]
 
@@ -316,7 +333,7 @@ def read_rows(
     ring, read = ring_at(ring_address), read_at(read_address)
     table, header, rows = table_at(ring.table), int64s(ring.header), read.entries * ring.length
     total = group_sum(float64s(ring.tree)) if ring.has_tree else cursor(ring, LIVE_SUM)[ring.envs - 1]
-    if read.mode == DRAW and total == 0:
+    if read.mode == DRAW and (total == 0 or (read.distinct and total < read.entries)):
         header[FAULTS] |= NOTHING_TO_DRAW
         return int(header[FAULTS])
     thread = begin(table, rows, read.row_bytes)
@@ -328,9 +345,12 @@ def read_rows(
 
 
 @kernel
-def overwrite(ring_address: int, read_address: int, ids: int, attributes: int) -> None:
-    """Scatter over what a GET would read. On one thread and in order, so that the last duplicate wins."""
+def overwrite(ring_address: int, read_address: int, ids: int, attributes: int, start: int, steps: int) -> None:
+    """Scatter over `steps` steps of what a GET would read, in order and on one thread: the last duplicate wins."""
     ring, read = ring_at(ring_address), read_at(read_address)
     _choose(ring, read, ids, read.entries, 0.0, attributes)
     _plan(ring, read, 0.0, attributes)
-    copy(table_at(ring.table), ring.scratch, read.entries * ring.length, True)
+    slots = int64s(ring.scratch)
+    for row in range(read.entries * steps if steps < ring.length else 0):
+        slots[row] = slots[quotient(row, steps) * ring.length + start + remainder(row, steps)]
+    copy(table_at(ring.table), ring.scratch, read.entries * steps, True)

@@ -125,11 +125,11 @@ def _place_frames(ring: Any, env: int, row: int, slot: int, mark: int) -> int:
 
 
 @inlined
-def _place_env(ring: Any, env: int, steps: int, mask: int, ids: int) -> None:
+def _place_env(ring: Any, env: int, column: int, width: int, steps: int, mask: int, ids: int) -> None:
     table, slots = table_at(ring.table), int64s(ring.scratch)
     head, mark = cursor(ring, HEAD)[env], cursor(ring, NEXT_MARK)[env]
     for step in range(steps):
-        row = step * ring.envs + env
+        row = step * width + column
         present = not mask or uint8s(mask)[row] != 0
         if ids:
             int64s(ids)[row] = head * ring.envs + env if present else -1
@@ -153,17 +153,20 @@ def _place_env(ring: Any, env: int, steps: int, mask: int, ids: int) -> None:
 
 
 @inlined
-def _recount(ring: Any) -> None:
+def _recount(ring: Any, first_env: int, width: int) -> None:
     header, heads, tails = int64s(ring.header), cursor(ring, HEAD), cursor(ring, TAIL)
-    floors, sums = cursor(ring, FLOOR), cursor(ring, LIVE_SUM)
-    live, lost, even = 0, 0, heads[0] - tails[0]
-    for env in range(ring.envs):
+    floors, sums, stop = cursor(ring, FLOOR), cursor(ring, LIVE_SUM), first_env + width
+    live, before = sums[first_env - 1] if first_env else 0, sums[stop - 1]
+    lost, even = 0, heads[0] - tails[0] if width == ring.envs else 0
+    for env in range(first_env, stop):
         live += heads[env] - tails[env]
         lost += tails[env] - max(floors[env], heads[env] - ring.rows)
         even = even if heads[env] - tails[env] == even else 0
         sums[env] = live
+    for env in range(stop, ring.envs if live != before else stop):
+        sums[env] += live - before
     header[EVEN_ROWS] = even
-    if 10 * lost >= ring.envs * ring.rows and not header[WARNED_OF_SPARE]:
+    if 10 * lost >= width * ring.rows and not header[WARNED_OF_SPARE]:
         header[WARNED_OF_SPARE] = 1
         header[FAULTS] |= FRAMES_SHORT
 
@@ -183,18 +186,18 @@ def _prioritize(ring: Any, rows: int, priorities: int) -> None:
 
 
 @kernel
-def write(ring_address: int, steps: int, mask: int, priorities: int, ids: int) -> int:
+def write(ring_address: int, steps: int, first_env: int, width: int, mask: int, priorities: int, ids: int) -> int:
     """One call, so that no signal handler runs between moving the cursors and copying the rows."""
     ring = ring_at(ring_address)
-    table, rows = table_at(ring.table), steps * ring.envs
+    table, rows = table_at(ring.table), steps * width
     thread = begin(table, rows, table.row_bytes)
-    for env in range(ring.envs):
-        _place_env(ring, env, steps, mask, ids)
+    for column in range(width):
+        _place_env(ring, first_env + column, column, width, steps, mask, ids)
     copy(table, ring.scratch, rows, True)
-    _recount(ring)
+    _recount(ring, first_env, width)
     if ring.prioritized:
         _prioritize(ring, rows, priorities)
     if ring.has_tree:
-        refresh_masses(ring, steps)
+        refresh_masses(ring, steps, first_env, width, 2 * ring.stack * steps)
     end(table, thread)
     return int(int64s(ring.header)[FAULTS])

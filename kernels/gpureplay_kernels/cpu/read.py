@@ -143,8 +143,10 @@ class CpuRead(PreparedRead):
             self._images.gather([output.addresses[place] for place in self._image_places])
         return faults
 
-    def overwrite(self, ids: Tensor) -> None:
-        """Scatter the table's `io_columns` over the rows that this GET would gather."""
+    def overwrite(self, ids: Tensor, steps: range) -> None:
+        """Scatter the table's `io_columns` over these steps of the rows that this GET would gather."""
         self._ring.reserve(self._scratch_words)
         attributes = np.empty(self._block_bytes, _UINT8)
-        draw.overwrite(self._ring.address, self._address, ids.data_ptr(), attributes.ctypes.data)
+        draw.overwrite(
+            self._ring.address, self._address, ids.data_ptr(), attributes.ctypes.data, steps.start, len(steps)
+        )

@@ -37,7 +37,7 @@ RING = _int64_record(
 )
 
 # The numbers of a contract.Read, and the bytes of a row that the plain gather copies.
-READ = _int64_record("mode entries time_major n_step discounted row_bytes")
+READ = _int64_record("mode entries time_major n_step discounted distinct row_bytes")
 
 # An ImageCopy. `out` is the call's output. `way` says how a band of `lines` lines of a plane is converted; if by
 # table, `lookup` has the output for each stored element. `terms` are four float32s, and `affine` two float64s.

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..contract import Read, Ring, Source
-from ..layout import GET, Layout
-from . import place, records, rows, tree
+from ..contract import Read, Ring, Scalar, Source
+from ..layout import GET
+from . import episodes, place, records, rows, tree
 from .native import direct
 from .read import CpuRead
 from .recycler import Recycler
@@ -21,8 +21,8 @@ class CpuRing(Ring):
     fan_bits = tree.FAN_BITS
     table: CpuTable
 
-    def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
-        super().__init__(layout, device, seed)
+    def _bind(self) -> None:
+        layout = self.layout
         self.table.record["frame_step"] = layout.envs
         self._record = records.make_records(records.RING, [self._describe()])
         self.address = self._record.ctypes.data
@@ -30,11 +30,11 @@ class CpuRing(Ring):
         self.recycler = Recycler()
         self.staging = self.table.staging(layout.envs)
         self._staged_addresses = np.array([0 if x is None else x.ctypes.data for x in self.staging], np.int64).data
-        self.reserve(self._refresh_words(1))
+        self.reserve(self._refresh_words(1, layout.envs))
 
     @cached_property
     def _write(self) -> Callable[..., int]:
-        return direct(place.write, *[int] * 5)
+        return direct(place.write, *[int] * 7)
 
     @cached_property
     def _set_priorities(self) -> Callable[..., int]:
@@ -53,11 +53,11 @@ class CpuRing(Ring):
             "truncated_bits": layout.truth_bits(layout.truncated),
         }
 
-    def _refresh_words(self, steps: int) -> int:
-        """Enough for the plan of a write of `steps` steps, and for the leaves that it changes."""
+    def _refresh_words(self, steps: int, envs: int, dropped: int = 0) -> int:
+        """Enough for the plan of a write of `steps` steps to so many envs, and for the leaves that it changes."""
         layout = self.layout
         evicted = 2 * layout.frames.stack * steps if layout.frames else 0
-        return layout.envs * min(layout.rows, steps + layout.length - 1 + evicted)
+        return envs * min(layout.rows, steps + layout.length - 1 + evicted + dropped)
 
     def reserve(self, words: int) -> None:
         if words > self.scratch_words:
@@ -66,28 +66,42 @@ class CpuRing(Ring):
             self._record["scratch"], self._scratch, self.scratch_words = scratch.ctypes.data, scratch, words
 
     def write(
-        self, sources: Sequence[Source], steps: int, mask: Tensor | None, priorities: Tensor | None, ids: Tensor | None
+        self,
+        sources: Sequence[Source],
+        steps: int,
+        mask: Tensor | None,
+        priorities: Tensor | None,
+        ids: Tensor | None,
+        envs: range,
     ) -> int:
         table = self.table
         table.io_columns[:] = self._staged_addresses
         if sources is not self.staging:
-            count, held = steps * self.layout.envs, []
+            count, held = steps * len(envs), []
             if steps > 1:
-                self.reserve(self._refresh_words(steps))
+                self.reserve(self._refresh_words(steps, len(envs)))
             for index, source in enumerate(sources):
                 if source is not self.staging[index]:
                     held.append(table.point_at(index, source, count))
             if count >= table.threaded_rows:
                 table.invite_helpers(count * table.row_bytes)
-        return self._write(
+        self.needs_rebuild = self._counts_windows  # in a tree of its own, which takes a second call
+        faults = self._write(
             self.address,
             steps,
+            envs.start,
+            len(envs),
             0 if mask is None else mask.data_ptr(),
             0 if priorities is None else priorities.data_ptr(),
             0 if ids is None else ids.data_ptr(),
         )
+        if self.needs_rebuild:
+            if counts := self._window_counts():
+                counts._refresh(steps, envs, 0)
+            self.needs_rebuild = False
+        return faults
 
-    def prepare(self, read: Read) -> CpuRead:
+    def _prepare(self, read: Read) -> CpuRead:
         return CpuRead(self, read)
 
     def find(self, ids: Tensor) -> Tensor:
@@ -101,12 +115,25 @@ class CpuRing(Ring):
             self.reserve(count)
         return self._set_priorities(self.address, ids.data_ptr(), priorities.data_ptr(), count)
 
-    def overwrite(self, ids: Tensor, sources: Sequence[Source | None]) -> None:
-        count = ids.numel() * self.layout.length
+    def overwrite(self, ids: Tensor, sources: Sequence[Source | None], steps: range) -> None:
+        count = ids.numel() * len(steps)
         held = [self.table.point_at(index, source, count) for index, source in enumerate(sources)]
-        self.prepare(Read(GET, (ids.numel(),))).overwrite(ids)
+        self._prepare(Read(GET, (ids.numel(),))).overwrite(ids, steps)
         del held
 
-    def refresh(self, steps: int) -> None:
-        self.reserve(min(self._refresh_words(steps), tree.MOST_PENDING))
-        tree.refresh(self.address, steps)
+    def _refresh(self, steps: int, envs: range, dropped: int) -> None:
+        self.reserve(min(self._refresh_words(steps, len(envs), dropped), tree.MOST_PENDING))
+        evicted = 2 * self.layout.frames.stack * steps if self.layout.frames else 0
+        tree.refresh(self.address, steps, envs.start, len(envs), evicted + dropped)
+
+    def episode_bounds(self, ids: Tensor, first: Tensor, last: Tensor, ended: Tensor) -> None:
+        index, results = map(Tensor.data_ptr, self.episode_index()), map(Tensor.data_ptr, (first, last, ended))
+        episodes.episode_bounds(self.address, *index, ids.data_ptr(), ids.numel(), *results)
+
+    def choose_goals(
+        self, ids: Tensor, goals: Tensor, strategy: int, gamma: Scalar, share: float, advance: int
+    ) -> None:
+        index = map(Tensor.data_ptr, self.episode_index())
+        episodes.choose_goals(
+            self.address, *index, ids.data_ptr(), ids.numel(), goals.data_ptr(), strategy, gamma, share, advance
+        )

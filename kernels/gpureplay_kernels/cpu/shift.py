@@ -146,7 +146,7 @@ def gather_images(images_address: int, scratch: int, assisting: bool) -> None:
         acquire_gil(thread)
         return
     int64s(ring.header)[DRAWS] += images.advance
-    images.key = np.int64(random_key(ring))
+    images.key = np.int64(random_key(ring, int64s(ring.header)[DRAWS]))
     atomic_swap(images.job + JOB_UNFINISHED, _shares(images))
     atomic_swap(images.job + JOB_UNCLAIMED, _shares(images))
     thread = release_gil() if images.entries * ring.length * images.row_bytes >= GIL_FREE_BYTES else 0

@@ -120,13 +120,13 @@ def _change_leaf(ring: Any, slot: int, mass: float, pending: int) -> int:
 
 
 @helper
-def refresh_masses(ring: Any, steps: int) -> None:
-    """Revisit the new rows, the windows that reach them, and rows that left for want of frames."""
+def refresh_masses(ring: Any, steps: int, first_env: int, width: int, left: int) -> None:
+    """Revisit the new rows, the windows that reach them, and up to `left` rows that have left each env."""
     count: Any = np.int64(0)  # a literal 0 would compile the helpers twice
     leaves = float64s(ring.tree + 8 * ring.leaves_at)
-    for env in range(ring.envs):
+    for env in range(first_env, first_env + width):
         head, tail = cursor(ring, HEAD)[env], cursor(ring, TAIL)[env]
-        for t in range(max(0, head - ring.rows, tail - 2 * ring.stack * steps), tail):
+        for t in range(max(0, head - ring.rows, tail - left), tail):
             slot = slot_of(ring, env, t)
             if leaves[slot]:
                 count = _change_leaf(ring, slot, 0.0, count)
@@ -143,8 +143,8 @@ def refresh_masses(ring: Any, steps: int) -> None:
 
 
 @kernel
-def refresh(ring_address: int, steps: int) -> None:
-    refresh_masses(ring_at(ring_address), steps)
+def refresh(ring_address: int, steps: int, first_env: int, width: int, left: int) -> None:
+    refresh_masses(ring_at(ring_address), steps, first_env, width, left)
 
 
 @kernel

@@ -17,10 +17,22 @@ DEVICE i64 random_below(u64 key, i64 index, i64 bound) {
     return lesser((i64)(random_unit(key, index) * bound), bound - 1);
 }
 
-DEVICE Row choose_uniform(const Ring& ring, u64 key, i64 index) {
+// Uniform below `total`. With `distinct`, place `index` of a shuffle, whose rounds each swap random mirror images.
+DEVICE i64 random_rank(u64 key, i64 index, i64 total, bool distinct) {
+    if (!distinct) return random_below(key, index, total);
+#pragma unroll 4
+    for (int round = 0; round < SHUFFLE_ROUNDS; ++round) {
+        i64 partner = random_below(key, round, total) - index;
+        if (partner < 0) partner += total;
+        if (random_word(random_word(key, round), greater(index, partner)) >> 63) index = partner;
+    }
+    return index;
+}
+
+DEVICE Row choose_uniform(const Ring& ring, u64 key, i64 index, i64 count, bool distinct) {
     const i64 total = cursor(ring, LIVE_SUM, ring.envs - 1), even = ring.header[EVEN_ROWS];
-    if (total == 0) return {0, 0, false};
-    const i64 rank = random_below(key, index, total);
+    if (total < (distinct ? count : 1)) return {0, 0, false};
+    const i64 rank = random_rank(key, index, total, distinct);
     i64 env = even ? rank / even : 0;
     for (i64 span = even ? 1 : ring.envs; span > 1; span -= span / 2)
         if (cursor(ring, LIVE_SUM, env + span / 2 - 1) <= rank) env += span / 2;
@@ -44,11 +56,12 @@ DEVICE unsigned stratum_of(u64 key, unsigned index, unsigned count) {
     return stratum < count ? stratum : stratum - count;
 }
 
-// By a team, for index < count. The mass is 0 only if there was none to draw.
-DEVICE Row choose_by_mass(const Ring& ring, u64 key, i64 index, i64 count, double& mass) {
+// By a team, for index < count. The mass is 0 only if there were too few to draw.
+DEVICE Row choose_by_mass(const Ring& ring, u64 key, i64 index, i64 count, bool distinct, double& mass) {
     const double total = team_sum(fold<Total>(share_of(ring.tree, 0)));
+    if (distinct && total < count) return {0, 0, false};
     const double target = ring.prioritized ? (stratum_of(key, index, count) + random_unit(key, index)) * (total / count)
-                                           : random_below(key, index, (i64)total);
+                                           : random_rank(key, index, (i64)total, distinct);
     const i64 slot = search(ring, target);
     const bool windows = ring.boundary != NO_WINDOWS;
     const i64 stride = windows ? ring.rows : ring.envs, major = slot / stride, minor = slot - major * stride;

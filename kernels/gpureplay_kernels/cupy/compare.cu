@@ -6,7 +6,7 @@ struct Compare {
     IoColumns sources;
     const bool* mask;
     i64* scratch;
-    i64 rows;
+    i64 rows, first_env, width;
     i64 block_rows, first_column, stop_column;  // the OBS_FRAMES columns are all in this range
     Ring ring;
     Table table;
@@ -36,9 +36,9 @@ DEVICE bool frames_differ(const char* left, const char* right, i64 bytes, int me
 // NEXT_DIFFERS: the frame of next_obs is not the following frame of obs.
 DEVICE int compare_frame(const Compare& call, i64 row, i64 frame, int member, int members) {
     const Ring& ring = call.ring;
-    const i64 env = row % ring.envs, given = ring.stacked ? ring.stack : 1;
-    i64 previous = row - ring.envs;
-    while (call.mask && previous >= 0 && !call.mask[previous]) previous -= ring.envs;
+    const i64 env = call.first_env + row % call.width, given = ring.stacked ? ring.stack : 1;
+    i64 previous = row - call.width;
+    while (call.mask && previous >= 0 && !call.mask[previous]) previous -= call.width;
     const i64 due = cursor(ring, NEXT_MARK, env), position = cursor(ring, FRAME_HEAD, env) - ring.overlap + frame;
     int differs = 0;
     for (int index = call.first_column; index < call.stop_column; ++index) {
@@ -73,6 +73,6 @@ COPY_KERNEL compare(const Compare call) {
         if (differs) atomicOr(found + own, differs);
     }
     __syncthreads();
-    i64* plan = call.scratch + ring.envs * STAGED_WORDS + 1;
+    i64* plan = call.scratch + call.width * STAGED_WORDS + PLAN_GAP;
     if (row < call.rows && member == 0) plan[(DIFFERS + frame) * call.rows + row] = found[own];
 }

@@ -22,13 +22,14 @@ constexpr int DRAW = 0, GET = 1, AMONG = 2;
 constexpr int VERBATIM = 0, LOOKUP = 1, FLOAT16 = 2, BFLOAT16 = 3, SIGNED = 5, UNSIGNED = 6;
 constexpr double MAX_LOG2_MASS = 900;
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15, MIX_A = 0xBF58476D1CE4E5B9, MIX_B = 0x94D049BB133111EB;
-constexpr int SCRAMBLE_ODD = 0x2C1B3C6D, SCRAMBLE_ROUNDS = 3;
+constexpr int SCRAMBLE_ODD = 0x2C1B3C6D, SCRAMBLE_ROUNDS = 3, SHUFFLE_ROUNDS = 32;
+constexpr int FUTURE = 0, FINAL = 1, EPISODE = 2, GOALS_AT = -1073741824;
 
 // As in images.py.
 constexpr int STREAMS_AT = -3, SHARED = 0, MOVE = 0, SPLIT = 1, HALF = 0, BRAIN = 1, SINGLE = 2, DOUBLE = 3, BYTE = 4;
 
 // As in geometry.py.
-constexpr int BLOCK = 256, FAN_BITS = 5, STAGED_WORDS = 5, MARK = 1, DIFFERS = 9, PLACED_ENVS = 16;
+constexpr int BLOCK = 256, FAN_BITS = 5, STAGED_WORDS = 5, PLAN_GAP = 2, MARK = 1, DIFFERS = 9, PLACED_ENVS = 16;
 
 // As in launch.py, table.py and ring.py.
 constexpr int FEW_COLUMNS = 32, POINTED = 500, TILE_BITS = 10, SPAN_BITS_WIDTH = 4, TEAM = 8, IMAGE_DEPTH = 12;

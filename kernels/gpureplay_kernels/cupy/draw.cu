@@ -12,7 +12,7 @@ struct Draw {
     i64* plan;
     i64 count, given_count, n_step, gamma_bits, time_major;
     const float *rewards, *step_discounts;
-    i64 mode, reward_width;
+    i64 mode, distinct, reward_width;
     Ring ring;
 };
 
@@ -112,12 +112,13 @@ KERNEL draw(const Draw call) {
     i64 id;
     if (call.mode == DRAW) {
         double mass = 0;
-        row = ring.has_tree ? choose_by_mass(ring, key, index, call.count, mass) : choose_uniform(ring, key, index);
+        row = ring.has_tree ? choose_by_mass(ring, key, index, call.count, call.distinct, mass)
+                            : choose_uniform(ring, key, index, call.count, call.distinct);
         id = row.real ? row.t * ring.envs + row.env : -1;
         if (ring.prioritized) note_masses(call, (double*)after_plan + 1, index, leads, mass);
         if (thread == 0 && !row.real) record_fault(ring, NOTHING_TO_DRAW);
     } else {
-        id = call.given[call.mode == GET ? index : random_below(key, index, call.given_count)];
+        id = call.given[call.mode == GET ? index : random_rank(key, index, call.given_count, call.distinct)];
         row = locate(ring, id);
     }
     if (thread == 0) *after_plan = draws + (call.mode == DRAW ? row.real : call.mode == AMONG);

@@ -20,7 +20,13 @@ DEVICE void image_block(const GatherImages& call, const Image& image, unsigned b
     const i64 row = image.depths == 1 ? band : band / image.depths, length = call.ring.length;
     if (row >= call.rows) return;
     const Column column = call.table.columns[image.column];
-    Group group = {row, call.plan[column.lane * call.rows + row], (i64)(band - row * image.depths) * IMAGE_DEPTH};
+    const i64 piece_bytes = image.planes * image.height * image.width * image.channels * image.out_bytes;
+    Group group = {};
+    group.out = address_of(call.outs, call.table, image.column);
+    group.out += row * (column.piece_major ? 1 : column.pieces) * piece_bytes;
+    group.piece_step = (column.piece_major ? call.rows : 1) * image.planes;
+    group.slot = call.plan[column.lane * call.rows + row];
+    group.plane = (band - row * image.depths) * IMAGE_DEPTH;
     group.first = thread - band * image.groups;
     if (image.shift) {
         i64 index = call.time_major ? row % call.count * length + row / call.count : row;
@@ -29,7 +35,7 @@ DEVICE void image_block(const GatherImages& call, const Image& image, unsigned b
         group.dy = (int)((bits >> 32) * (2 * image.shift + 1) >> 32) - image.shift;
         group.dx = (int)((bits & 0xFFFFFFFF) * (2 * image.shift + 1) >> 32) - image.shift;
     }
-    copy_image(group, image, column, address_of(call.outs, call.table, image.column), call.rows, call.ring);
+    copy_image(group, image, column, call.ring);
 }
 
 // As `gather`, with the images' blocks before the other columns' tiles. DRAWS moves on by `advance` more.

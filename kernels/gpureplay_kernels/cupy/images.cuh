@@ -9,8 +9,9 @@ struct Image {
     double scale, offset;
     float high_scale, high_offset, low_scale, low_offset;
     i64 planes;
-    i64 depths;  // that cover a row's planes
     int column, height, width, channels, shift, stream, arithmetic, kind, out_kind;
+    int out_bytes;
+    int depths;  // that cover a row's planes
     int groups;  // of 16 bytes of output, that cover a plane
 };
 
@@ -29,8 +30,10 @@ DEVICE unsigned short brain_of_float(float value) {
 }
 
 // The ways from a stored element to the bits of an output. Bytes have quick ones of their own.
+// A thread loads AHEAD planes before it stores any, to keep enough loads in flight.
 struct MovedByte {
     typedef unsigned char Out;
+    static constexpr int AHEAD = 1;
     DEVICE int stored_bytes(const Column&) { return 1; }
     DEVICE Out of(u64 bits, const Image&, const Column&) { return bits; }
 };
@@ -38,6 +41,7 @@ struct MovedByte {
 template <class Word, int KIND>
 struct SplitByte {
     typedef Word Out;
+    static constexpr int AHEAD = 3;
     DEVICE int stored_bytes(const Column&) { return 1; }
     DEVICE Out of(u64 bits, const Image& image, const Column&) {
         const float x = (unsigned char)bits;
@@ -49,6 +53,7 @@ struct SplitByte {
 template <class Word>
 struct AnyElement {
     typedef Word Out;
+    static constexpr int AHEAD = 1;
     DEVICE int stored_bytes(const Column& column) { return column.element_bytes; }
     DEVICE Out of(u64 bits, const Image& image, const Column& column) {
         const int kind = image.kind;
@@ -67,73 +72,96 @@ struct AnyElement {
 
 // One thread's share of an image.
 struct Group {
-    i64 row, slot, first_plane;
+    char* out;       // where the row begins
+    i64 piece_step;  // planes from one of its pieces to the next, in the output
+    i64 slot, plane;
     unsigned first;  // counted in groups, within the plane
     int dy, dx;
 };
 
 DEVICE int clamped(int value, int size) { return value < 0 ? 0 : value < size ? value : size - 1; }
 
-template <class Way>
-DEVICE void copy_group(const Group& group, const Image& image, const Column& column, char* out, i64 rows, const Ring& ring) {
-    typedef typename Way::Out Out;
-    constexpr int COUNT = 16 / sizeof(Out);
-    const unsigned plane = image.height * image.width * image.channels, first = group.first * COUNT;
-    const int bytes = Way::stored_bytes(column);
-    unsigned sources[COUNT];  // those past the plane's end are clamped like the rest, and so stay inside it
-    unsigned channel = first % image.channels, x = first / image.channels % image.width, y = first / image.channels / image.width;
+// A plane of a row: which piece it is in, and which of that piece's planes it is.
+struct Plane {
+    i64 piece, within;
+
+    __device__ void advance(const Image& image) {
+        if (++within == image.planes) within = 0, ++piece;
+    }
+};
+
+// The place in the plane of each of COUNT elements from `first`. Those past the end are clamped like the rest.
+template <int COUNT>
+DEVICE void find_sources(unsigned* sources, unsigned first, const Group& group, const Image& image) {
+    const unsigned pixel = first / image.channels;
+    unsigned channel = first % image.channels, x = pixel % image.width, y = pixel / image.width;
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-        sources[i] = (clamped(y + group.dy, image.height) * image.width + clamped(x + group.dx, image.width)) * image.channels + channel;
+        const unsigned line = clamped(y + group.dy, image.height);
+        sources[i] = (line * image.width + clamped(x + group.dx, image.width)) * image.channels + channel;
         if (++channel == image.channels) channel = 0, ++x;
         if (x == image.width) x = 0, ++y;
     }
+}
 
-    const bool framed = column.lane >= OBS_FRAMES;
-    const i64 frame_slots = ring.envs * ring.frame_length;
-    i64 piece = group.first_plane ? group.first_plane / image.planes : 0, within = group.first_plane - piece * image.planes;
+template <class Way>
+DEVICE void copy_group(const Group& group, const Image& image, const Column& column, const Ring& ring) {
+    typedef typename Way::Out Out;
+    constexpr int COUNT = 16 / sizeof(Out);
+    const unsigned size = image.height * image.width * image.channels, first = group.first * COUNT;
+    const int bytes = Way::stored_bytes(column);
+    const bool framed = column.lane >= OBS_FRAMES, real = group.slot >= 0;
+    const i64 frame_slots = ring.envs * ring.frame_length, piece = group.plane ? group.plane / image.planes : 0;
+    unsigned sources[COUNT];
+    find_sources<COUNT>(sources, first, group, image);
+    Plane read = {piece, group.plane - piece * image.planes}, written = read;
 #pragma unroll 1
-    for (int depth = 0; depth < IMAGE_DEPTH && piece < column.pieces; ++depth) {
-        union {
-            Out elements[COUNT];
-            Bytes16 whole;
-        } result = {};
-        if (group.slot >= 0) {
-            i64 stored = framed ? group.slot + piece * ring.envs : group.slot * column.pieces + piece;
+    for (int depth = 0; depth < IMAGE_DEPTH && read.piece < column.pieces; depth += Way::AHEAD) {
+        u64 loaded[Way::AHEAD][COUNT] = {};
+#pragma unroll
+        for (int ahead = 0; ahead < Way::AHEAD; ++ahead, read.advance(image)) {
+            if (!real || read.piece >= column.pieces) continue;
+            i64 stored = framed ? group.slot + read.piece * ring.envs : group.slot * column.pieces + read.piece;
             if (framed && stored >= frame_slots) stored -= frame_slots;
-            const char* from = column.store + (stored * image.planes + within) * plane * bytes;
-            u64 loaded[COUNT];
+            const char* from = column.store + (stored * image.planes + read.within) * size * bytes;
 #pragma unroll
-            for (int i = 0; i < COUNT; ++i) loaded[i] = load_bits(from + (u64)sources[i] * bytes, bytes);
-#pragma unroll
-            for (int i = 0; i < COUNT; ++i) result.elements[i] = Way::of(loaded[i], image, column);
+            for (int i = 0; i < COUNT; ++i) loaded[ahead][i] = load_bits(from + (u64)sources[i] * bytes, bytes);
         }
-        const i64 target = column.piece_major ? piece * rows + group.row : group.row * column.pieces + piece;
-        char* to = out + ((target * image.planes + within) * plane + first) * sizeof(Out);
-        if (plane % COUNT == 0) {
-            word_at<Bytes16>(to) = result.whole;
-        } else {
+#pragma unroll
+        for (int ahead = 0; ahead < Way::AHEAD; ++ahead, written.advance(image)) {
+            if (written.piece >= column.pieces) continue;
+            union {
+                Out elements[COUNT];
+                Bytes16 whole;
+            } result;
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) result.elements[i] = Way::of(loaded[ahead][i], image, column);
+            if (!real) result.whole = {};
+            char* to = group.out + ((written.piece * group.piece_step + written.within) * size + first) * sizeof(Out);
+            if (size % COUNT == 0) {
+                word_at<Bytes16>(to) = result.whole;
+                continue;
+            }
 #pragma unroll
             for (int i = 0; i < COUNT; ++i)
-                if (first + i < plane) word_at<Out>(to + i * sizeof(Out)) = result.elements[i];
+                if (first + i < size) word_at<Out>(to + i * sizeof(Out)) = result.elements[i];
         }
-        if (++within == image.planes) within = 0, ++piece;
     }
 }
 
-DEVICE void copy_image(const Group& group, const Image& image, const Column& column, char* out, i64 rows, const Ring& ring) {
+DEVICE void copy_image(const Group& group, const Image& image, const Column& column, const Ring& ring) {
     const int kind = image.out_kind;
     if (image.arithmetic == SPLIT) {
-        if (kind == SINGLE) copy_group<SplitByte<unsigned, SINGLE>>(group, image, column, out, rows, ring);
-        else if (kind == HALF) copy_group<SplitByte<unsigned short, HALF>>(group, image, column, out, rows, ring);
-        else copy_group<SplitByte<unsigned short, BRAIN>>(group, image, column, out, rows, ring);
+        if (kind == SINGLE) copy_group<SplitByte<unsigned, SINGLE>>(group, image, column, ring);
+        else if (kind == HALF) copy_group<SplitByte<unsigned short, HALF>>(group, image, column, ring);
+        else copy_group<SplitByte<unsigned short, BRAIN>>(group, image, column, ring);
     } else if (kind == BYTE) {
-        copy_group<MovedByte>(group, image, column, out, rows, ring);
+        copy_group<MovedByte>(group, image, column, ring);
     } else if (kind == DOUBLE) {
-        copy_group<AnyElement<u64>>(group, image, column, out, rows, ring);
+        copy_group<AnyElement<u64>>(group, image, column, ring);
     } else if (kind == SINGLE) {
-        copy_group<AnyElement<unsigned>>(group, image, column, out, rows, ring);
+        copy_group<AnyElement<unsigned>>(group, image, column, ring);
     } else {
-        copy_group<AnyElement<unsigned short>>(group, image, column, out, rows, ring);
+        copy_group<AnyElement<unsigned short>>(group, image, column, ring);
     }
 }

@@ -2,13 +2,13 @@
 #include "block.cuh"
 #include "tally.cuh"
 
-// The flags, `mask` and `ids` are [steps, envs].
+// The flags, `mask` and `ids` are [steps, width], for the envs from `first_env`.
 struct Place {
     const char* flags[2];  // terminated and truncated
     const bool* mask;
     i64* ids;
     i64* scratch;
-    i64 steps, share;
+    i64 steps, share, first_env, width;
     i64 step_block, env_block;
     i64 terminated_bytes, terminated_bits, truncated_bytes, truncated_bits;
     Ring ring;
@@ -32,7 +32,7 @@ DEVICE bool truncates(const Place& call, i64 row) {
 // Positions a row's stacks, and advances `frame_head` past the tile. Returns whether the row breaks its stream.
 DEVICE bool plan_frames(const Place& call, i64* lanes, bool present, bool first, i64& frame_head) {
     const Ring& ring = call.ring;
-    const i64 rows = call.steps * ring.envs;
+    const i64 rows = call.steps * call.width;
     i64 differs = 0;
     for (i64 frame = 0; present && frame < ring.overlap; ++frame) differs |= lanes[(DIFFERS + frame) * rows];
     const bool fresh = first || differs & OBS_DIFFERS;
@@ -63,10 +63,10 @@ DEVICE i64 first_intact(const Ring& ring, i64 env, i64 low, i64 high, i64 oldest
 // A thread revisits only the rows that it planned.
 DEVICE i64 settle_frames(const Place& call, i64* plan, i64 env, i64 own_step, i64 oldest_frame) {
     const Ring& ring = call.ring;
-    const i64 rows = call.steps * ring.envs, reach = ring.stack - oldest_frame;
+    const i64 rows = call.steps * call.width, reach = ring.stack - oldest_frame;
     i64 lost = 0;
     for (i64 step = own_step; step < call.steps; step += call.step_block) {
-        i64* lanes = plan + step * ring.envs + env;
+        i64* lanes = plan + step * call.width + (env - call.first_env);
         const bool present = lanes[FIRST_ROW * rows] >= 0;
         const i64 obs_at = present ? lanes[OBS_AT * rows] : 0, next_at = present ? lanes[NEXT_AT * rows] : 0;
         lanes[OBS_WRITTEN * rows] = present ? lesser(lanes[OBS_APPENDED * rows], obs_at + reach) : 0;
@@ -83,35 +83,37 @@ DEVICE i64 settle_frames(const Place& call, i64* plan, i64 env, i64 own_step, i6
 KERNEL place(const Place call) {
     wait_for_previous_kernel();
     const Ring& ring = call.ring;
-    const int width = call.env_block, own_step = threadIdx.x / width;
-    const unsigned env_blocks = (ring.envs + width - 1) / width, band = blockIdx.x % env_blocks;
-    const i64 envs = ring.envs, rows = call.steps * envs, env = (i64)band * width + threadIdx.x % width;
+    const int across = call.env_block, own_step = threadIdx.x / across;
+    const unsigned env_blocks = (call.width + across - 1) / across, band = blockIdx.x % env_blocks;
+    const i64 width = call.width, rows = call.steps * width, column = (i64)band * across + threadIdx.x % across;
+    const i64 envs = ring.envs, env = call.first_env + column, last_env = call.first_env + width - 1;
     const i64 start = blockIdx.x / env_blocks * call.share, stop = lesser(start + call.share, call.steps);
-    const bool is_env = env < envs, windows = ring.boundary != NO_WINDOWS;
-    i64* plan = call.scratch + envs * STAGED_WORDS + 1;
+    const bool is_env = column < width, windows = ring.boundary != NO_WINDOWS;
+    i64* plan = call.scratch + width * STAGED_WORDS + PLAN_GAP;
+    if (last_env + 1 < envs && blockIdx.x == 0 && threadIdx.x == 0) plan[-2] = cursor(ring, LIVE_SUM, last_env);
     if (ring.prioritized && blockIdx.x == 0 && threadIdx.x == 0) plan[-1] = __double_as_longlong(ring.float_state[LARGEST]);
 
-    const i64 known = is_env ? env : 0;
+    const i64 known = is_env ? env : call.first_env;
     const i64 old_head = cursor(ring, HEAD, known), due = cursor(ring, NEXT_MARK, known);
     i64 head = old_head + start, tail = cursor(ring, TAIL, known), frame_head = cursor(ring, FRAME_HEAD, known);
-    const i64 above = (start - 1) * envs + known;
+    const i64 above = (start - 1) * width + (known - call.first_env);
     const bool opens = start ? terminates(call, above) || truncates(call, above) : due & FIRST;
     i64 begins = opens ? head : -1;               // the latest t known to begin an episode
     i64 origin = old_head - (due >> STEP_SHIFT);  // the latest t whose step is 0
     for (i64 top = start; top < stop; top += call.step_block) {
-        const i64 row = (top + own_step) * envs + env;
+        const i64 row = (top + own_step) * width + column;
         const bool valid = is_env && top + own_step < stop, present = valid && (!call.mask || call.mask[row]);
         const bool terminated = present && terminates(call, row), truncated = present && truncates(call, row);
         Scanned taken = {own_step, lesser(call.step_block, stop - top)};
-        if (call.mask) taken = scan<Sum>(present, width);
+        if (call.mask) taken = scan<Sum>(present, across);
         const i64 t = head + taken.before;
-        const Scanned ends = scan<Max>(terminated || truncated ? t + 1 : -1, width);
+        const Scanned ends = scan<Max>(terminated || truncated ? t + 1 : -1, across);
         const bool first = t == greater(begins, ends.before);
         const bool breaks = ring.stack && plan_frames(call, plan + row, present, first, frame_head);
         i64 mark = (first || breaks) * FIRST + terminated * TERMINAL;
         if (windows) {
             const bool restarts = breaks || (present && first && ring.boundary != CROSS);
-            const Scanned origins = scan<Max>(restarts ? t : -1, width);
+            const Scanned origins = scan<Max>(restarts ? t : -1, across);
             if (!restarts) mark += (t - greater(origin, origins.before)) << STEP_SHIFT;
             origin = greater(origin, origins.total);
         }
@@ -132,20 +134,20 @@ KERNEL place(const Place call) {
         // A new row appends at most two stacks, and each frame evicts at most one row.
         const i64 bound = lesser(old_head, tail + 2 * ring.stack * (head - old_head));
         if (stages) tail = first_intact(ring, env, tail, bound, oldest_frame);
-        tail += scan<Sum>(is_env ? settle_frames(call, plan, env, own_step, oldest_frame) : 0, width).total;
+        tail += scan<Sum>(is_env ? settle_frames(call, plan, env, own_step, oldest_frame) : 0, across).total;
     }
     if (stages) {
         const bool counts_on = windows && (begins != head || ring.boundary == CROSS);
         const i64 next_mark = (begins == head) * FIRST + (counts_on ? (head - origin) << STEP_SHIFT : 0);
-        call.scratch[HEAD * envs + env] = head;
-        call.scratch[TAIL * envs + env] = tail;
-        call.scratch[FRAME_HEAD * envs + env] = frame_head;
-        call.scratch[NEXT_MARK * envs + env] = next_mark;
+        call.scratch[HEAD * width + column] = head;
+        call.scratch[TAIL * width + column] = tail;
+        call.scratch[FRAME_HEAD * width + column] = frame_head;
+        call.scratch[NEXT_MARK * width + column] = next_mark;
     }
-    if (envs > BLOCK) {
+    if (width > BLOCK) {
         const Tally own = stages ? tally_of(ring, env, head, tail) : Tally{};
         const i64 lost = ring.stack ? scan<Sum>(own.lost).total : 0;
         const Tally all = {scan<Sum>(own.live).total, scan<Max>(own.most).total, lost};
-        if (threadIdx.x == 0) tallies(ring, call.scratch)[band] = all;
+        if (threadIdx.x == 0) tallies(call.scratch, width)[band] = all;
     }
 }

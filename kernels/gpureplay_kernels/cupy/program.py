@@ -18,6 +18,7 @@ SOURCES = Path(__file__).parent
 FILES = {
     **{name: f"{name}.cu" for name in ("compare", "place", "scatter", "draw", "gather", "gather_images")},
     **dict.fromkeys(("set_priorities", "refresh", "repair", "keep_last", "find"), "tree.cu"),
+    **dict.fromkeys(("number_episodes", "episode_bounds", "choose_goals"), "episodes.cu"),
     **dict.fromkeys(("scatter_slots", "gather_slots", "point"), "table.cu"),
 }
 

@@ -72,6 +72,7 @@ def _image_members(image: ImageCopy, column: Column) -> dict[str, Any]:
         **dict(zip(("high_scale", "high_offset", "low_scale", "low_offset"), image.terms, strict=True)),
         "kind": NUMBER_KINDS[column.dtype],
         "out_kind": NUMBER_KINDS[image.dtype],
+        "out_bytes": image.dtype.itemsize,
         "depths": blocks(image.planes * column.pieces, IMAGE_DEPTH),
         "groups": blocks(image.plane * image.dtype.itemsize, 16),
     }

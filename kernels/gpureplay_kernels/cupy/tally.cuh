@@ -8,8 +8,8 @@ struct Tally {
     i64 lost;        // rows that left early, for want of frames
 };
 
-// Only a ring of more than BLOCK envs keeps tallies. They fit where the scratch has room to stage FLOOR.
-DEVICE Tally* tallies(const Ring& ring, i64* scratch) { return (Tally*)(scratch + FLOOR * ring.envs); }
+// Only a write to more than BLOCK envs keeps tallies. They fit where the scratch has room to stage FLOOR.
+DEVICE Tally* tallies(i64* scratch, i64 width) { return (Tally*)(scratch + FLOOR * width); }
 
 DEVICE Tally tally_of(const Ring& ring, i64 env, i64 head, i64 tail) {
     const i64 lost = ring.stack ? tail - greater(cursor(ring, FLOOR, env), head - ring.rows) : 0;

@@ -107,18 +107,19 @@ KERNEL set_priorities(const SetPriorities call) {
 
 struct Refresh {
     i64* slots;
-    i64 count, newest;
+    i64 count, newest, first_env, width;
     i64 repairs;
     Ring ring;
 };
 
 // Recomputes the masses of each env's `newest` rows, and of the rows that left it just before its tail.
-// There are count / envs candidates an env, all in distinct slots. Those that changed go into `slots`.
+// The `width` envs from `first_env` have count / width candidates each,
+// all in distinct slots. Those that changed go into `slots`.
 KERNEL refresh(const Refresh call) {
     wait_for_previous_kernel();
     const Ring& ring = call.ring;
     for (i64 index = first_index(); index < call.count; index += index_step()) {
-        const i64 back = index / ring.envs, env = index - back * ring.envs;
+        const i64 back = index / call.width, env = call.first_env + index - back * call.width;
         const i64 head = cursor(ring, HEAD, env), tail = cursor(ring, TAIL, env);
         const bool recent = back < call.newest;
         const i64 t = (recent ? head - back : tail - (back - call.newest)) - 1;

@@ -7,10 +7,11 @@ FAN_BITS = 5
 ONE_PROGRAM_ROWS = 1024  # up to here a repair is quicker in one program than in a launch for each level
 PLACED_ENVS = 16  # in a program of `place` that has several steps and many envs
 
-# A write's scratch is a copy of the first STAGED_WORDS cursors, the largest priority before the write, and
-# the plan. That ends at lane MARK, or with frames has a lane from DIFFERS on for each that is compared.
+# A write's scratch is the first STAGED_WORDS cursors of the envs that it writes, as they will be; then PLAN_GAP
+# words, the last of those envs' LIVE_SUM and the largest priority before the write; and the plan.
+# That ends at lane MARK, or with frames has a lane from DIFFERS on for each that is compared.
 # A read's is the plan, the next value of DRAWS, and as float64 each entry's mass and each program's least.
-STAGED_WORDS, MARK, DIFFERS = NEXT_MARK + 1, 1, 9
+STAGED_WORDS, PLAN_GAP, MARK, DIFFERS = NEXT_MARK + 1, 2, 1, 9
 
 
 def blocks(count: int, block: int = BLOCK) -> int:

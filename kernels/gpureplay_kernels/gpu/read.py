@@ -27,7 +27,7 @@ _FLOAT64, _INT64 = struct.Struct("d"), struct.Struct("q")
 _address = Tensor.data_ptr
 
 
-def _address_and_bits(scalar: Scalar) -> tuple[int, int]:
+def address_and_bits(scalar: Scalar) -> tuple[int, int]:
     """A scalar as kernels take it: a tensor's address and itemsize, or else 0 and the bits of a float64."""
     if type(scalar) is float:
         return 0, _INT64.unpack(_FLOAT64.pack(scalar))[0]
@@ -87,8 +87,8 @@ class GpuRead(PreparedRead):
         draw, gather = self._launches.get(kinds) or self._bind(*kinds)
         plan = self._scratch(self._scratch_words)
         given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
-        gamma_at, gamma_bits = _address_and_bits(gamma) if self._read.discounted else (0, 0)
-        beta_at, beta_bits = _address_and_bits(beta)
+        gamma_at, gamma_bits = address_and_bits(gamma) if self._read.discounted else (0, 0)
+        beta_at, beta_bits = address_and_bits(beta)
         values = [plan, ids, given_count, gamma, gamma_bits, beta, beta_bits, *output.tensors]
         words = [plan.data_ptr(), given, given_count, gamma_at, gamma_bits, beta_at, beta_bits, *output.addresses]
         draw(values, words)
@@ -115,7 +115,13 @@ class GpuRead(PreparedRead):
         layout = ring.layout
         width = math.prod(layout.columns[layout.reward].shape) if sums else 0
         return BoundLaunch(
-            ring.launcher("draw", mode=read.mode, rewards=ring.rewards if sums else None, reward_width=width),
+            ring.launcher(
+                "draw",
+                mode=read.mode,
+                distinct=read.distinct,
+                rewards=ring.rewards if sums else None,
+                reward_width=width,
+            ),
             self._drawers,
             **{name: attributes[_PLACES[name]] for name in ("ids", "steps", "weights", "mask")},
             discounts_or_first=attributes[-1] if read.discounted or self._windows else None,

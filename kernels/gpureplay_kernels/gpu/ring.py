@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..contract import Read, Ring, Source
+from ..contract import Read, Ring, Scalar, Source
 from ..layout import FAULTS, GET, NO_WINDOWS, Layout
-from .geometry import BLOCK, DIFFERS, FAN_BITS, MARK, ONE_PROGRAM_ROWS, PLACED_ENVS, STAGED_WORDS, blocks
+from .geometry import BLOCK, DIFFERS, FAN_BITS, MARK, ONE_PROGRAM_ROWS, PLACED_ENVS, PLAN_GAP, STAGED_WORDS, blocks
 from .launch import Launcher
-from .read import GpuRead
+from .read import GpuRead, address_and_bits
 from .table import GpuTable
 
-KEPT_GRIDS = 64
+KEPT_GRIDS = 1024
 
 
 class WriteGrids(NamedTuple):
@@ -40,12 +40,11 @@ class GpuRing(Ring):
     program_entries: int  # that a program of `draw` takes
     _compare_rows: int  # that a program of `compare` takes
 
-    def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
-        super().__init__(layout, device, seed)
+    def _bind(self) -> None:
+        layout = self.layout
         self._stack, self._overlap = (layout.frames.stack, layout.frames.overlap) if layout.frames else (0, 0)
         self._scratch = self.table.scratch
-        self._plan_at = STAGED_WORDS * layout.envs + 1
-        self._grids: dict[tuple[int, bool], WriteGrids] = {}
+        self._grids: dict[tuple[int, bool, range], WriteGrids] = {}
         self._launchers: dict[tuple[Any, ...], Launcher] = {}
         # The stores that `draw` reads, or None.
         self.rewards, self.step_discounts = (
@@ -88,48 +87,66 @@ class GpuRing(Ring):
         return 0 if self.defers_faults else int(self.header[FAULTS])
 
     def write(
-        self, sources: Sequence[Source], steps: int, mask: Tensor | None, priorities: Tensor | None, ids: Tensor | None
+        self,
+        sources: Sequence[Source],
+        steps: int,
+        mask: Tensor | None,
+        priorities: Tensor | None,
+        ids: Tensor | None,
+        envs: range,
     ) -> int:
-        layout = self.layout
-        rows, key = steps * layout.envs, (steps, mask is None)
+        layout, first, width = self.layout, envs.start, len(envs)
+        rows, key = steps * width, (steps, mask is None, envs)
         columns = self.table.on_device(sources, rows)
-        scratch_words, comparers, place, placers, share, scatterers = self._grids.get(key) or self._find_grids(*key)
-        scratch = self._scratch(scratch_words)
+        words, comparers, place, placers, share, scatterers = self._grids.get(key) or self._find_grids(*key)
+        scratch = self._scratch(words)
         if comparers:
-            self._compare(comparers, sources=columns, mask=mask, scratch=scratch, rows=rows)
+            self._compare(
+                comparers, sources=columns, mask=mask, scratch=scratch, rows=rows, first_env=first, width=width
+            )
         terminated, truncated = layout.terminated, layout.truncated
         flags = (columns[terminated] if terminated >= 0 else scratch, columns[truncated] if truncated >= 0 else scratch)
-        place(placers, flags=flags, mask=mask, ids=ids, scratch=scratch, steps=steps, share=share)
+        place(
+            placers,
+            flags=flags,
+            mask=mask,
+            ids=ids,
+            scratch=scratch,
+            steps=steps,
+            share=share,
+            first_env=first,
+            width=width,
+        )
         self.needs_rebuild = True
         self._scatter(
-            scatterers, sources=columns, priorities=priorities, scratch=scratch, rows=rows, plan_at=self._plan_at
+            scatterers, sources=columns, priorities=priorities, scratch=scratch, rows=rows, first_env=first, width=width
         )
         if layout.has_tree:
-            self.refresh(steps)
+            self.refresh(steps, envs)
         self.needs_rebuild = False
         return self.known_faults()
 
-    def _find_grids(self, steps: int, unmasked: bool) -> WriteGrids:
+    def _find_grids(self, steps: int, unmasked: bool, envs: range) -> WriteGrids:
         """They are kept for the latest few sizes."""
-        layout, rows = self.layout, steps * self.layout.envs
-        env_block = BLOCK if steps == 1 else 1 if layout.envs < PLACED_ENVS else PLACED_ENVS
+        layout, width, rows = self.layout, len(envs), steps * len(envs)
+        env_block = BLOCK if steps == 1 else 1 if width < PLACED_ENVS else PLACED_ENVS
         step_block = BLOCK // env_block
         independent = unmasked and not self._stack and layout.boundary == NO_WINDOWS
         share = step_block if independent else steps
         lanes = DIFFERS + self._overlap if layout.frames else MARK + 1
         if len(self._grids) >= KEPT_GRIDS:
             self._grids.clear()
-        grids = self._grids[steps, unmasked] = WriteGrids(
-            scratch_words=self._plan_at + lanes * rows,
+        grids = self._grids[steps, unmasked, envs] = WriteGrids(
+            scratch_words=STAGED_WORDS * width + PLAN_GAP + lanes * rows,
             comparers=blocks(rows, self._compare_rows) * self._overlap,
             place=self.launcher("place", step_block=step_block, env_block=env_block),
-            placers=blocks(layout.envs, env_block) * blocks(steps, share),
+            placers=blocks(width, env_block) * blocks(steps, share),
             share=share,
-            scatterers=blocks(layout.envs) + blocks(rows) + self.table.count_tiles(rows),
+            scatterers=blocks(width) + blocks(layout.envs - envs.stop) + blocks(rows) + self.table.count_tiles(rows),
         )
         return grids
 
-    def prepare(self, read: Read) -> GpuRead:
+    def _prepare(self, read: Read) -> GpuRead:
         return GpuRead(self, read)
 
     def find(self, ids: Tensor) -> Tensor:
@@ -151,17 +168,17 @@ class GpuRing(Ring):
         self.needs_rebuild = False
         return self.known_faults()
 
-    def refresh(self, steps: int) -> None:
-        layout = self.layout
+    def _refresh(self, steps: int, envs: range, dropped: int) -> None:
+        layout, first, width = self.layout, envs.start, len(envs)
         newest = min(layout.rows, steps + layout.length - 1)
-        evicted = min(layout.rows, 2 * self._stack * steps)
-        count = layout.envs * (newest + evicted)
+        count = width * (newest + min(layout.rows, 2 * self._stack * steps + dropped))
         slots = self._scratch(count)
         if count <= ONE_PROGRAM_ROWS:
-            self._refresh_few(1, slots=slots, count=count, newest=newest)
+            self._refresh_few(1, slots=slots, count=count, newest=newest, first_env=first, width=width)
             return
-        self.launcher("refresh", repairs=False)(blocks(count), slots=slots, count=count, newest=newest)
-        if layout.envs * newest <= ONE_PROGRAM_ROWS:  # few of the other candidates will have changed
+        launch = self.launcher("refresh", repairs=False)
+        launch(blocks(count), slots=slots, count=count, newest=newest, first_env=first, width=width)
+        if width * (newest + dropped) <= ONE_PROGRAM_ROWS:  # few of the other candidates will have changed
             self._repair(1, slots=slots, count=count, lowest=1, stop=len(self.levels))
         else:
             self._repair_by_level(slots, count)
@@ -170,14 +187,44 @@ class GpuRing(Ring):
         for height in range(1, len(self.levels)):
             self._repair(blocks(count), slots=slots, count=count, lowest=height, stop=height + 1)
 
-    def overwrite(self, ids: Tensor, sources: Sequence[Source | None]) -> None:
-        rows = ids.numel() * self.layout.length
-        slots = self.prepare(Read(GET, (ids.numel(),))).plan(ids)
+    def overwrite(self, ids: Tensor, sources: Sequence[Source | None], steps: range) -> None:
+        count, length = ids.numel(), self.layout.length
+        slots, rows = self._prepare(Read(GET, (count,))).plan(ids), count * len(steps)
+        if len(steps) < length:
+            slots = slots[: count * length].view(count, length)[:, steps.start : steps.stop].contiguous()
         self.needs_rebuild = True
         for claims in (True, False):
             self.launcher("keep_last", claims=claims)(blocks(rows), slots=slots, count=rows)
         self.needs_rebuild = False
         self.table.scatter_rows(slots, rows, sources)
+
+    def _numbered_episodes(self, advance: int) -> Tensor:
+        """Brings the index up to date, and moves DRAWS on by `advance`."""
+        (numbers, indexed), envs = self.episode_index(), self.layout.envs
+        env_block = 1 if envs < PLACED_ENVS else PLACED_ENVS
+        launch = self.launcher("number_episodes", step_block=BLOCK // env_block, env_block=env_block)
+        launch(blocks(envs, env_block), numbers=numbers, indexed=indexed, advance=advance)
+        return numbers
+
+    def episode_bounds(self, ids: Tensor, first: Tensor, last: Tensor, ended: Tensor) -> None:
+        numbers, count = self._numbered_episodes(0), ids.numel()
+        launch = self.launcher("episode_bounds")
+        launch(blocks(count), ids=ids, first=first, last=last, ended=ended, numbers=numbers, count=count)
+
+    def choose_goals(
+        self, ids: Tensor, goals: Tensor, strategy: int, gamma: Scalar, share: float, advance: int
+    ) -> None:
+        self.launcher("choose_goals")(
+            blocks(ids.numel()),
+            ids=ids,
+            goals=goals,
+            numbers=self._numbered_episodes(advance),
+            gamma=gamma if isinstance(gamma, Tensor) else None,
+            gamma_bits=address_and_bits(gamma)[1],
+            share_bits=address_and_bits(share)[1],
+            count=ids.numel(),
+            strategy=strategy,
+        )
 
     def rebuild(self) -> None:
         self.state["last_writer"].zero_()

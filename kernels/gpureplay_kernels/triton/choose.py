@@ -18,6 +18,7 @@ from .constants import (
     SCRAMBLE_ODD,
     SCRAMBLE_ROUNDS,
     SEED,
+    SHUFFLE_ROUNDS,
     TAIL,
 )
 from .rows import cursor, only_if, size
@@ -37,28 +38,46 @@ def random_key(ring: tl.tuple, draws: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _word(key: tl.tensor, index: tl.tensor) -> tl.tensor:
+def random_word(key: tl.tensor, index: tl.tensor) -> tl.tensor:
     return _mix(key + (index + 2).to(tl.uint64) * GOLDEN)
 
 
 @triton.jit
-def _unit(key: tl.tensor, index: tl.tensor) -> tl.tensor:
+def random_unit(key: tl.tensor, index: tl.tensor) -> tl.tensor:
     """Uniform in [0, 1)."""
-    return (_word(key, index) >> 11).to(tl.float64) * 2.0**-53
+    return (random_word(key, index) >> 11).to(tl.float64) * 2.0**-53
 
 
 @triton.jit
 def random_below(key: tl.tensor, index: tl.tensor, bound: tl.tensor) -> tl.tensor:
-    return tl.minimum((_unit(key, index) * bound.to(tl.float64)).to(tl.int64), bound - 1)
+    return tl.minimum((random_unit(key, index) * bound.to(tl.float64)).to(tl.int64), bound - 1)
 
 
 @triton.jit
-def choose_uniform(ring: tl.tuple, key: tl.tensor, index: tl.tensor, valid: tl.tensor) -> tl.tuple:
-    """Each entry's env and t, and whether there was a row to draw."""
+def random_rank(key: tl.tensor, index: tl.tensor, total: tl.tensor, DISTINCT: tl.constexpr) -> tl.tensor:
+    """Uniform below `total`. With DISTINCT, place `index` of a shuffle, whose rounds each swap random mirror images."""
+    if DISTINCT:
+        total = tl.maximum(total, 1)
+        rank = tl.minimum(index, total - 1)
+        for round_ in tl.range(SHUFFLE_ROUNDS, loop_unroll_factor=4):
+            partner = random_below(key, total * 0 + round_, total) - rank
+            partner = tl.where(partner < 0, partner + total, partner)
+            swaps = random_word(random_word(key, total * 0 + round_), tl.maximum(rank, partner)) >> 63
+            rank = tl.where(swaps != 0, partner, rank)
+    else:
+        rank = random_below(key, index, total)
+    return rank
+
+
+@triton.jit
+def choose_uniform(
+    ring: tl.tuple, key: tl.tensor, index: tl.tensor, valid: tl.tensor, count: tl.tensor, DISTINCT: tl.constexpr
+) -> tl.tuple:
+    """Each entry's env and t, and whether there were rows to draw."""
     envs, even = size(ring, ENVS), tl.load(ring.header + EVEN_ROWS)
     total = tl.load(ring.cursors + envs * (LIVE_SUM + 1) - 1)
-    valid = only_if(valid, total > 0)
-    rank = random_below(key, index, tl.maximum(total, 1))
+    valid = only_if(valid, total >= count if DISTINCT else total > 0)
+    rank = random_rank(key, index, tl.maximum(total, 1), DISTINCT)
     env = tl.where(even > 0, rank // tl.maximum(even, 1), 0)
     span = tl.where(even > 0, 1, envs)
     while span > 1:
@@ -78,7 +97,7 @@ def _stratum(key: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
     bits = one
     while (one << bits) < count:
         bits += 1
-    salt = (_word(key, one - 3) >> 1).to(tl.int64)
+    salt = (random_word(key, one - 3) >> 1).to(tl.int64)
     stratum, walking = index, index < count
     while tl.max(walking.to(tl.int32)) > 0:
         walked = stratum
@@ -92,13 +111,15 @@ def _stratum(key: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def choose_by_mass(ring: tl.tuple, key: tl.tensor, index: tl.tensor, count: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
-    """Each entry's env, t and mass. The mass is 0 only if there was none to draw."""
+def choose_by_mass(
+    ring: tl.tuple, key: tl.tensor, index: tl.tensor, count: tl.tensor, KIND: tl.constexpr, DISTINCT: tl.constexpr
+) -> tl.tuple:
+    """Each entry's env, t and mass. The mass is 0 only if there were too few to draw."""
     total = tl.sum(tl.load(ring.tree + tl.arange(0, FAN)))
     if KIND.prioritized:
-        target = (_stratum(key, index, count).to(tl.float64) + _unit(key, index)) * (total / count.to(tl.float64))
+        target = (_stratum(key, index, count).to(tl.float64) + random_unit(key, index)) * (total / count.to(tl.float64))
     else:
-        target = random_below(key, index, total.to(tl.int64)).to(tl.float64)
+        target = random_rank(key, index, total.to(tl.int64), DISTINCT).to(tl.float64)
     slot, envs, rows = search(ring, target), size(ring, ENVS), size(ring, ROWS)
     if KIND.boundary == NO_WINDOWS:
         env, phase = slot % envs, slot // envs
@@ -106,4 +127,7 @@ def choose_by_mass(ring: tl.tuple, key: tl.tensor, index: tl.tensor, count: tl.t
         env, phase = slot // rows, slot % rows
     tail = cursor(ring, TAIL, env, index < count)
     t = tail + (phase + rows - tail % rows) % rows
-    return env, t, tl.load(ring.tree + size(ring, LEAVES_AT) + slot)
+    mass = tl.load(ring.tree + size(ring, LEAVES_AT) + slot)
+    if DISTINCT:
+        mass *= (total >= count.to(tl.float64)).to(tl.float64)
+    return env, t, mass

@@ -13,6 +13,7 @@ from .constants import (
     NEXT_MARK,
     OBS_DIFFERS,
     OBS_FRAMES,
+    PLAN_GAP,
     STAGED_WORDS,
 )
 from .kernel import kernel
@@ -37,13 +38,13 @@ def _frames_differ(
 
 
 @triton.jit
-def _previous_row(mask: tl.tensor, row: tl.tensor, present: tl.tensor, envs: tl.tensor) -> tl.tensor:
+def _previous_row(mask: tl.tensor, row: tl.tensor, present: tl.tensor, width: tl.tensor) -> tl.tensor:
     """The same env's last row before `row` in this write, or a negative number."""
-    previous = row - envs
+    previous = row - width
     if mask is not None:
         absent = tl.load(mask + previous, mask=present & (previous >= 0), other=1) == 0
         while tl.max(absent.to(tl.int32)) > 0:
-            previous = tl.where(absent, previous - envs, previous)
+            previous = tl.where(absent, previous - width, previous)
             absent = tl.load(mask + previous, mask=absent & (previous >= 0), other=1) == 0
     return previous
 
@@ -54,6 +55,8 @@ def compare(
     mask: tl.tensor,
     scratch: tl.tensor,
     rows: tl.int64,
+    first_env: tl.int64,
+    width: tl.int64,
     stores: tl.tuple,
     ring: tl.tuple,
     COLUMNS: tl.constexpr,
@@ -69,10 +72,10 @@ def compare(
     GIVEN: tl.constexpr = KIND.stack if KIND.stacked else 1
     program, rows, envs = tl.program_id(0).to(tl.int64), rows.to(tl.int64), size(ring, ENVS)
     frame, row = program % KIND.overlap, program // KIND.overlap * ROW_BLOCK + tl.arange(0, ROW_BLOCK)
-    present, env = row < rows, row % envs
+    present, env = row < rows, first_env + row % width
     if mask is not None:
         present = tl.load(mask + row, mask=present, other=0) != 0
-    previous = _previous_row(mask, row, present, envs)
+    previous = _previous_row(mask, row, present, width)
     follows_store = present & (previous < 0) & (cursor(ring, NEXT_MARK, env, present) & FIRST == 0)
     position = cursor(ring, FRAME_HEAD, env, present) - KIND.overlap + frame
     stored = position % size(ring, FRAME_LENGTH) * envs + env
@@ -91,5 +94,5 @@ def compare(
                 next_obs = successors + (row * GIVEN + frame) * COLUMNS[i].width
                 shared = only_if(present, frame < GIVEN - 1)
                 differs |= _frames_differ(obs + COLUMNS[i].width, next_obs, shared, COLUMNS, i) * NEXT_DIFFERS
-    plan = scratch + envs * STAGED_WORDS + 1
+    plan = scratch + width * STAGED_WORDS + PLAN_GAP
     tl.store(plan + rows * (frame + DIFFERS) + row, differs, mask=row < rows)

@@ -64,6 +64,10 @@ MIX_A = tl.constexpr(layout.MIX_A)
 MIX_B = tl.constexpr(layout.MIX_B)
 SCRAMBLE_ODD = tl.constexpr(layout.SCRAMBLE_ODD)
 SCRAMBLE_ROUNDS = tl.constexpr(layout.SCRAMBLE_ROUNDS)
+SHUFFLE_ROUNDS = tl.constexpr(layout.SHUFFLE_ROUNDS)
+
+GOALS_AT = tl.constexpr(layout.GOALS_AT)
+FUTURE, FINAL, EPISODE = map(tl.constexpr, (layout.FUTURE, layout.FINAL, layout.EPISODE))
 
 STREAMS_AT, SHARED = tl.constexpr(images.STREAMS_AT), tl.constexpr(images.SHARED)
 MOVE, SPLIT = tl.constexpr(images.MOVE), tl.constexpr(images.SPLIT)
@@ -77,6 +81,7 @@ ENVS, ROWS, LENGTH, STRIDE, FRAME_LENGTH, DEPTH, LEAVES_AT = map(tl.constexpr, r
 # the row's mark; how many of each stack's last frames to write; where each stack begins in the frame
 # ring; how many frames obs appends; and from DIFFERS on, what `compare` found for each frame.
 STAGED_WORDS = tl.constexpr(geometry.STAGED_WORDS)
+PLAN_GAP = tl.constexpr(geometry.PLAN_GAP)
 MARK, DIFFERS = tl.constexpr(geometry.MARK), tl.constexpr(geometry.DIFFERS)
 OBS_WRITTEN, NEXT_WRITTEN, OBS_AT, NEXT_AT, OBS_APPENDED = map(tl.constexpr, range(layout.READ_LANES, geometry.DIFFERS))
 OBS_DIFFERS, NEXT_DIFFERS = tl.constexpr(1), tl.constexpr(2)

@@ -7,7 +7,7 @@ draw program's least mass.
 import triton
 import triton.language as tl
 
-from .choose import choose_by_mass, choose_uniform, random_below, random_key
+from .choose import choose_by_mass, choose_uniform, random_key, random_rank
 from .constants import (
     AMONG,
     BLOCK,
@@ -167,6 +167,7 @@ def draw(
     ring: tl.tuple,
     KIND: tl.constexpr,
     MODE: tl.constexpr,
+    DISTINCT: tl.constexpr,
     ENTRIES: tl.constexpr,
     REWARD_WIDTH: tl.constexpr,
     REWARD_SPAN: tl.constexpr,
@@ -183,10 +184,10 @@ def draw(
     key, after_plan = random_key(ring, draws), plan + count * READ_LANES * size(ring, LENGTH)
     if MODE == DRAW:
         if KIND.has_tree:
-            env, t, mass = choose_by_mass(ring, key, index, count, KIND)
+            env, t, mass = choose_by_mass(ring, key, index, count, KIND, DISTINCT)
             real = valid & (mass > 0)
         else:
-            env, t, real = choose_uniform(ring, key, index, valid)
+            env, t, real = choose_uniform(ring, key, index, valid, count, DISTINCT)
         chosen = tl.where(real, t * size(ring, ENVS) + env, -1)
         if KIND.prioritized:
             masses = (after_plan + 1).to(tl.pointer_type(tl.float64))
@@ -201,7 +202,7 @@ def draw(
             if found == 0:
                 tl.atomic_or(ring.header + FAULTS, NOTHING_TO_DRAW, sem="relaxed")
     else:
-        pick = index if MODE == GET else random_below(key, index, given_count.to(tl.int64))
+        pick = index if MODE == GET else random_rank(key, index, given_count.to(tl.int64), DISTINCT)
         chosen = tl.load(given + pick, mask=valid, other=-1)
         env, t, real = locate(ring, chosen, valid, KIND)
         if program == 0:

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from .choose import _word as random_word
-from .choose import random_key
+from .choose import random_key, random_word
 from .constants import (
     BLOCK,
     BRAIN,
@@ -29,6 +28,10 @@ from .turns import wait_for_previous_kernel
 @triton.jit
 def _single(BITS: tl.constexpr) -> tl.tensor:
     return tl.full((), BITS, tl.int32).to(tl.float32, bitcast=True)
+
+
+# The interpreter's cast to bfloat16 does not round to the nearest.
+CASTS_RIGHTLY = tl.constexpr(isinstance(_single, triton.JITFunction))
 
 
 @triton.jit
@@ -80,13 +83,12 @@ def _converted(words: tl.tensor, IMAGE: tl.constexpr) -> tl.tensor:
             words = value.to(tl.int64, bitcast=True)
         elif IMAGE.out_kind == HALF:
             words = value.to(tl.float32).to(tl.float16).to(tl.int16, bitcast=True)
+        elif IMAGE.out_kind == BRAIN and CASTS_RIGHTLY:
+            words = value.to(tl.float32).to(tl.bfloat16).to(tl.int16, bitcast=True)
         else:
             words = value.to(tl.float32).to(tl.int32, bitcast=True)
-            if IMAGE.out_kind == BRAIN:  # to the nearest, ties to even, which the interpreter's own cast is not
-                words = (words + 0x7FFF + ((words >> 16) & 1)) >> 16
-                if IMAGE.arithmetic != SPLIT:
-                    words = tl.where(value == value, words, 0x7FC0)
-                words = words.to(tl.int16)
+            if IMAGE.out_kind == BRAIN:
+                words = tl.where(value == value, (words + 0x7FFF + ((words >> 16) & 1)) >> 16, 0x7FC0).to(tl.int16)
     return words
 
 

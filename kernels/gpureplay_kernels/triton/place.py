@@ -13,6 +13,7 @@ from .constants import (
     FRAME_LENGTH,
     HEAD,
     LARGEST,
+    LIVE_SUM,
     MARK,
     NEXT_AT,
     NEXT_DIFFERS,
@@ -25,6 +26,7 @@ from .constants import (
     OBS_DIFFERS,
     OBS_FRAMES,
     OBS_WRITTEN,
+    PLAN_GAP,
     ROWS,
     STAGED_WORDS,
     STEP_SHIFT,
@@ -108,6 +110,8 @@ def _first_intact(
 def _settle_frames(
     plan: tl.tensor,
     steps: tl.tensor,
+    width: tl.tensor,
+    column: tl.tensor,
     env: tl.tensor,
     oldest_frame: tl.tensor,
     ring: tl.tuple,
@@ -116,10 +120,10 @@ def _settle_frames(
 ) -> tl.tensor:
     """Leave out of the plan the frames that this very write overwrites. Returns the new rows that lose one."""
     envs, length = size(ring, ENVS), size(ring, FRAME_LENGTH)
-    rows, lost, start = steps * envs, tl.zeros(env.shape, tl.int64), steps * 0
+    rows, lost, start = steps * width, tl.zeros(env.shape, tl.int64), steps * 0
     while start < steps:
         step = start + tl.arange(0, STEP_BLOCK)[:, None]
-        lanes, valid = plan + step * envs + env[None, :], (step < steps) & (env < envs)[None, :]
+        lanes, valid = plan + step * width + column[None, :], (step < steps) & (column < width)[None, :]
         present = tl.load(lanes, mask=valid, other=-1) >= 0
         obs_at = tl.load(lanes + rows * OBS_AT, mask=present, other=0)
         next_at = tl.load(lanes + rows * NEXT_AT, mask=present, other=0)
@@ -142,6 +146,8 @@ def place(
     scratch: tl.tensor,
     steps: tl.int64,
     share: tl.int64,
+    first_env: tl.int64,
+    width: tl.int64,
     ring: tl.tuple,
     KIND: tl.constexpr,
     TERMINATED_BITS: tl.constexpr,
@@ -149,16 +155,20 @@ def place(
     STEP_BLOCK: tl.constexpr,
     ENV_BLOCK: tl.constexpr,
 ) -> None:
-    """`flags` (terminated, truncated), `mask` and `ids` are [steps, envs].
+    """`flags` (terminated, truncated), `mask` and `ids` are [steps, width], for the envs from `first_env`.
 
     A program takes `share` steps of ENV_BLOCK envs. With a mask, frames or windows a row depends on all
     before it, and `share` must be all the steps.
     """
     wait_for_previous_kernel()
     program, steps, envs = tl.program_id(0).to(tl.int64), steps.to(tl.int64), size(ring, ENVS)
-    env_blocks, rows, plan = (envs + (ENV_BLOCK - 1)) // ENV_BLOCK, steps * envs, scratch + envs * STAGED_WORDS + 1
-    env, start = program % env_blocks * ENV_BLOCK + tl.arange(0, ENV_BLOCK), program // env_blocks * share
-    is_env, stop = env < envs, tl.minimum(start + share, steps)
+    first_env, width = first_env.to(tl.int64), width.to(tl.int64)
+    env_blocks, rows = (width + (ENV_BLOCK - 1)) // ENV_BLOCK, steps * width
+    column, start = program % env_blocks * ENV_BLOCK + tl.arange(0, ENV_BLOCK), program // env_blocks * share
+    env, is_env, stop = first_env + column, column < width, tl.minimum(start + share, steps)
+    plan = scratch + width * STAGED_WORDS + PLAN_GAP
+    if (program == 0) & (first_env + width < envs):
+        tl.store(plan - 2, tl.load(ring.cursors + envs * LIVE_SUM + (first_env + width - 1)))
     if KIND.prioritized and program == 0:
         tl.store(plan - 1, tl.load(ring.float_state + LARGEST).to(tl.int64, bitcast=True))
 
@@ -168,7 +178,7 @@ def place(
     origin = old_head - (due >> STEP_SHIFT)  # the latest t whose step is 0
     while start < stop:
         step = start + tl.arange(0, STEP_BLOCK)[:, None]
-        row, valid = step * envs + env[None, :], (step < stop) & is_env[None, :]
+        row, valid = step * width + column[None, :], (step < stop) & is_env[None, :]
         present = _present(mask, row, valid)
         taken = present.to(tl.int64)
         t = head[None, :] + tl.cumsum(taken, 0) - taken
@@ -177,9 +187,9 @@ def place(
 
         first = t == begins[None, :]
         if STEP_BLOCK > 1:
-            before = _present(mask, row - envs, valid & (step > 0))
-            after_end = _flag(flags[0], row - envs, before, TERMINATED_BITS)
-            after_end |= _flag(flags[1], row - envs, before, TRUNCATED_BITS)
+            before = _present(mask, row - width, valid & (step > 0))
+            after_end = _flag(flags[0], row - width, before, TERMINATED_BITS)
+            after_end |= _flag(flags[1], row - width, before, TRUNCATED_BITS)
             if mask is not None:  # an end passes over the masked steps that follow it
                 after_end = running_max(tl.where(after_end, t, -1)) == t
             first |= after_end
@@ -209,14 +219,14 @@ def place(
         # A new row appends at most two stacks, and each frame evicts at most one row.
         bound = tl.minimum(old_head, tail + 2 * KIND.stack * (head - old_head))
         tail = _first_intact(ring, env, tail, bound, oldest_frame, KIND)
-        tail += _settle_frames(plan, steps, env, oldest_frame, ring, KIND, STEP_BLOCK)
+        tail += _settle_frames(plan, steps, width, column, env, oldest_frame, ring, KIND, STEP_BLOCK)
     next_mark = (begins == head).to(tl.int64) * FIRST
     if KIND.boundary != NO_WINDOWS:
         next_mark += tl.where((begins != head) | (KIND.boundary == CROSS), head - origin, 0) << STEP_SHIFT
     last_share = only_if(is_env, stop == steps)
-    tl.store(scratch + envs * HEAD + env, head, mask=last_share)
-    tl.store(scratch + envs * TAIL + env, tail, mask=last_share)
-    tl.store(scratch + envs * FRAME_HEAD + env, frame_head, mask=last_share)
-    tl.store(scratch + envs * NEXT_MARK + env, next_mark, mask=last_share)
-    if (envs > BLOCK) & (stop == steps):
-        store_tally(scratch, program % env_blocks, ring, env, head, tail, KIND)
+    tl.store(scratch + width * HEAD + column, head, mask=last_share)
+    tl.store(scratch + width * TAIL + column, tail, mask=last_share)
+    tl.store(scratch + width * FRAME_HEAD + column, frame_head, mask=last_share)
+    tl.store(scratch + width * NEXT_MARK + column, next_mark, mask=last_share)
+    if (width > BLOCK) & (stop == steps):
+        store_tally(scratch, width, program % env_blocks, ring, env, is_env, head, tail, KIND)

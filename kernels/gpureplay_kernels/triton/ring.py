@@ -8,7 +8,7 @@ import triton
 
 from ..gpu.ring import GpuRing
 from ..layout import OBS_FRAMES, Layout
-from . import compare, draw, place, rows, scatter, tree
+from . import compare, draw, episodes, place, rows, scatter, tree
 from .constants import SIZES, Kind, State
 from .images import gather_images
 from .launch import TritonLauncher
@@ -31,6 +31,7 @@ KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
     "gather_images": (gather_images, {"enable_fp_fusion": False}),
     "find": (rows.find, {}),
     **{name: (getattr(tree, name), TREE) for name in ("set_priorities", "refresh", "repair", "keep_last")},
+    **{name: (getattr(episodes, name), TREE) for name in ("number_episodes", "episode_bounds", "choose_goals")},
 }
 
 
@@ -38,13 +39,16 @@ class TritonRing(GpuRing):
     table_type = TritonTable
     table: TritonTable
 
+    def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
+        super().__init__(layout, device, seed)
+        self.state["sizes"].copy_(torch.tensor([self.numbers()[name] for name in SIZES], device="cpu"))
+
     @classmethod
     def _state_shapes(cls, layout: Layout) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         return super()._state_shapes(layout) | {"sizes": ((len(SIZES),), torch.int64)}
 
     def _describe(self) -> None:
         layout, numbers = self.layout, self.numbers()
-        self.state["sizes"].copy_(torch.tensor([numbers[name] for name in SIZES], device="cpu"))
         self.program_entries = SEARCHED_ENTRIES if layout.has_tree else 128
         self._compare_rows = min((t.rows for t in self.table.tilings if t.lane == OBS_FRAMES), default=1)
         self._arguments = self.table.arguments | {
@@ -64,5 +68,5 @@ class TritonRing(GpuRing):
         fixed["images"] = tuple(
             image_tiling(each, self.layout.columns[each.column]) for each in fixed.get("images", ())
         )
-        wide = self.table.wide if "COLUMNS" in function.arg_names else ()
+        wide = self.table.wide if "COLUMNS" in function.parameters else ()
         return TritonLauncher(function, self.device, self._arguments | fixed, wide, **options)

@@ -17,7 +17,9 @@ from .constants import (
     NEXT_MARK,
     OBS_AT,
     PLACED_ENVS,
+    PLAN_GAP,
     ROWS,
+    STAGED_WORDS,
     TAIL,
     WARNED_OF_SPARE,
 )
@@ -31,25 +33,46 @@ from .turns import wait_for_previous_kernel
 
 
 @triton.jit
-def _commit_cursors(start: tl.tensor, scratch: tl.tensor, rows: tl.tensor, ring: tl.tuple, KIND: tl.constexpr) -> None:
-    """For the BLOCK envs from `start`. The last such program also sums up the ring."""
-    envs, env = size(ring, ENVS), start + tl.arange(0, BLOCK)
-    valid, cursors = env < envs, ring.cursors + env
-    head = tl.load(scratch + envs * HEAD + env, mask=valid, other=0)
-    tail = tl.load(scratch + envs * TAIL + env, mask=valid, other=0)
-    next_mark = tl.load(scratch + envs * NEXT_MARK + env, mask=valid, other=0)
-    frame_head = tl.load(scratch + envs * FRAME_HEAD + env, mask=valid, other=0)
-    live, most, lost = first_tallies(scratch, tl.where(rows == envs, start // BLOCK, start // PLACED_ENVS), ring)
-    tl.store(cursors + envs * HEAD, head, mask=valid)
-    tl.store(cursors + envs * TAIL, tail, mask=valid)
-    tl.store(cursors + envs * NEXT_MARK, next_mark, mask=valid)
-    tl.store(cursors + envs * FRAME_HEAD, frame_head, mask=valid)
-    tl.store(cursors + envs * LIVE_SUM, live + tl.cumsum(head - tail, 0), mask=valid)
-    if start + BLOCK >= envs:
-        own_live, own_most, own_lost = tally(ring, env, head, tail, KIND)
+def _commit_cursors(
+    block: tl.tensor,
+    scratch: tl.tensor,
+    rows: tl.tensor,
+    first_env: tl.tensor,
+    width: tl.tensor,
+    ring: tl.tuple,
+    KIND: tl.constexpr,
+) -> None:
+    """For a block of the envs that are written. The last also sums them up.
+
+    Blocks beyond that are of the envs that follow, whose LIVE_SUM grows by as much as that of the last.
+    """
+    envs, last_block = size(ring, ENVS), (width - 1) // BLOCK
+    start = tl.minimum(block, last_block) * BLOCK
+    column = start + tl.arange(0, BLOCK)
+    env, valid = first_env + column, column < width
+    head = tl.load(scratch + width * HEAD + column, mask=valid, other=0)
+    tail = tl.load(scratch + width * TAIL + column, mask=valid, other=0)
+    next_mark = tl.load(scratch + width * NEXT_MARK + column, mask=valid, other=0)
+    frame_head = tl.load(scratch + width * FRAME_HEAD + column, mask=valid, other=0)
+    live, most, lost = first_tallies(scratch, width, tl.where(rows == width, start // BLOCK, start // PLACED_ENVS))
+    if first_env > 0:
+        live += tl.load(ring.cursors + envs * LIVE_SUM + (first_env - 1))
+    if block > last_block:
+        following = first_env + width + (block - last_block - 1) * BLOCK + tl.arange(0, BLOCK)
+        growth = live + tl.sum(head - tail) - tl.load(scratch + width * STAGED_WORDS + (PLAN_GAP - 2))
+        tl.atomic_add(ring.cursors + envs * LIVE_SUM + following, growth, mask=following < envs, sem="relaxed")
+    else:
+        cursors = ring.cursors + env
+        tl.store(cursors + envs * HEAD, head, mask=valid)
+        tl.store(cursors + envs * TAIL, tail, mask=valid)
+        tl.store(cursors + envs * NEXT_MARK, next_mark, mask=valid)
+        tl.store(cursors + envs * FRAME_HEAD, frame_head, mask=valid)
+        tl.store(cursors + envs * LIVE_SUM, live + tl.cumsum(head - tail, 0), mask=valid)
+    if block == last_block:
+        own_live, own_most, own_lost = tally(ring, env, valid, head, tail, KIND)
         most = tl.maximum(most, own_most)
-        tl.store(ring.header + EVEN_ROWS, tl.where(live + own_live == most * envs, most, 0))
-        if KIND.stack > 0 and (lost + own_lost) * 10 >= envs * size(ring, ROWS):
+        tl.store(ring.header + EVEN_ROWS, tl.where((width == envs) & (live + own_live == most * envs), most, 0))
+        if KIND.stack > 0 and (lost + own_lost) * 10 >= width * size(ring, ROWS):
             reported = tl.atomic_xchg(ring.header + WARNED_OF_SPARE, 1, sem="relaxed")
             tl.atomic_or(ring.header + FAULTS, (1 - reported) * FRAMES_SHORT, sem="relaxed")
 
@@ -94,7 +117,8 @@ def scatter(
     priorities: tl.tensor,
     scratch: tl.tensor,
     rows: tl.int64,
-    plan_at: tl.int64,
+    first_env: tl.int64,
+    width: tl.int64,
     stores: tl.tuple,
     ring: tl.tuple,
     COLUMNS: tl.constexpr,
@@ -102,11 +126,12 @@ def scatter(
 ) -> None:
     """The first programs commit BLOCK envs' cursors each, the next BLOCK rows' bookkeeping; the rest copy a tile."""
     wait_for_previous_kernel()
-    program, rows, plan = tl.program_id(0).to(tl.int64), rows.to(tl.int64), scratch + plan_at
-    env_blocks = (size(ring, ENVS) + (BLOCK - 1)) // BLOCK
+    program, rows, plan = tl.program_id(0).to(tl.int64), rows.to(tl.int64), scratch + width * STAGED_WORDS + PLAN_GAP
+    first_env, width = first_env.to(tl.int64), width.to(tl.int64)
+    env_blocks = (width + (BLOCK - 1)) // BLOCK + (size(ring, ENVS) - first_env - width + (BLOCK - 1)) // BLOCK
     keepers = env_blocks + (rows + (BLOCK - 1)) // BLOCK
     if program < env_blocks:
-        _commit_cursors(program * BLOCK, scratch, rows, ring, KIND)
+        _commit_cursors(program, scratch, rows, first_env, width, ring, KIND)
     elif program < keepers:
         _commit_rows((program - env_blocks) * BLOCK, priorities, plan, rows, ring, KIND)
     else:

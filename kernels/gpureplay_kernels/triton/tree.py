@@ -202,17 +202,25 @@ def set_priorities(
 
 @kernel()
 def refresh(
-    slots: tl.tensor, count: tl.int64, newest: tl.int64, ring: tl.tuple, KIND: tl.constexpr, REPAIRS: tl.constexpr
+    slots: tl.tensor,
+    count: tl.int64,
+    newest: tl.int64,
+    first_env: tl.int64,
+    width: tl.int64,
+    ring: tl.tuple,
+    KIND: tl.constexpr,
+    REPAIRS: tl.constexpr,
 ) -> None:
     """Recompute the masses of each env's `newest` rows, and of the rows that left it just before its tail.
 
-    There are count / envs candidates an env, all in distinct slots. Those that changed go into `slots`.
+    The `width` envs from `first_env` have count / width candidates each,
+    all in distinct slots. Those that changed go into `slots`.
     """
     wait_for_previous_kernel()
-    count, envs, start = count.to(tl.int64), size(ring, ENVS), _first_index()
+    count, start = count.to(tl.int64), _first_index()
     while start < count:
         index = start + tl.arange(0, BLOCK)
-        env, back, valid = index % envs, index // envs, index < count
+        env, back, valid = first_env + index % width, index // width, index < count
         head, tail = cursor(ring, HEAD, env, valid), cursor(ring, TAIL, env, valid)
         t = tl.where(back < newest, head - back, tail - (back - newest)) - 1
         valid = valid & (t >= tl.where(back < newest, tail, tl.maximum(head - size(ring, ROWS), 0)))

@@ -48,6 +48,9 @@ def use_control():
     buffer.extend(step(1000, 8), return_ids=True)
     buffer.sample(256)
     buffer.sample(256, among=ids(9))
+    buffer.sample(256, replace=False)
+    buffer.episode_bounds(ids(9))
+    buffer.goal_ids(ids(9), "geometric", gamma=meta())
     buffer.update(ids(8), {"action": meta(8, 6)})
     buffer._ring.table.gather(ids(3), list(step(3).values()))  # as a SlotPool does
 
@@ -95,8 +98,15 @@ def test_every_kernel_compiles_without_spills(arch):
     driver = triton_driver.install(arch)
     for use in (use_control, use_atari, use_compact, use_windows, use_images):
         use()
+    episodes = {"number_episodes", "episode_bounds", "choose_goals"}
     writes = {"compare", "place", "scatter", "scatter_slots", "keep_last", "refresh", "set_priorities", "repair"}
-    assert {name for name, _ in driver.binaries} == writes | {"draw", "gather", "gather_images", "gather_slots", "find"}
+    assert {name for name, _ in driver.binaries} == writes | {
+        "draw",
+        "gather",
+        "gather_images",
+        "gather_slots",
+        "find",
+    } | episodes
     code = [(name, triton_driver.disassemble(cubin)) for name, cubin in driver.binaries]
     assert [name for name, machinery in code if machinery.spills] == []
     assert {machinery.waits_first for _, machinery in code} == {arch >= 90}  # where they are started early
@@ -232,7 +242,7 @@ def test_a_direct_launch_passes_what_tritons_own_would(driver):
         buffer = ReplayBuffer(
             1000, num_envs=8, frames=Frames(4), priority=Prioritized(), backend="triton", device="cpu"
         )
-    buffer._require_something_to_draw = lambda ring: None
+    buffer._require_something_to_draw = lambda ring, read: None
     buffer.add(step)
     out = buffer.sample(32, n_step=3, gamma=0.99)
 

@@ -1,0 +1,109 @@
+"""Hindsight replay, written over ids: a draw, a goal for each row, a read of the goals, and the user's functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpureplay_kernels.compat.torch import between_graphs
+from gpureplay_kernels.contract import Read, Scalar
+from gpureplay_kernels.layout import GET
+
+from .._batch import Batch
+from .._errors import EmptyBufferError
+from .._inputs.arrays import as_array, dtype_of, to_device
+from .._read_options import Hindsight
+from .._schema.relabelling import Relabelling, plan_relabelling
+from .._schema.selection import Choice
+from .goals import Goals
+from .reading import Reading
+
+
+def _replace(tensor: Tensor, values: Tensor, rows: Tensor, batch_dim: int = 0) -> None:
+    """In place, so that a refill and a graph keep their addresses."""
+    if tensor.ndim > rows.ndim:
+        rows = rows.view(*rows.shape, *[1] * (tensor.ndim - rows.ndim - batch_dim))
+    torch.where(rows, values if values.dtype is tensor.dtype else values.to(tensor.dtype), tensor, out=tensor)
+
+
+def _evaluate(
+    name: str, function: Callable[[Any, Any], Any], achieved: Any, goal: Any, like: Tensor, axes: int
+) -> Tensor:
+    """The function's result, shaped like `like`, whose first `axes` axes are the batch's."""
+    result = function(achieved, goal)
+    if type(result) is not Tensor or result.device != like.device:
+        array = as_array(f"the result of Hindsight.{name}", result)
+        result = to_device(array, dtype_of(array), like.device)
+    if result.shape != like.shape:
+        rows = like.shape[:axes]
+        if result.shape not in (rows, (*rows, 1)) or result.numel() != like.numel():
+            raise ValueError(
+                f"Hindsight.{name} must return shape {tuple(like.shape)}, for each row of the batch, "
+                f"got {tuple(result.shape)}; reduce over the goal's axes only, as with dim=-1"
+            )
+        result = result.reshape(like.shape)
+    return result.detach() if result.requires_grad else result  # type: ignore[no-any-return]
+
+
+class Relabeller(Reading, Goals):
+    @between_graphs
+    def _sample_in_hindsight(
+        self,
+        hindsight: Hindsight,
+        read: Read,
+        choice: Choice | None,
+        gamma: Scalar,
+        beta: Any,
+        among: Any,
+        out: Batch | None,
+    ) -> Batch:
+        if not isinstance(hindsight, Hindsight):
+            raise TypeError(f"hindsight must be Hindsight(...) or None, got {hindsight!r}")
+        if read.n_step > 1:
+            raise ValueError(
+                f"hindsight needs n_step=1, got {read.n_step}: the later steps were taken for another goal"
+            )
+        rate, rows = self._rate(hindsight.gamma), Read(GET, read.axes)
+        with self._lock:  # so that no write comes between the rows and their goals
+            plan = self._relabelling(hindsight, choice)
+            batch = self._sample(read, choice, gamma, beta, among, out)
+            ids = batch.ids
+            goal_ids = self._choose_goals(ids, read.axes, hindsight.strategy, rate, hindsight.share, advance=0)
+            goals = self._read(rows, plan.only_achieved, goal_ids, 0.0, 0.0, None)
+            own = batch if plan.has_achieved else self._read(rows, plan.only_achieved, ids, 0.0, 0.0, None)
+            pictured = {
+                each.place: self._read(rows._replace(replaces=each.column), each.as_image, goal_ids, 0.0, 0.0, None)
+                for each in plan.replacements
+                if each.as_image
+            }
+            if hindsight.terminated is not None and read.discounted and plan.discount:
+                multipliers = self._read(rows, ((plan.discount,), ()), ids, 0.0, 0.0, None)[plan.discount]
+                gamma = multipliers.double().view(-1) * (gamma.view(1) if isinstance(gamma, Tensor) else gamma)
+        assert batch._output is not None
+        tensors, relabelled, axes = batch._output.tensors, goals.mask, len(read.axes)
+        for each in plan.replacements:
+            _replace(tensors[each.place], pictured.get(each.place, goals)[each.source], relabelled, each.batch_dim)
+        # Rows that are left alone show the functions their own goal, or zeros if the batch does not hold it as stored.
+        pair = own[plan.achieved], batch[plan.desired] if plan.has_desired else goals[plan.achieved]
+        if plan.reward >= 0:
+            reward = tensors[plan.reward]
+            _replace(reward, _evaluate("reward", hindsight.reward, *pair, reward, axes), relabelled)
+        if hindsight.terminated is not None:
+            ended = _evaluate("terminated", hindsight.terminated, *pair, relabelled, axes) != 0
+            if plan.terminated >= 0:
+                _replace(tensors[plan.terminated], ended.view_as(tensors[plan.terminated]), relabelled)
+            if read.discounted:
+                factor = gamma.reshape(ended.shape if plan.discount else ()) if isinstance(gamma, Tensor) else gamma
+                _replace(batch.discounts, (~ended * factor).view_as(batch.discounts), relabelled)
+        batch._add_goal_ids(goal_ids)
+        return batch
+
+    def _relabelling(self, hindsight: Hindsight, choice: Choice | None) -> Relabelling:
+        key = (hindsight.achieved, hindsight.desired, choice)
+        if key not in self._prepared:
+            if self._ring is None or self._schema is None:
+                raise EmptyBufferError("there is nothing to read: no row has been added yet")
+            self._prepared[key] = plan_relabelling(*key, self._settings, self._schema, self._ring.layout)
+        plan: Relabelling = self._prepared[key]
+        return plan

@@ -1,0 +1,344 @@
+"""A buffer's state, and the operations on it: those that a backend implements, and those that need no kernel.
+
+Callers validate every argument but ids, which kernels check, and serialize calls on one ring.
+"""
+
+import copy
+import dataclasses
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..layout import (
+    ALPHA,
+    CURSOR_WORDS,
+    DRAW,
+    EPS,
+    EVEN_ROWS,
+    FIRST,
+    FLOOR,
+    HEAD,
+    HEADER_WORDS,
+    LARGEST,
+    LIVE_SUM,
+    NEXT_MARK,
+    NO_WINDOWS,
+    PAD,
+    SEED,
+    TAIL,
+    Layout,
+    level_sizes,
+)
+from ..streams import capturing
+from .read import PreparedRead, Read
+from .table import Table
+from .values import Scalar, Source
+
+
+class EpisodeIndex(NamedTuple):
+    """Writes never touch it. Each call that looks up episodes first numbers the rows that are new since the last."""
+
+    numbers: Tensor  # int32 [envs * rows], env by env: it changes at each row that begins an episode, and may wrap
+    indexed: Tensor  # int64 [envs]: the rows before this t are numbered
+
+
+class Ring(ABC):
+    """A buffer's whole state, all of it on the device, so that a captured graph replays correctly."""
+
+    table_type: ClassVar[type[Table]]
+    fan_bits: ClassVar[int]
+    can_offload: ClassVar[bool] = False
+
+    def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
+        self.layout = layout
+        self.device = device
+        self.table = self.table_type(layout.columns, layout.slots, layout.frame_slots, device, None)
+        # Reading the fault word of a GPU would wait for it, so its faults are left for a call that may wait.
+        self.defers_faults = device.type != "cpu"
+        # Host arrays [envs, ...] in which a caller may put one step, or None for the columns that have none.
+        # `write` is quickest when its sources are this very list.
+        self.staging: list[NDArray[Any] | None] = [None] * len(layout.columns)
+        self.levels = level_sizes(layout.slots, self.fan_bits)
+        self.leaves_at = sum(self.levels[:-1])
+        self.state = {
+            name: self.table_type.allocate(math.prod(shape) * dtype.itemsize, device).view(dtype).view(shape).zero_()
+            for name, (shape, dtype) in self._state_shapes(layout).items()
+        }
+        self.header, self.float_state = self.state["header"], self.state["float_state"]
+        self.cursors, self.marks, self.stacks = self.state["cursors"], self.state["marks"], self.state["stacks"]
+        self.priorities, self.tree = self.state["priorities"], self.state["tree"]
+        self.min_tree = self.state["min_tree"]
+        self.table.streams.held.extend(self.state.values())
+        self.header[SEED].fill_(seed)
+        self.float_state[ALPHA].fill_(layout.alpha)
+        self.float_state[EPS].fill_(layout.eps)
+        self.float_state[LARGEST].fill_(1)
+        # True during an operation of several steps. If Ctrl-C cuts it short, `enter` repairs what it left.
+        self.needs_rebuild = False
+        self._next_marks = self.cursors[NEXT_MARK].fill_(FIRST)
+        self.every_env = range(layout.envs)
+        # These are made on first use, so that they cost other programs nothing.
+        self._episode_index: EpisodeIndex | None = None
+        self._unprioritized: Ring | None = None
+        self._counts_windows = layout.prioritized and layout.boundary != NO_WINDOWS  # in a second tree, once it is made
+        self._changed_in_a_graph = False
+        self._bind()
+
+    @classmethod
+    def _state_shapes(cls, layout: Layout) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        # A part that the layout does without keeps one element, so that kernels still get a pointer.
+        nodes = sum(level_sizes(layout.slots, cls.fan_bits))
+        return {
+            "header": ((HEADER_WORDS,), torch.int64),
+            "float_state": ((4,), torch.float64),
+            "cursors": ((CURSOR_WORDS, layout.envs), torch.int64),
+            "marks": ((layout.slots,), torch.int64),
+            # Positions in the env's frame ring of the first frame of obs, and of next_obs.
+            "stacks": ((layout.slots if layout.frames else 1, 2), torch.int64),
+            "priorities": ((layout.slots if layout.prioritized else 1,), torch.float32),
+            # Levels top first, the last being one mass a slot. A parent is the sum of its children.
+            "tree": ((nodes if layout.has_tree else 1,), torch.float64),
+            # The same leaves. A parent is its least positive child, or 0.
+            "min_tree": ((nodes if layout.normalize_by_buffer else 1,), torch.float64),
+        }
+
+    @classmethod
+    def bytes_needed(cls, layout: Layout) -> int:
+        state = sum(math.prod(shape) * dtype.itemsize for shape, dtype in cls._state_shapes(layout).values())
+        return state + cls.table_type.bytes_needed(layout.columns, layout.slots, layout.frame_slots)
+
+    @classmethod
+    def bytes_offloaded(cls, layout: Layout) -> int:
+        """The part of `bytes_needed` that is in host memory."""
+        return cls.table_type.arrange(layout.columns, layout.slots, layout.frame_slots)[2]
+
+    def numbers(self) -> dict[str, Any]:
+        """The sizes and options that kernels read from a record, by name. Those of frames are 0 without them."""
+        layout, frames = self.layout, self.layout.frames
+        own = ("envs", "rows", "boundary", "length", "stride", "prioritized", "has_tree")
+        of_frames = ("stack", "stacked", "zero_padding", "has_next", "overlap")
+        return {
+            **{name: getattr(layout, name) for name in own},
+            **{name: getattr(frames, name, 0) for name in of_frames},
+            "frame_length": frames.length if frames else 0,
+            "has_min_tree": layout.normalize_by_buffer,
+            "depth": len(self.levels),
+            "leaves_at": self.leaves_at,
+        }
+
+    @property
+    def nbytes(self) -> int:
+        """With what was allocated on first use."""
+        counts = self._unprioritized.tree if self._unprioritized and self._unprioritized.layout.has_tree else None
+        return self.bytes_needed(self.layout) + sum(
+            x.nbytes for x in (counts, *(self._episode_index or ())) if x is not None
+        )
+
+    @abstractmethod
+    def _bind(self) -> None:
+        """Describe the layout and the state to the kernels."""
+
+    # Kernels. Those that return an int give header[FAULTS], or 0 if the ring defers its faults.
+
+    @abstractmethod
+    def write(
+        self,
+        sources: Sequence[Source],
+        steps: int,
+        mask: Tensor | None,
+        priorities: Tensor | None,
+        ids: Tensor | None,
+        envs: range,
+    ) -> int:
+        """Append 1 <= steps <= layout.most_steps steps to `envs`: place and scatter the rows, and repair the tree.
+
+        `mask` (bool), `priorities` (float32) and the result `ids` (int64) are [steps, len(envs)].
+        """
+
+    @abstractmethod
+    def _prepare(self, read: Read) -> PreparedRead: ...
+
+    @abstractmethod
+    def find(self, ids: Tensor) -> Tensor:
+        """The slot of each id, or -1 unless it is live and, for windows, drawable."""
+
+    @abstractmethod
+    def set_priorities(self, ids: Tensor, priorities: Tensor) -> int:
+        """Set the priorities (float32) of the ids that `find` finds. The last finite duplicate wins."""
+
+    @abstractmethod
+    def overwrite(self, ids: Tensor, sources: Sequence[Source | None], steps: range) -> None:
+        """Scatter batch-major rows, or these steps of windows, over the live ones. The last duplicate wins."""
+
+    @abstractmethod
+    def _refresh(self, steps: int, envs: range, dropped: int) -> None:
+        """As `refresh`, for this ring's own trees."""
+
+    @abstractmethod
+    def episode_bounds(self, ids: Tensor, first: Tensor, last: Tensor, ended: Tensor) -> None:
+        """For each of at least one id: the ids of its episode's oldest and newest live rows, and whether it is over."""
+
+    @abstractmethod
+    def choose_goals(
+        self, ids: Tensor, goals: Tensor, strategy: int, gamma: Scalar, share: float, advance: int
+    ) -> None:
+        """For each of at least one id, with probability `share`, a row of its episode; else -1.
+
+        With `advance` 1 it is a call of its own, and with 0 a part of the latest draw. Word 2i of the goals' key
+        chooses the goal of id i, and word 2i + 1 whether it gets one.
+        """
+
+    # What needs no kernel of its own.
+
+    def enter(self) -> None:
+        """Call before any other method. It repairs what an interrupted call left."""
+        if self.needs_rebuild:
+            self.rebuild()
+
+    def prepare(self, read: Read) -> PreparedRead:
+        return self.drawn_from(read)._prepare(read)
+
+    def drawn_from(self, read: Read) -> "Ring":
+        """This ring, or for a uniform draw a twin that shares all its state and knows of no priorities."""
+        if not (read.uniform and read.mode == DRAW and self.layout.prioritized):
+            return self
+        if self._unprioritized is None:
+            twin = copy.copy(self)
+            twin.layout = dataclasses.replace(self.layout, prioritized=False, normalize_by_buffer=False)
+            twin._counts_windows = False
+            if twin.layout.has_tree:  # whose masses are 1 for each drawable window
+                if self._changed_in_a_graph:
+                    raise RuntimeError(
+                        "the first draw of prioritized windows with uniform=True starts a count of them, which a "
+                        "graph that was captured before it would not keep: draw once before capturing any write"
+                    )
+                twin.tree = self._allocate_late("draw with uniform=True", len(self.tree), torch.float64)
+                twin.state = self.state | {"tree": twin.tree}
+            twin._bind()
+            self.enter()
+            if twin.layout.has_tree:
+                twin._refresh(self.layout.rows, self.every_env, 0)
+            self._unprioritized = twin
+        return self._unprioritized
+
+    def _window_counts(self) -> "Ring | None":
+        """The twin whose tree must follow this ring's drawable windows, if there is one. Call it for each change."""
+        if self._counts_windows and self._unprioritized is None:
+            self._changed_in_a_graph |= capturing(self.device)
+        return self._unprioritized if self._counts_windows else None
+
+    def _allocate_late(self, what: str, count: int, dtype: torch.dtype) -> Tensor:
+        """Zeros, for state that only some programs need."""
+        if capturing(self.device):
+            raise RuntimeError(f"the first {what} allocates, so it must come before a graph is captured")
+        with torch.inference_mode(False):
+            tensor = self.table_type.allocate(count * dtype.itemsize, self.device).view(dtype).zero_()
+        self.table.streams.held.append(tensor)
+        return tensor
+
+    def episode_index(self) -> EpisodeIndex:
+        if self._episode_index is None:
+            if self.layout.rows > 2**32:
+                raise ValueError(f"episodes are numbered in 32 bits, so an env may keep at most {2**32:,} rows")
+            numbers = self._allocate_late("call that looks up episodes", self.layout.slots, torch.int32)
+            self._episode_index = EpisodeIndex(numbers, self._allocate_late("such call", self.layout.envs, torch.int64))
+        return self._episode_index
+
+    def refresh(self, steps: int, envs: range, dropped: int = 0) -> None:
+        """Recompute the masses that the newest `steps` steps of `envs` can have changed, and `dropped` older ones."""
+        self._refresh(steps, envs, dropped)
+        if counts := self._window_counts():
+            counts._refresh(steps, envs, dropped)
+
+    def end_episodes(self, mask: Tensor | None, envs: range | None = None) -> None:
+        """`mask` has an item for each of `envs`."""
+        self.needs_rebuild = True
+        marks = self._next_marks if envs is None else self._next_marks[envs.start : envs.stop]
+        if mask is None:
+            marks.fill_(FIRST)
+        else:
+            marks.masked_fill_(mask, FIRST)
+        if self.layout.boundary == PAD:
+            self.refresh(0, envs or self.every_env)
+        self.needs_rebuild = False
+
+    def clear(self) -> None:
+        self.needs_rebuild = True
+        self._next_marks.fill_(FIRST)
+        self.cursors[TAIL : FLOOR + 1].copy_(self.cursors[HEAD])
+        self._recount()
+        self._empty_trees()
+        self.needs_rebuild = False
+
+    def keep_newest(self, count: int) -> None:
+        """For 1 <= count < layout.rows. A GPU does not say how many rows leave, so it visits all that may have."""
+        tails = self.cursors[HEAD] - count
+        leaving = tails - self.cursors[TAIL]
+        dropped = self.layout.rows - count if self.defers_faults else max(0, int(leaving.max()))
+        self.needs_rebuild = True
+        self.cursors[TAIL : FLOOR + 1].copy_(tails.where(leaving > 0, self.cursors[TAIL : FLOOR + 1]))
+        self._recount()
+        if self.layout.has_tree:
+            self.refresh(0, self.every_env, dropped)
+        self.needs_rebuild = False
+
+    def rebuild(self) -> None:
+        """Recompute all derived state: LIVE_SUM, EVEN_ROWS, the trees and the index of episodes."""
+        self.needs_rebuild = True
+        self._recount()
+        self._empty_trees()
+        if self.layout.has_tree:
+            self.refresh(self.layout.rows, self.every_env)
+        if self._episode_index is not None:
+            self._episode_index.indexed.zero_()
+        self.needs_rebuild = False
+
+    def _recount(self) -> None:
+        counts = self.cursors[HEAD] - self.cursors[TAIL]
+        self.cursors[LIVE_SUM].copy_(counts.cumsum(0))
+        self.header[EVEN_ROWS].copy_(counts[0] * (counts == counts[0]).all())
+
+    def _empty_trees(self) -> None:
+        self.tree.zero_()
+        self.min_tree.zero_()
+        if counts := self._window_counts():
+            counts.tree.zero_()
+
+    def reset_largest_priority(self) -> None:
+        """To the largest of the live rows, or 1."""
+        layout, tails = self.layout, self.cursors[TAIL]
+        by_time = self.priorities.as_strided((layout.rows, layout.envs), layout.strides[::-1])
+        # A slot is live if it is one of the `head - tail` from the tail's on, round the ring.
+        phase, oldest = torch.arange(layout.rows, device=self.device)[:, None], tails % layout.rows
+        stop = oldest + self.cursors[HEAD] - tails
+        live = ((phase >= oldest) & (phase < stop)) | (phase < stop - layout.rows)
+        self.float_state[LARGEST].copy_(by_time.where(live, 0).max().clamp(min=1))
+
+    def live_rows(self) -> Tensor:
+        return self.cursors[LIVE_SUM, -1]
+
+    def total_mass(self) -> Tensor:
+        """float64, 0-d. Without priorities each drawable row or window has mass 1."""
+        return self.tree[: self.levels[0]].sum() if self.layout.has_tree else self.live_rows().double()
+
+    def live_ids(self, newest: int | None = None) -> Tensor:
+        """The ids of the live rows, or of each env's `newest`, ascending. Waits for the device."""
+        envs, heads, tails = self.layout.envs, self.cursors[HEAD], self.cursors[TAIL]
+        if newest is not None:
+            tails = tails.maximum(heads - newest)
+        counts = heads - tails
+        start, stop, rows = torch.stack([tails.min(), heads.max(), counts.sum()]).tolist()
+        if (stop - start) * envs <= 2 * rows:  # the envs are nearly in step, so most ids in this span are live
+            ids = torch.arange(start * envs, stop * envs, device=self.device)
+            if len(ids) == rows:
+                return ids
+            t = torch.arange(start, stop, device=self.device)[:, None]
+            return ids[((t >= tails) & (t < heads)).view(-1)]
+        env = torch.repeat_interleave(counts, output_size=rows)
+        t = torch.arange(rows, device=self.device) + (heads - counts.cumsum(0))[env]
+        return (t * envs + env).sort().values

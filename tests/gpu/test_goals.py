@@ -1,0 +1,98 @@
+"""Episodes, hindsight, distinct draws and upkeep on a card: in graphs, and without waits."""
+
+import pytest
+import torch
+
+from bench.graphs import capture
+from gpureplay import Hindsight, Prioritized
+from tests.gpu.helpers import BATCH, CAPACITY, ENVS, Loop, every_kind, needs_a_gpu
+from tests.gpu.test_waits import no_waits, pytestmark  # noqa: F401
+
+
+def choose(loop):
+    batch = loop.turn()
+    buffer = loop.buffer
+    return (
+        batch.ids,
+        buffer.episode_bounds(batch.ids),
+        buffer.goal_ids(batch.ids),
+        buffer.sample(5, uniform=True, replace=False, **loop.read),
+    )
+
+
+@every_kind
+def test_a_graph_follows_episodes_round_the_ring(target, kind):
+    loop = Loop(target, kind)
+    loop.advance()
+    choose(loop)
+    replay = capture(lambda: choose(loop), target.device)
+    for _ in range(2 * CAPACITY // ENVS):
+        loop.advance()
+        ids, (first, last, ended), goals, distinct = replay()
+        t, env = ids // ENVS, ids % ENVS
+        start = t - (t + env) % 9
+        assert torch.equal(first, start.clamp(min=max(0, loop.t - CAPACITY // ENVS)) * ENVS + env)
+        assert torch.equal(last, (start + 8).clamp(max=loop.t - 1) * ENVS + env)
+        assert torch.equal(ended, start + 8 < loop.t)
+        assert ((ids <= goals) & (goals <= last) & (goals % ENVS == env)).all()
+        assert len(distinct.ids.unique()) == 5
+        loop.assert_right(distinct)
+    loop.buffer.check()
+
+
+@every_kind
+def test_no_such_call_waits(target, kind):
+    loop = Loop(target, kind)
+    buffer, one = loop.buffer, {name: value[1] for name, value in loop.inputs.items()}
+
+    def every_call():
+        ids = choose(loop)[0]
+        buffer.goal_ids(ids, "geometric", gamma=0.9)
+        buffer.sample(4, among=ids, replace=False, uniform=True)
+        next(passes)
+        buffer.add(one, env=1)
+        buffer.end_episodes(env=range(2))
+        buffer.keep_newest(15)
+        buffer.reseed(5)
+        if kind != "plain":
+            buffer.reset_max_priority()
+        if kind == "windows":
+            buffer.update(ids, {"action": ids[:, None]}, start=1)
+
+    passes = buffer.epochs(BATCH, 9)
+    every_call()
+    with no_waits(target):
+        every_call()
+
+
+def test_hindsight_is_captured_and_never_waits(target):
+    t = torch.arange(64.0, device=target.device)
+    buffer = target.replay(64, priority=Prioritized())
+    seen = [{"achieved_goal": at, "desired_goal": t * 0 - 1} for at in (t, t + 1)]
+    buffer.extend({"obs": seen[0], "next_obs": seen[1], "reward": 99, "terminated": t % 8 == 7})
+    hindsight, gamma = Hindsight(torch.sub, terminated=torch.eq), target.tensor(0.5)
+    out = buffer.sample(BATCH, hindsight=hindsight, gamma=gamma)
+    replay, goals = (
+        capture(lambda: buffer.sample(BATCH, hindsight=hindsight, gamma=gamma, out=out), target.device),
+        set(),
+    )
+    for _ in range(3):
+        replay()
+        relabelled = out.goal_ids >= 0
+        assert torch.equal(out["reward"], (out.ids - out.goal_ids).float().where(relabelled, 99))
+        assert torch.equal(out.discounts, 0.5 * (out.ids != out.goal_ids).where(relabelled, out.ids % 8 != 7))
+        goals.add(tuple(out.goal_ids.tolist()))
+    assert len(goals) == 3
+    with no_waits(target):
+        buffer.sample(BATCH, hindsight=hindsight, gamma=gamma)
+
+
+def test_state_that_is_made_on_first_use_is_refused_where_a_graph_would_miss_it(target):
+    needs_a_gpu(target)
+    loop = Loop(target, "windows")
+    ids = loop.buffer.ids()
+    with pytest.raises(RuntimeError, match="before a graph is captured"):
+        capture(lambda: (ids.clone(), loop.buffer.goal_ids(ids)), target.device)
+    capture(loop.turn, target.device)
+    with pytest.raises(RuntimeError, match="draw once before capturing"):
+        loop.buffer.sample(2, uniform=True)
