@@ -11,16 +11,22 @@ from gpureplay_kernels.layout import INT_OF_SIZE
 from gpureplay_kernels.warn import warn
 
 from .._batch import Batch
-from .._options import Keys
+from .._inputs.arrays import as_array
+from .._options import Keys, Path
 from .._schema.nesting import Step
 from .core import Core
 from .handle import Handle
+
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class AdapterHandle(Handle):
     @property
     def keys(self) -> Keys:
         return self._buffer._settings.keys
+
+    def is_framed(self, path: Path) -> bool:
+        return self._buffer._settings.framed(path) is not None
 
     def rewrite_flags(self, ids: Tensor, flags: Step) -> None:
         """As `update`, which refuses flags: the rows show these from now on, but episodes end where they did."""
@@ -50,6 +56,8 @@ class WarnsOnce:
             given = np.asarray(value)
         if given.dtype == dtype:
             return given
+        if given.dtype == _FLOAT64 and dtype == _FLOAT32 and np.vdot(given, given) < 1e76:  # the usual cast, in range
+            return given.astype(dtype)
         if given.dtype.kind not in "fiu" or np.can_cast(given.dtype, dtype):
             return given.astype(dtype)
         with np.errstate(all="ignore"):
@@ -75,7 +83,11 @@ def differ(left: Tensor, right: Tensor, axes: int) -> Tensor:
         narrower = min(left.dtype, right.dtype, key=lambda dtype: dtype.itemsize)
         dtype = narrower if floats else torch.promote_types(left.dtype, right.dtype)
         left, right = left.to(dtype), right.to(dtype)
-    unequal = _bits(left) != _bits(right.to(left.device))
+    left, right = _bits(left), _bits(right.to(left.device))
+    if left.is_cpu:  # NumPy is several times quicker at this
+        changed = as_array("an entry", left) != as_array("an entry", right)
+        return torch.from_numpy(np.asarray(changed).any(tuple(range(axes, left.ndim))))
+    unequal = left != right
     return unequal.flatten(axes).any(axes) if unequal.ndim > axes else unequal
 
 

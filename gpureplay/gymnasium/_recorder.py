@@ -113,6 +113,8 @@ class Recorder(WarnsOnce):
         return result
 
     def _flags(self, name: str, value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == self._shape:
+            return value.copy()
         return flags(name, value, self._shape, self._cast)
 
     def _final(self, shown: Any, done: Any, info: Any) -> Any:

@@ -44,7 +44,7 @@ def offloaded_fields(space: spaces.Space[Any], offload: Any) -> list[Path]:
     if offload is None or isinstance(offload, bool):
         return [(name,) for name in _BOTH] if offload else []
     leaves = _leaves(space)
-    known = {(name,) for name in (*_BOTH, "action", "reward", "dones")}
+    known: set[Path] = {(name,) for name in (*_BOTH, "action", "reward", "dones")}
     known |= {(name, *path) for name in _BOTH for path in leaves}
     fields: list[Path] = []
     for path in as_paths("offload", offload):

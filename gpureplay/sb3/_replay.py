@@ -96,8 +96,8 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype  # as SB3 stores it
         self._action = Format("the action", (n_envs, self.action_dim), action_dtype)
-        self._reward = Format("the reward", (n_envs, 1), np.float32)
-        self._done = Format("done", (n_envs, 1), np.bool_)
+        self._reward = Format("the reward", (n_envs, 1), np.dtype(np.float32))
+        self._done = Format("done", (n_envs, 1), np.dtype(bool))
         self._no_dones = np.zeros((n_envs, 1), np.float32)
         self._stacking_unchecked = frames is not None and frames.stack > 1
         # The bytes of the last next_obs, and that step's `done`. Kept only for n-step returns.
@@ -130,7 +130,8 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         cast = self._cast
         obs, next_obs = self._observations.conform(obs, cast), self._observations.conform(next_obs, cast)
         ended = self._done.conform(done, cast)
-        if self.handle_timeout_termination:
+        is_usual = type(infos) is list and len(infos) == self.n_envs and type(infos[-1]) is dict
+        if not is_usual and self.handle_timeout_termination:
             self._check_infos(infos)
         step = {
             "obs": obs,
@@ -143,10 +144,10 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         if self._stacking_unchecked and self._frames:
             self._observations.check_stacking(self._frames, obs, next_obs, ~ended[:, 0])
             self._stacking_unchecked = bool(ended.all())
-        if self._follows_episodes:
+        if follows_episodes := self._follows_episodes:
             self._notice_reset(obs)
         self._buffer.add(step)
-        if self._follows_episodes:
+        if follows_episodes:
             self._previous = (self._observations.as_bytes(next_obs), ended.copy())
         self.pos += 1
         if self.pos == self.buffer_size:

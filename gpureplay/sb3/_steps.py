@@ -23,7 +23,8 @@ class Format(NamedTuple):
     dtype: Any
 
     def conform(self, value: Any, cast: Cast) -> NDArray[Any]:
-        array = cast(self.name, value, self.dtype)
+        is_ready = type(value) is np.ndarray and value.dtype == self.dtype
+        array: NDArray[Any] = value if is_ready else cast(self.name, value, self.dtype)
         if array.shape == self.shape:
             return array
         # Rows of scalars and actions are flattened. Reshaping an image would scramble it.

@@ -8,7 +8,10 @@ _INSTEAD = {
     name: advice
     for names, advice in {
         "storage set_storage": "pass capacity and device",
-        "sampler set_sampler": "pass alpha and beta for priorities, or use gpureplay.SequenceBuffer for slices",
+        "sampler set_sampler": (
+            "pass alpha and beta for priorities, replace=False for epochs, or slice_len for slices; "
+            "gpureplay.SequenceBuffer has other kinds of window"
+        ),
         "_storage share": "it lives in one process; iterate over a multi-process collector, and call extend() yourself",
         "writer set_writer": "the oldest rows are always the ones replaced",
         "transform append_transform insert_transform collate_fn": (
@@ -30,6 +33,26 @@ def unsupported(name: str) -> str:
     return f"gpureplay.torchrl.ReplayBuffer does not support {name!r}{advice}"
 
 
+def _drawing_as(sampler: Any, batch_size: Any) -> dict[str, Any] | None:
+    """The options that stand for one of TorchRL's samplers, or None if there are none."""
+    kind = "RandomSampler" if sampler is None else type(sampler).__name__
+    options: dict[str, Any] = {}
+    if kind == "SamplerWithoutReplacement":
+        return {"replace": False} if sampler.shuffle and not sampler.drop_last else None
+    if kind not in ("RandomSampler", "PrioritizedSampler", "SliceSampler", "PrioritizedSliceSampler"):
+        return None
+    if "Prioritized" in kind:
+        options |= {name: getattr(sampler, name) for name in ("alpha", "beta", "eps") if hasattr(sampler, name)}
+    if "Slice" in kind:
+        options["slice_len"] = sampler.slice_len or (batch_size and batch_size // sampler.num_slices)
+        is_plain = (
+            sampler.strict_length and not any(sampler.span) and getattr(sampler, "output_layout", "flat") == "flat"
+        )
+        if not (is_plain and options["slice_len"]) or getattr(sampler, "fragmented", False):
+            return None
+    return options
+
+
 def for_torchrls_arguments(buffer_type: type, arguments: Mapping[str, Any]) -> str:
     """For a constructor's call that has TorchRL's `arguments` or no capacity: the line to write, if there is one."""
     capacity, unknown = arguments["capacity"], arguments["unsupported"]
@@ -37,17 +60,16 @@ def for_torchrls_arguments(buffer_type: type, arguments: Mapping[str, Any]) -> s
         capacity, unknown = None, {"storage": capacity, **unknown}
     sentences = [unsupported(name) for name in unknown] or ["gpureplay.torchrl.ReplayBuffer needs a capacity"]
     storage, sampler = unknown.get("storage"), unknown.get("sampler")
-    kind = type(sampler).__name__
-    if sampler is not None and kind not in ("RandomSampler", "PrioritizedSampler"):
-        sentences.append(f"Nothing here draws as a {kind} does: rows are drawn one by one, with replacement")
+    drawing = _drawing_as(sampler, arguments["batch_size"])
+    if drawing is None:
+        sentences.append(f"Nothing here draws as this {type(sampler).__name__} does")
     elif capacity is None or unknown.keys() & {"storage", "sampler"}:
         options = {
             name: arguments[name]
             for name, parameter in inspect.signature(buffer_type).parameters.items()
             if parameter.kind is parameter.KEYWORD_ONLY and arguments[name] is not parameter.default
         }
-        if kind == "PrioritizedSampler":
-            options |= {name: getattr(sampler, name) for name in ("alpha", "beta", "eps") if hasattr(sampler, name)}
+        options |= drawing
         if (device := options.get("device", getattr(storage, "device", None))) not in (None, "auto"):
             options["device"] = device if isinstance(device, int) else str(device)
         parts = [str(getattr(storage, "max_size", capacity or "capacity"))]

@@ -17,6 +17,7 @@ from gpureplay_kernels.warn import warn
 from .._buffer.adapting import AdapterHandle, differ
 from .._options import Path
 from .._replay import ReplayBuffer
+from .._sequence import SequenceBuffer
 from ._data import Step, entry, map_tensors, with_entry
 
 _COLLECTORS_IDS = ("collector", "traj_ids")
@@ -24,6 +25,7 @@ _OTHER_IDS = (("traj_ids",), ("episode",))
 # These stand at the root and in "next" too, but describe a transition: the root's need not be the last step's.
 _OUTCOMES = ("reward", "done", "terminated", "truncated")
 _JUMPS_TO_WARN = 8
+EVIDENCE = (_COLLECTORS_IDS, *_OTHER_IDS, ("is_init",))  # of breaks, besides observations
 
 
 class Link(NamedTuple):
@@ -52,13 +54,13 @@ def links_of(steps: Step) -> list[Link]:
         links[_COLLECTORS_IDS] = Link(_COLLECTORS_IDS, ids, ids)
     ordered = [links[path] for path in sorted(links)]
     for path in _OTHER_IDS:
-        ids = None if path in links else _one_a_row(steps, path)
+        ids = None if path in links else one_a_row(steps, path)
         if ids is not None and not ids.is_floating_point():
             ordered.append(Link(path, ids, ids))
     return ordered
 
 
-def _one_a_row(steps: Step, path: Path | None) -> Tensor | None:
+def one_a_row(steps: Step, path: Path | None) -> Tensor | None:
     """The entry as [T, E], if it has that many elements."""
     tensor = None if path is None else entry(steps, path)
     return None if tensor is None or tensor.shape[2:].numel() != 1 else tensor.reshape(tensor.shape[:2])
@@ -81,7 +83,7 @@ def jumps_of(links: list[Link], stopped_at: list[Tensor]) -> dict[Path, Tensor]:
 def declared_breaks(steps: Step, mask: Tensor | None) -> list[Tensor]:
     """bool [T, E] each. Padding counts as a break, so that the steps on its two sides stay apart."""
     declared = [] if mask is None else [mask.reshape(mask.shape[:2]) == 0]
-    if (first := _one_a_row(steps, ("is_init",))) is not None:
+    if (first := one_a_row(steps, ("is_init",))) is not None:
         declared.append(first != 0)
     return declared
 
@@ -99,7 +101,7 @@ class JumpWatch:
         self._ended: Tensor | bool = True  # each env's newest step
 
     def see(self, handle: AdapterHandle, steps: Step, jumps: dict[Path, Tensor], declared: list[Tensor]) -> None:
-        flags = [_one_a_row(steps, handle.role(role)) for role in ("terminated", "truncated")]
+        flags = [one_a_row(steps, handle.role(role)) for role in ("terminated", "truncated")]
         endings = [flag != 0 for flag in flags if flag is not None]
         declared = declared + [jump for path, jump in jumps.items() if path in (_COLLECTORS_IDS, *_OTHER_IDS)]
         if not jumps or not all(part.is_cpu for part in (*jumps.values(), *declared, *endings)):
@@ -117,20 +119,20 @@ class JumpWatch:
             path = max(jumps, key=lambda path: int(jumps[path][running].sum()))
             warn(
                 f"no step so far follows the one before it: entry {path} is not that step's {('next', *path)}, so "
-                "every return and stack covers one step. Write each env's steps in order, as [num_envs, time]. If a "
-                "policy or a transform changes that entry, have it write to another key"
+                "every return, stack and slice stops after one step. Write each env's steps in order, as "
+                "[num_envs, time]. If a policy or a transform changes that entry, have it write to another key"
             )
 
 
 def extend_apart(
-    buffer: ReplayBuffer, steps: Step, breaks: Tensor, mask: Tensor | None, priorities: Tensor | None
+    buffer: ReplayBuffer | SequenceBuffer, steps: Step, breaks: Tensor, mask: Tensor | None, priorities: Tensor | None
 ) -> Tensor:
     """`buffer.extend`, with a break before each step in `breaks` [T, E]. Returns the ids. Needs the buffer's lock."""
     on_host = breaks.is_cpu
     inside = len(breaks) > 1 and (not on_host or bool(breaks[1:].any()))
     handle = AdapterHandle(buffer)
     path = handle.role("truncated")
-    flag = _one_a_row(steps, path) if inside else None
+    flag = one_a_row(steps, path) if inside else None
     if inside and flag is None:
         return _extend_in_pieces(buffer, steps, breaks, mask, priorities)
     if not on_host or breaks[0].any():
@@ -144,12 +146,13 @@ def extend_apart(
     given: Any = entry(steps, path)
     raised = with_entry(steps, path, flag.masked_fill(before_break, 1).reshape(given.shape))
     ids = buffer.extend(raised, mask=mask, priorities=priorities, return_ids=True)
-    handle.rewrite_flags(ids.reshape(-1), with_entry({}, path, given.flatten(0, 1)))
+    if isinstance(buffer, ReplayBuffer):  # the flag of slices is the adapter's own
+        handle.rewrite_flags(ids.reshape(-1), with_entry({}, path, given.flatten(0, 1)))
     return ids
 
 
 def _extend_in_pieces(
-    buffer: ReplayBuffer, steps: Step, breaks: Tensor, mask: Tensor | None, priorities: Tensor | None
+    buffer: ReplayBuffer | SequenceBuffer, steps: Step, breaks: Tensor, mask: Tensor | None, priorities: Tensor | None
 ) -> Tensor:
     """For steps without a flag: a write from each break to the next. On a GPU, any step may be one."""
     buffer.extend(steps, mask=False)  # adds nothing, but refuses bad steps before the first piece is in

@@ -12,6 +12,7 @@ from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.data import (
     LazyTensorStorage,
     PrioritizedSampler,
+    SamplerWithoutReplacement,
     SliceSampler,
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
@@ -289,6 +290,8 @@ def test_a_multi_process_collector_cannot_fill_a_copy(make):
     ("arguments", "line"),
     [
         ({"storage": LazyTensorStorage(50), "batch_size": 8}, "(50, batch_size=8, device='cpu')"),
+        ({"capacity": 50, "sampler": SamplerWithoutReplacement()}, "(50, replace=False)"),
+        ({"capacity": 50, "sampler": SliceSampler(num_slices=2), "batch_size": 8}, "(50, batch_size=8, slice_len=4)"),
         ({"capacity": LazyTensorStorage(50, device="auto"), "alpha": 0.5}, "(50, alpha=0.5)"),
         (
             {"storage": LazyTensorStorage(50), "sampler": PrioritizedSampler(50, 0.7, 0.5)},
@@ -302,9 +305,12 @@ def test_torchrls_arguments_are_answered_with_the_line_to_write(arguments, line)
     assert str(caught.value).endswith(f"Write: gpureplay.torchrl.ReplayBuffer{line}")
 
 
-def test_no_line_is_offered_that_would_draw_differently():
-    with pytest.raises(TypeError, match=r"as a SliceSampler does[^.]*$"):
-        gpureplay.torchrl.ReplayBuffer(storage=LazyTensorStorage(50), sampler=SliceSampler(slice_len=4))
+@pytest.mark.parametrize(
+    "sampler", [SliceSampler(slice_len=4, strict_length=False), SamplerWithoutReplacement(drop_last=True)], ids=type
+)
+def test_no_line_is_offered_that_would_draw_differently(sampler):
+    with pytest.raises(TypeError, match=rf"Nothing here draws as this {type(sampler).__name__} does$"):
+        gpureplay.torchrl.ReplayBuffer(storage=LazyTensorStorage(50), sampler=sampler)
 
 
 @pytest.mark.parametrize("constructor", [None, staticmethod(lambda source: None)], ids=["gone", "changed"])

@@ -1,0 +1,76 @@
+"""What the adapter holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .._buffer.adapting import AdapterHandle
+from .._buffer.single_rows import SingleRows
+from .._inputs.ids import shaped_ids
+from .._options import Name, Path
+from .._read_options import Image
+from .._replay import ReplayBuffer
+from .._sequence import SequenceBuffer
+from ._breaks import JumpWatch
+from ._data import Groups
+from ._epochs import Epoch
+
+_UNSAVED = ("_handle", "_rows", "_reward_path", "_watch", "_other_rewards", "_writing")
+
+
+class Core:
+    """Pickles hold these attributes by name. Those with a value here are missing from older ones."""
+
+    batch_size: int | None
+    beta: float | Tensor
+    priority_key: str | tuple[str, ...]
+    images: Mapping[Name, Image] | Mapping[str, Image] | None = None
+
+    _buffer: ReplayBuffer | SequenceBuffer  # the latter for slices
+    _n_step: int
+    _gamma: float | None
+    _slice_len: int | None = None
+    _endings: tuple[Path, ...] = ()  # for slices, the flags that end an episode if the data has them
+    _flat_slices = False  # slices without num_envs: all data goes into the buffer's one env
+    _epoch: Epoch | None = None  # with replace=False
+    _ordered: bool  # whether reads depend on which steps follow each other
+    _prioritized: bool
+    _groups: Groups
+    _stopped_at: list[Tensor]  # where the last write left each env
+    _write_count: int
+
+    def _set_unsaved_state(self) -> None:
+        self._handle = AdapterHandle(self._buffer)
+        self._rows = self._buffer if isinstance(self._buffer, ReplayBuffer) else SingleRows(self._buffer)
+        self._reward_path = self._handle.role("reward") or ()
+        self._watch = JumpWatch()
+        self._other_rewards: list[Path] | None = None  # found by the first n-step read
+        self._writing = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _UNSAVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._set_unsaved_state()
+
+    @property
+    def _num_envs(self) -> int | None:
+        return None if self._flat_slices else self._buffer.num_envs
+
+    def _live_ids(self, index: Any) -> tuple[Tensor, tuple[int, ...]]:
+        """What `buffer[index]` stands for: int64 [N], and the batch size. Waits."""
+        if isinstance(index, slice):
+            ids = self._rows.ids()[index]
+            return ids, (len(ids),)
+        if isinstance(index, str) or (isinstance(index, tuple) and any(isinstance(key, str) for key in index)):
+            raise TypeError(
+                f"an index is ids or a slice, got {index!r}: read an entry with buffer[:][key], and change one with "
+                "buffer[:] = TensorDict({key: value}, [len(buffer)])"
+            )
+        ids, axes = shaped_ids("index", index, self._buffer.device)
+        live = self._rows.get(ids, fields=[]).mask
+        if not live.all():
+            raise IndexError(f"no live row has the index {int(ids[~live][0])}: an index is an id, not a position")
+        return ids, () if isinstance(index, int) or getattr(index, "ndim", None) == 0 else axes

@@ -1,0 +1,46 @@
+"""Samples that go through a buffer once before any row comes again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._batch import Batch
+from .._errors import EmptyBufferError
+from .._replay import ReplayBuffer
+from .._sequence import SequenceBuffer
+
+
+@dataclass
+class Epoch:
+    """As in TorchRL, it starts again when the buffer grows, and a row that replaces another takes over its turn."""
+
+    unseen: Tensor | None = None  # ids, in the order in which they are due
+    size: int = 0  # how many there were at the start
+    is_stale: bool = False  # rows have been written since `unseen` was made
+
+    @property
+    def is_over(self) -> bool:
+        return self.unseen is None or not len(self.unseen)
+
+    def take(self, buffer: ReplayBuffer | SequenceBuffer, count: int, get: Callable[[Tensor], Batch]) -> Batch:
+        """The next `count` ids, or those that are left, as `get` reads them. Waits at the start and after a write."""
+        unseen = None if self.unseen is None else self.unseen.to(buffer.device)
+        if unseen is not None and len(unseen) and self.is_stale:
+            live = buffer.ids()
+            unseen = _successors(buffer, unseen, live) if len(live) == self.size else None
+        if unseen is None or not len(unseen):
+            if not (size := len(buffer.ids())):
+                raise EmptyBufferError("there is nothing to draw: the buffer has no rows, or no whole slice yet")
+            unseen, self.size = next(buffer.epochs(size, fields=[])).ids, size
+        batch = get(unseen[:count])
+        self.unseen, self.is_stale = unseen[count:], False
+        return batch
+
+
+def _successors(buffer: ReplayBuffer | SequenceBuffer, ids: Tensor, live: Tensor) -> Tensor:
+    """The `live` ids that now have the places of `ids`."""
+    places = buffer.capacity - buffer.capacity % (buffer.num_envs or 1)
+    holders = torch.full((places,), -1, device=live.device).index_put_([live % places], live)[ids % places]
+    return holders[holders >= 0]

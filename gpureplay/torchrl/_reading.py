@@ -1,0 +1,88 @@
+"""The adapter's calls that give TensorDicts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tensordict import TensorDict
+from torch import Tensor
+
+from .._batch import Batch
+from .._inputs.arguments import whole_number
+from .._replay import ReplayBuffer
+from . import _data, _rewards, _slices
+from ._core import Core
+
+
+class Reading(Core):
+    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
+        """A TensorDict [batch_size], or the rest of an epoch. `return_info` adds a dict of its index and weights."""
+        batch_size = self.batch_size if batch_size is None else batch_size
+        if batch_size is None:
+            raise ValueError("pass batch_size to sample(), or to the constructor")
+        buffer, epoch = self._buffer, self._epoch
+        with self._handle.lock:  # rewards may be read in a second call
+            if not isinstance(buffer, ReplayBuffer):
+                return self._sample_slices(batch_size, return_info)
+            if epoch is None:
+                batch = buffer.sample(
+                    batch_size, images=self.images, n_step=self._n_step, gamma=self._horizon(), beta=self.beta
+                )
+            else:
+                batch = epoch.take(buffer, whole_number("batch_size", batch_size, 1), self._get)
+            info = {"index": batch.ids, "priority_weight": batch.weights} if self._prioritized else {"index": batch.ids}
+            data = self._as_tensordict(buffer, batch, info)
+        return (data, info) if return_info else data
+
+    def _sample_slices(self, batch_size: int, return_info: bool) -> Any:
+        buffer, length = self._buffer, self._slice_len or 1
+        count = _slices.count(batch_size, length)
+        if self._epoch is None:
+            batch = buffer.sample(count, images=self.images, beta=self.beta)
+        else:
+            batch = self._epoch.take(buffer, count, self._get)
+        entries, info = _slices.flattened(batch, buffer.num_envs or 1, self._prioritized)
+        data = _data.to_tensordict(entries | info, info["index"].shape, buffer.device, self._groups)
+        return (data, info) if return_info else data
+
+    def _get(self, ids: Tensor) -> Batch:
+        if isinstance(self._buffer, ReplayBuffer):
+            return self._buffer.get(ids, images=self.images, n_step=self._n_step, gamma=self._horizon())
+        return self._buffer.get(ids, images=self.images)
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        """Samples without end, or with `replace=False` to the end of the epoch."""
+        while True:
+            with self._handle.lock:
+                data = self.sample()
+                is_last = self._epoch is not None and self._epoch.is_over
+            yield data
+            if is_last:
+                return
+
+    def __getitem__(self, index: Any) -> Any:
+        """The rows with these values of "index", or a slice of the live rows in the order of "index". Waits."""
+        with self._handle.lock:
+            ids, axes = self._live_ids(index)
+            if isinstance(self._rows, ReplayBuffer):
+                data = self._as_tensordict(self._rows, batch := self._get(ids), {"index": batch.ids})
+            else:
+                batch = self._rows.get(ids, images=self.images)
+                entries = _slices.stored_entries(batch) | {"index": batch.ids}
+                data = _data.to_tensordict(entries, ids.shape, self._buffer.device, self._groups)
+        return data if len(axes) == 1 else data.reshape(axes) if axes else data[0]
+
+    def _horizon(self) -> float | None:
+        return self._gamma if self._n_step > 1 else None
+
+    def _as_tensordict(self, rows: ReplayBuffer, batch: Batch, info: dict[str, Tensor]) -> TensorDict:
+        entries = {**batch._fields, **info}
+        if self._n_step == 1 or self._gamma is None:
+            return _data.to_tensordict(entries, batch.ids.shape, self._buffer.device, self._groups)
+        reward = _data.entry(entries, self._reward_path)
+        entries[_rewards.STEPS] = _rewards.steps_like(reward, batch.steps)
+        data = _data.to_tensordict(entries, batch.ids.shape, self._buffer.device, self._groups)
+        if self._other_rewards is None and batch:
+            self._other_rewards = _rewards.other_rewards(self._handle, batch)
+        if self._other_rewards:
+            _rewards.sum_rewards(data, rows, batch, self._other_rewards, self._n_step, self._gamma)
+        return data

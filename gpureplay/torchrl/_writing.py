@@ -1,0 +1,155 @@
+"""The adapter's calls that change rows and priorities."""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from . import _assigning, _breaks, _data, _slices
+from ._core import Core
+
+
+class Writing(Core):
+    def add(self, data: TensorDictBase) -> Tensor:
+        """Append one row, or with `num_envs` one for each env. Returns the index, and sets it in `data`."""
+        envs = self._num_envs
+        expected = () if envs is None else (envs,)
+        if _batch_size(data) != expected:
+            raise ValueError(
+                f"add takes one step, of batch size {list(expected)} for num_envs={envs}, "
+                f"got {list(data.batch_size)}; extend takes many"
+            )
+        return self._write(data, True)
+
+    def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
+        """Append rows. Returns their indices, shaped like `data`, and sets them in it.
+
+        Rows take their priorities from `priority_key`, if it is there and `update_priority` is not False.
+        """
+        size, envs = _batch_size(data), self._num_envs
+        if not size:
+            raise ValueError("extend needs a TensorDict with a batch size, got []; add takes one row")
+        if envs is not None and (len(size) < 2 or math.prod(size[:-1]) != envs):
+            raise ValueError(
+                f"a buffer with num_envs={envs} takes [{envs}, time], got batch size {list(size)}: match num_envs to "
+                "the collector's and do not flatten its data; for one unbatched env, pass data.unsqueeze(0)"
+            )
+        return self._write(data, update_priority is not False, has_time=True)
+
+    def _write(self, data: TensorDictBase, with_priorities: bool, has_time: bool = False) -> Tensor:
+        size, envs = data.batch_size, self._buffer.num_envs
+        if self._n_step > 1 and "steps_to_next_obs" in data:
+            raise ValueError("the data has n-step returns already: drop the MultiStep postproc, or n_step")
+        count, time = size.numel(), size[-1] if has_time else 1
+        length = count if self._flat_slices else time  # of each env's part
+
+        def time_first(tensor: Tensor) -> Tensor:
+            row = tensor.shape[len(size) :]
+            return tensor.reshape(count, *row) if envs is None else tensor.reshape(envs, length, *row).transpose(0, 1)
+
+        groups: _data.Groups = {}
+        steps = _data.to_step(self._stored_part(data), groups)
+        if envs is not None or len(size) != 1:
+            steps = _data.map_tensors(steps, time_first)
+        mask = _data.padding_mask(data)
+        priorities = data.get(self.priority_key, None) if self._prioritized and with_priorities else None
+        mask = None if mask is None else time_first(mask)
+        priorities = None if priorities is None else time_first(_largest(priorities, size))
+        if self._slice_len is not None:
+            steps = _slices.with_endings(steps, self._endings, time)
+        with self._handle.lock:  # makes a write and its breaks one step
+            if self._ordered and count:
+                ids = self._extend_in_order(steps, mask, priorities)
+            else:
+                ids = self._buffer.extend(steps, mask=mask, priorities=priorities, return_ids=True)
+            self._groups = groups
+            self._write_count += count
+            if self._epoch is not None:
+                self._epoch.is_stale = True
+        index = (ids if envs is None else ids.T).reshape(size)
+        if not data.is_locked:
+            data.set("index", index)
+        return index
+
+    def _extend_in_order(self, steps: _data.Step, mask: Tensor | None, priorities: Tensor | None) -> Tensor:
+        """Steps [T, E] continue the steps before them, in this write or the last, unless the data shows a reset."""
+        if self._writing:
+            raise RuntimeError("a signal handler cannot write to a buffer while the program is writing to it")
+        try:
+            self._writing = True
+            links, stopped_at = _breaks.links_of(steps), self._stopped_at
+            if any(link.start.shape[1:] != stop.shape for link, stop in zip(links, stopped_at, strict=False)):
+                self._buffer.extend(steps, mask=False)  # adds nothing, but refuses wrong shapes before any break
+                stopped_at = []
+            jumps, declared = _breaks.jumps_of(links, stopped_at), _breaks.declared_breaks(steps, mask)
+            if self._watch.active:
+                self._watch.see(self._handle, steps, jumps, declared)
+            if evidence := [*jumps.values(), *declared]:
+                ids = _breaks.extend_apart(self._buffer, steps, _breaks.union(evidence), mask, priorities)
+            else:
+                ids = self._buffer.extend(steps, priorities=priorities, return_ids=True)
+            # Padded data is a row for each trajectory, not each env, so the next write does not continue it.
+            self._stopped_at = [link.stop[-1].detach().clone() for link in links] if mask is None else []
+        finally:
+            self._writing = False
+        return ids
+
+    def __setitem__(self, index: Any, data: TensorDictBase) -> None:
+        """Overwrite the entries that `data` has, in the rows that `buffer[index]` gives. Waits.
+
+        Frames, and entries that episodes were cut by, must be as stored or left out.
+        """
+        size = _batch_size(data)
+        with self._handle.lock:
+            ids, axes = self._live_ids(index)
+            if size not in (axes, (*axes, 1), ()):
+                raise ValueError(f"the index gives rows of batch size {list(axes)}, but the data has {list(size)}")
+
+            def as_rows(tensor: Tensor) -> Tensor:
+                row = tensor.shape[len(size) :]
+                return tensor.reshape(len(ids), *row) if size else tensor.expand(len(ids), *row)
+
+            values = _data.map_tensors(_data.to_step(self._stored_part(data), {}), as_rows)
+            if self._n_step > 1:
+                values = _assigning.without_steps(values)
+            if self.images and "index" in data:
+                _assigning.refuse_images(values, self.images)
+            priorities = data.get(self.priority_key, None) if self._prioritized else None
+            priorities = None if priorities is None else as_rows(_largest(priorities, size))
+            if len(ids):
+                self._rows.update(ids, _assigning.without_fixed(self._handle, self._rows, ids, values, self._ordered))
+                if priorities is not None:
+                    self._buffer.update_priorities(ids, priorities)
+
+    def _stored_part(self, data: TensorDictBase) -> TensorDictBase:
+        return data.exclude("index", "priority_weight", *[self.priority_key] * self._prioritized)
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Rows that were replaced since are skipped. Does nothing in a buffer without priorities."""
+        if self._prioritized:
+            index, priority = torch.as_tensor(index), torch.as_tensor(priority)
+            largest = _largest(priority, index.shape) if priority.numel() != 1 else priority.reshape(())
+            self._buffer.update_priorities(index.reshape(-1), largest.expand(index.shape).reshape(-1))
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Apply the priorities that a loss wrote into a sample."""
+        if self._prioritized:
+            self.update_priority(data["index"], data[self.priority_key])
+
+
+def _batch_size(data: Any) -> torch.Size:
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"data must be a TensorDict, got {type(data).__name__}; gpureplay.ReplayBuffer takes dicts")
+    size: torch.Size = data.batch_size
+    return size
+
+
+def _largest(priorities: Tensor, size: torch.Size) -> Tensor:
+    """One priority a row, from [*size, ...]."""
+    if priorities.shape[: len(size)] != size:
+        raise ValueError(f"priorities must have shape {tuple(size)}, one for each row, got {tuple(priorities.shape)}")
+    if priorities.numel() == size.numel():
+        return priorities.reshape(size)
+    return priorities.detach().reshape(*size, -1).abs().amax(-1)
