@@ -122,7 +122,10 @@ class ReplayBuffer(Writing, Reading):
         if any(field.batch_dim for field in (fields or {}).values()):
             raise ValueError("a TensorDict's batch axes come first, so its fields take no batch_dim")
         if keys.discount is not None:
-            raise ValueError("TorchRL's losses discount by gamma alone, so Keys.discount is not supported")
+            raise ValueError(
+                "TorchRL's losses discount by gamma alone, so Keys.discount is not supported: where a discount is 0, "
+                "set ('next', 'terminated') and ('next', 'done') instead"
+            )
         self._prioritized = priority is not None
         self._groups = {}
         self._stopped_at = []

@@ -18,7 +18,9 @@ from ._data import entry, leaf_paths
 
 STEPS = "steps_to_next_obs"
 _LIKE_A_REWARD = re.compile(r"(^|_)(rew|rewards?|costs?)\d*(_|$)", re.IGNORECASE)
-_LIKE_A_TOTAL = re.compile(r"^(episode|episodic|total|cumulative|running|prev|previous|last|original)_|_(to_go|sum)$")
+_LIKE_A_TOTAL = re.compile(
+    r"^(episode|episodic|total|cumulative|running|prev|previous|last|original|pred|predicted)_|_(to_go|sum)$"
+)
 
 
 def other_rewards(handle: AdapterHandle, row: Mapping[Any, Any]) -> list[Path]:
@@ -27,17 +29,18 @@ def other_rewards(handle: AdapterHandle, row: Mapping[Any, Any]) -> list[Path]:
     paths = [path for path in leaf_paths(row) if path != role]
     if not any(fnmatchcase("next", pattern) for pattern in handle.keys.last) and "next" in row:
         warn("Keys.last leaves out 'next', so n-step rows take it from their first step: add 'next' to Keys(last=...)")
-    if role is None or role[0] == "next":
-        paths = [path for path in paths if path[0] == "next"]
-    rewards = [path for path in paths if role and ("reward" in path or path[-1] == role[-1])]
+    ahead = paths if role and role[0] != "next" else [path for path in paths if path[0] == "next"]
+    rewards = [path for path in ahead if role and ("reward" in path or path[-1] == role[-1])]
     for path in paths:
         name = str(path[-1])
-        # What also stands at the root is an observation, as RewardSum's total is.
-        observed = name != "reward" and (path[0] != "next" or entry(row, path[1:]) is not None)
-        if path in rewards or observed or _LIKE_A_TOTAL.search(name):
+        twin = path[1:] if path[0] == "next" else ("next", *path)
+        # What stands both at the root and in "next" is an observation, as RewardSum's total is.
+        if path in rewards or _LIKE_A_TOTAL.search(name) or (name != "reward" and entry(row, twin) is not None):
             continue
-        if "reward" in path or _LIKE_A_REWARD.search(name):
-            remedy = f"store it as {(*path, 'reward')}" if role else f"pass Keys(reward={path})"
+        # The root also holds what the policy made, such as a predicted reward, so less is suspect there.
+        if ("reward" in path or _LIKE_A_REWARD.search(name)) if path in ahead else name.endswith("_reward"):
+            place = path if path[0] == "next" else twin
+            remedy = f"store it as {(*place, 'reward')}" if role else f"pass Keys(reward={path})"
             warn(f"entry {path} looks like a reward, but n-step rows hold one step's value. To sum it, {remedy}")
     return rewards
 

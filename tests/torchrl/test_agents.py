@@ -77,6 +77,12 @@ def test_a_doubtful_reward_is_named_once_with_a_remedy_that_sums_it(make, rows, 
     assert rows({("next", name): REWARDS}, n_step=1)["next", name][0] == 1
 
 
+def test_a_reward_at_the_root_is_doubtful_unless_it_is_the_last_steps_or_a_prediction(rows):
+    rows({"reward": REWARDS, "prev_reward": REWARDS, "predicted_reward": REWARDS, "reward_logits": REWARDS})
+    with pytest.warns(RuntimeWarning, match=r"store it as \('next', 'intrinsic_reward', 'reward'\)"):
+        rows({"intrinsic_reward": REWARDS})
+
+
 @pytest.mark.parametrize(
     ("keys", "message"), [(Keys(reward=None), r"Keys\(reward=\('next', 'reward'\)\)"), (Keys(last=()), "add 'next'")]
 )

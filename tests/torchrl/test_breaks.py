@@ -47,6 +47,14 @@ def test_rewards_and_flags_at_the_root_are_no_break(three_steps, chunk):
     assert steps_of(write(three_steps(), stream(range(4), entries), chunk)) == [3, 3, 2, 1]
 
 
+@pytest.mark.parametrize("chunk", [1, 4])
+def test_autograds_zeros_without_memory_equal_zeros(three_steps, chunk):
+    x = torch.ones(4, 2, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    data = stream(range(4), {"force": zeros, ("next", "force"): zeros})
+    assert steps_of(write(three_steps(), data, chunk)) == [3, 3, 2, 1]
+
+
 EVIDENCE = {
     "collector": lambda: stream(range(8), {("collector", "traj_ids"): TWO_TRAJECTORIES}),
     "traj_ids": lambda: stream(range(8), {"traj_ids": TWO_TRAJECTORIES}),
