@@ -146,3 +146,13 @@ def test_an_update_of_no_priorities_changes_nothing(target):
     buffer = prioritized(target, [2, 3])
     buffer.update_priorities([], [])
     assert buffer.priorities([0, 1]).tolist() == [2, 3]
+
+
+def test_the_weights_of_a_large_batch_find_its_one_least_mass(target):
+    if target.is_slow:
+        pytest.skip("too large for this target")
+    size = 70_000  # of which the row with the least mass gets exactly one, in a random place
+    buffer = filled(target.replay(2, priority=PROPORTIONAL), numbered(2), priorities=[1, size - 1])
+    for _ in range(target.scaled(12, at_least=3)):
+        weights = buffer.sample(size, beta=1.0, fields=[]).weights
+        assert_close(weights.sort().values[[0, -2, -1]], [1 / (size - 1), 1 / (size - 1), 1])

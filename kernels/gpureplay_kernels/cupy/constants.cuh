@@ -30,6 +30,7 @@ constexpr int STREAMS_AT = -3, SHARED = 0, MOVE = 0, SPLIT = 1, HALF = 0, BRAIN 
 
 // As in geometry.py.
 constexpr int BLOCK = 256, FAN_BITS = 5, STAGED_WORDS = 5, PLAN_GAP = 2, MARK = 1, DIFFERS = 9, PLACED_ENVS = 16;
+constexpr int MOST_MINIMA = 1024;
 
 // As in launch.py, table.py and ring.py.
 constexpr int FEW_COLUMNS = 32, POINTED = 500, TILE_BITS = 10, SPAN_BITS_WIDTH = 4, TEAM = 8, IMAGE_DEPTH = 12;

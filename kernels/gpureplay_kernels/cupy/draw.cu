@@ -132,3 +132,18 @@ KERNEL draw(const Draw call) {
         call.weights[index] = row.real;
     }
 }
+
+struct FoldMinima {
+    i64* plan;
+    i64 minima_at, count;
+};
+
+// Leaves the least of the draw's `count` minima among the first MOST_MINIMA. A thread folds into one of those.
+KERNEL fold_minima(const FoldMinima call) {
+    wait_for_previous_kernel();
+    i64* minima = call.plan + call.minima_at;
+    const i64 own = (i64)blockIdx.x * BLOCK + threadIdx.x;
+    i64 least = Min::NONE;
+    for (i64 at = own; at < call.count; at += MOST_MINIMA) least = lesser(least, minima[at]);
+    minima[own] = least;
+}

@@ -5,6 +5,7 @@ from ..layout import NEXT_MARK
 BLOCK = 256  # rows or envs whose bookkeeping a program does at a time
 FAN_BITS = 5
 ONE_PROGRAM_ROWS = 1024  # up to here a repair is quicker in one program than in a launch for each level
+MOST_MINIMA = 1024  # that each program of weights reads; a larger draw's are first folded into so many
 PLACED_ENVS = 16  # in a program of `place` that has several steps and many envs
 
 # A write's scratch is the first STAGED_WORDS cursors of the envs that it writes, as they will be; then PLAN_GAP

@@ -1,4 +1,4 @@
-"""A read on a GPU: the memory of its batches, and its two launches."""
+"""A read on a GPU: the memory of its batches, and its launches."""
 
 import math
 import struct
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..compat.torch import gpu_allocator, gpu_getter
 from ..contract import Output, PreparedRead, Read, Scalar
 from ..layout import DRAW, GET, NO_WINDOWS, READ_LANES
-from .geometry import blocks
+from .geometry import MOST_MINIMA, blocks
 from .launch import BoundLaunch, Late
 
 if TYPE_CHECKING:
@@ -67,9 +67,10 @@ class GpuRead(PreparedRead):
         self._gpu = ring.device.index if ring.device.type == "cuda" else None
         self._current_gpu, self._empty_here = gpu_getter(), gpu_allocator()
         self._sums_rewards = read.n_step > 1 and layout.reward in self.form.columns  # then the draw writes that column
+        self._weighs = read.mode == DRAW and layout.prioritized
         self._drawers = blocks(self.entries, ring.program_entries)
         self._scratch_words = (READ_LANES * layout.length + 1) * self.entries + 1 + self._drawers
-        self._launches: dict[tuple[type, type], tuple[BoundLaunch, BoundLaunch]] = {}  # by the types of gamma and beta
+        self._launches: dict[tuple[type, type], list[BoundLaunch]] = {}  # by the types of gamma and beta
 
     def _empty(self, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._ring.device)
@@ -84,15 +85,15 @@ class GpuRead(PreparedRead):
 
     def run(self, output: Output, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:
         kinds = type(gamma), type(beta)
-        draw, gather = self._launches.get(kinds) or self._bind(*kinds)
+        launches = self._launches.get(kinds) or self._bind(*kinds)
         plan = self._scratch(self._scratch_words)
         given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
         gamma_at, gamma_bits = address_and_bits(gamma) if self._read.discounted else (0, 0)
         beta_at, beta_bits = address_and_bits(beta)
         values = [plan, ids, given_count, gamma, gamma_bits, beta, beta_bits, *output.tensors]
         words = [plan.data_ptr(), given, given_count, gamma_at, gamma_bits, beta_at, beta_bits, *output.addresses]
-        draw(values, words)
-        gather(values, words)
+        for launch in launches:
+            launch(values, words)
         return self._ring.known_faults()
 
     def plan(self, ids: Tensor) -> Tensor:
@@ -103,10 +104,14 @@ class GpuRead(PreparedRead):
         self._bind_draw({}, tensors, float)([plan, ids, ids.numel(), 0.0, 0], [])
         return plan
 
-    def _bind(self, gamma_type: type, beta_type: type) -> tuple[BoundLaunch, BoundLaunch]:
+    def _bind(self, gamma_type: type, beta_type: type) -> list[BoundLaunch]:
         late = [Late(_OUTPUT.place + index) for index in range(len(self._shapes))]
         outs, attributes = dict(zip(self.form.columns, late, strict=False)), late[-ATTRIBUTE_COUNT:]
-        launches = self._bind_draw(outs, attributes, gamma_type), self._bind_gather(outs, attributes, beta_type)
+        launches = [self._bind_draw(outs, attributes, gamma_type)]
+        if self._weighs and self._drawers > MOST_MINIMA:  # whose minima end the scratch
+            minima = {"minima_at": self._scratch_words - self._drawers, "count": self._drawers}
+            launches.append(BoundLaunch(self._ring.launcher("fold_minima"), blocks(MOST_MINIMA), plan=_PLAN, **minima))
+        launches.append(self._bind_gather(outs, attributes, beta_type))
         self._launches[gamma_type, beta_type] = launches
         return launches
 
@@ -138,7 +143,7 @@ class GpuRead(PreparedRead):
 
     def _bind_gather(self, outs: dict[int, Late], attributes: list[Late], beta_type: type) -> BoundLaunch:
         ring, read = self._ring, self._read
-        rows, weighs = self.entries * ring.layout.length, read.mode == DRAW and ring.layout.prioritized
+        rows, weighs = self.entries * ring.layout.length, self._weighs
         columns = range(len(ring.layout.columns))
         copied = (
             outs.keys() - {image.column for image in self.images} - {ring.layout.reward if self._sums_rewards else -1}

@@ -86,6 +86,7 @@ MARK, DIFFERS = tl.constexpr(geometry.MARK), tl.constexpr(geometry.DIFFERS)
 OBS_WRITTEN, NEXT_WRITTEN, OBS_AT, NEXT_AT, OBS_APPENDED = map(tl.constexpr, range(layout.READ_LANES, geometry.DIFFERS))
 OBS_DIFFERS, NEXT_DIFFERS = tl.constexpr(1), tl.constexpr(2)
 
+MOST_MINIMA = tl.constexpr(geometry.MOST_MINIMA)
 PLACED_ENVS = tl.constexpr(geometry.PLACED_ENVS)
 FAN_BITS = tl.constexpr(geometry.FAN_BITS)  # a group of siblings is one warp's load
 FAN = tl.constexpr(1 << geometry.FAN_BITS)

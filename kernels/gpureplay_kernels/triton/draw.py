@@ -22,6 +22,7 @@ from .constants import (
     HEAD,
     LAST_ROW,
     LENGTH,
+    MOST_MINIMA,
     NEXT_FRAMES,
     NO_WINDOWS,
     NOTHING_TO_DRAW,
@@ -231,12 +232,26 @@ def draw(
     tl.store(weights + index, real.to(tl.float32), mask=valid)
 
 
+@kernel()
+def fold_minima(plan: tl.tensor, minima_at: tl.int64, count: tl.int64) -> None:
+    """Leaves the least of the draw's `count` minima among the first MOST_MINIMA. A thread folds into one of those."""
+    wait_for_previous_kernel()
+    minima = (plan + minima_at).to(tl.pointer_type(tl.float64))
+    own, start = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), count.to(tl.int64) * 0
+    least = tl.full((BLOCK,), float("inf"), tl.float64)
+    while start < count:
+        least = tl.minimum(least, tl.load(minima + start + own, mask=start + own < count, other=float("inf")))
+        start += MOST_MINIMA
+    tl.debug_barrier()
+    tl.store(minima + own, least)
+
+
 @triton.jit
 def weigh(
     weights: tl.tensor, masses: tl.tensor, count: tl.tensor, beta: tl.tensor, ring: tl.tuple, ENTRIES: tl.constexpr
 ) -> None:
     """Importance weights for this program's BLOCK entries."""
-    draw_programs, start = (count + (ENTRIES - 1)) // ENTRIES, count * 0
+    draw_programs, start = tl.minimum((count + (ENTRIES - 1)) // ENTRIES, MOST_MINIMA), count * 0
     least = tl.full((BLOCK,), float("inf"), tl.float64)
     while start < draw_programs:
         program = start + tl.arange(0, BLOCK)

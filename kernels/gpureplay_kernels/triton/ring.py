@@ -27,6 +27,7 @@ KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
     "place": (place.place, PLANNING),
     "scatter": (scatter.scatter, COPYING),
     "draw": (draw.draw, PLANNING),
+    "fold_minima": (draw.fold_minima, TREE),
     "gather": (draw.gather, {}),
     "gather_images": (gather_images, {"enable_fp_fusion": False}),
     "find": (rows.find, {}),

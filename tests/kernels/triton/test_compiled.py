@@ -63,6 +63,7 @@ def use_atari():
     buffer.update_priorities(batch.ids, meta(32))
     buffer.update_priorities(ids(5000), meta(5000))
     buffer.priorities(batch.ids)
+    buffer.sample(10_000, n_step=3, gamma=0.99)
 
 
 def use_compact():
@@ -103,6 +104,7 @@ def test_every_kernel_compiles_without_spills(arch):
     assert {name for name, _ in driver.binaries} == writes | {
         "draw",
         "gather",
+        "fold_minima",
         "gather_images",
         "gather_slots",
         "find",
