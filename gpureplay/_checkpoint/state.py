@@ -14,6 +14,7 @@ from torch import Tensor
 from gpureplay_kernels.layout import NO_WINDOWS
 
 from .._errors import CheckpointError
+from .._inputs.arrays import readable
 from .description import Description, decode, encode
 
 # Any other dtype is saved as its bytes, since safetensors or pickle cannot carry it.
@@ -160,6 +161,10 @@ class DictState(State):
         for name, tensor in self._tensors.items():
             if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
                 raise CheckpointError(f"{name!r} must be a dense tensor with data")
+            try:
+                self._tensors[name] = tensor = readable(repr(name), tensor)
+            except (TypeError, ValueError) as error:
+                raise CheckpointError(str(error)) from error
             given = Entry(tensor.dtype, tuple(tensor.shape))
             if given != self.entries[name]:
                 raise CheckpointError(f"its description makes {name!r} {self.entries[name][:]}, but it is {given[:]}")

@@ -31,7 +31,7 @@ _DLPACK_CPU = 1
 def as_array(name: str, value: Any) -> Array:
     """A detached view of `value`: in NumPy if it is on the host and NumPy has its dtype."""
     if isinstance(value, Tensor):
-        tensor = _readable(name, value)
+        tensor = readable(name, value)
         return tensor.numpy() if tensor.is_cpu and tensor.dtype in NUMPY_DTYPES else tensor
     if isinstance(value, _FOR_NUMPY):
         array = np.asarray(value)
@@ -75,7 +75,7 @@ def is_plain(tensor: Tensor) -> bool:
         return False
 
 
-def _readable(name: str, value: Tensor) -> Tensor:
+def readable(name: str, value: Tensor) -> Tensor:
     """A detached `Tensor` whose memory holds its values, unless it is on the meta device."""
     if value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a nested one; pad its parts to one shape and stack them")

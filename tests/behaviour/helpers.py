@@ -1,7 +1,10 @@
 """Small steps to write, and comparisons that work on any device."""
 
 import contextlib
+import re
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -94,3 +97,14 @@ def assert_nothing_to_draw(target, buffer, *, has_drawn):
     else:
         with pytest.raises(EmptyBufferError):
             buffer.sample(2)
+
+
+@contextlib.contextmanager
+def warns_once(pattern):
+    """The block gives exactly one warning, however often it repeats the cause, and that points at the test."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert [warning.category for warning in caught] == [RuntimeWarning], [str(warning.message) for warning in caught]
+    assert re.search(pattern, str(caught[0].message), re.DOTALL), caught[0].message
+    assert Path(caught[0].filename).is_relative_to(Path(__file__).parents[1])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpureplay import Frames
-from tests.behaviour.helpers import assert_same, everything, filled, transitions
+from tests.behaviour.helpers import assert_same, everything, filled, transitions, warns_once
 
 short_of_frames = pytest.mark.filterwarnings("ignore:.*spare:RuntimeWarning")
 
@@ -145,3 +145,60 @@ def test_frames_take_a_fraction_of_the_memory(target):
     buffer = target.replay(1000, frames=Frames(4))
     buffer.add({"obs": stack, "next_obs": stack})
     assert 1000 * stack[0].nbytes < buffer.nbytes < 1300 * stack[0].nbytes
+
+
+def stacked_steps(frame, axis, count=8, newest_first=False, start=0):
+    """Stacks of 4 random frames, joined on `axis`. The first `start` frames are alike, as after a reset."""
+    frames = np.random.default_rng(0).integers(256, size=(count + 4, *frame), dtype=np.uint8)
+    frames[:start] = frames[0]
+    stacks = np.stack([np.concatenate(frames[t : t + 4][:: -1 if newest_first else 1], axis) for t in range(count + 1)])
+    return {"obs": stacks[:-1], "next_obs": stacks[1:]}
+
+
+@pytest.mark.parametrize("start", [0, 4], ids=["running", "reset"])
+@pytest.mark.parametrize(
+    ("frame", "axis"), [((8, 8, 1), 2), ((12, 8, 3), 2), ((4, 4, 1), 2), ((4, 1, 5, 5), 1), ((8, 1), 1)], ids=str
+)
+def test_stacks_on_another_axis_are_warned_of_at_the_first_write(target, frame, axis, start):
+    steps, rank = stacked_steps(frame, axis, start=start), len(frame)
+    buffer = target.replay(64, frames=Frames(4))
+    with warns_once(rf"'obs'.*on axis {axis}.*np.moveaxis\(x, {axis - rank}, {-rank}\)"):
+        buffer.add({name: rows[0] for name, rows in steps.items()})
+    buffer.extend({name: rows[1:] for name, rows in steps.items()})
+    assert_same(everything(buffer), steps)
+
+    moved = {name: np.moveaxis(rows, axis - rank, -rank) for name, rows in steps.items()}
+    assert len(filled(target.replay(8, frames=Frames(4)), moved)) == 8
+
+
+def test_stacks_on_another_axis_with_envs_without_next_obs_and_by_shape_alone(target):
+    steps = stacked_steps((4, 4, 1), 2)
+    with warns_once("on axis 2"):
+        target.sequences(64, 2, boundary="pad", num_envs=2, frames=Frames(4)).extend(
+            {"obs": np.stack([steps["obs"], ~steps["obs"]], 1)}
+        )
+    for obs in (np.zeros((20, 20, 4), np.uint8), target.tensor(np.zeros((8, 8, 12), np.uint8))):
+        with warns_once(r"\('obs', 'pixels'\).*on axis 2"):
+            target.replay(8, frames=Frames(4)).add({"obs": {"pixels": obs}, "next_obs": {"pixels": obs}})
+    with pytest.raises(ValueError, match=r"on axis 2.*moveaxis"):
+        target.replay(8, frames=Frames(4)).extend(stacked_steps((21, 16, 1), 2))
+
+
+def test_stacks_that_are_newest_first_or_no_stacks_at_all(target):
+    with warns_once("newest frame first"):
+        target.replay(64, frames=Frames(4)).extend(stacked_steps((1, 3, 3), 0, newest_first=True))
+    obs, next_obs = np.random.default_rng(0).integers(256, size=(2, 32, 32), dtype=np.uint8)
+    with warns_once("one frame.*stacked=False"):
+        target.replay(8, frames=Frames(4)).add({"obs": obs, "next_obs": next_obs})
+
+
+@pytest.mark.parametrize("frame", [(1, 4, 4), (3, 12, 12), (8, 32, 4), (8, 32), (17,)], ids=str)
+def test_stacks_on_the_leading_axis_are_silent_whatever_their_shape(target, frame):
+    assert len(filled(target.replay(8, frames=Frames(4)), stacked_steps(frame, 0, start=4))) == 8
+
+
+def test_frames_name_a_missing_next_obs(target):
+    with pytest.raises(ValueError, match=r"needs next_obs, which is missing.*Keys\(next_obs=.*SequenceBuffer"):
+        target.replay(8, frames=Frames(2)).add({"obs": [1, 2], "obs_next": [2, 3]})
+    with pytest.raises(ValueError, match=r"Keys\(obs="):
+        target.replay(8, frames=Frames(2)).add({"state": [1, 2], "next_state": [2, 3]})

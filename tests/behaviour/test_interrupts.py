@@ -21,6 +21,7 @@ PRIORITY = Prioritized(alpha=1, eps=0, normalize="buffer")
 PACKAGES = tuple(os.path.dirname(package.__file__) + os.sep for package in (gpureplay, gpureplay_kernels))
 # These change nothing, so an interrupt in them is one at their caller's line.
 PURE = ("arguments.py", "arrays.py", "leaf.py", "_memory.py", "nesting.py", "_options.py", "settings.py", "layout.py")
+PURE += ("lookalikes.py", "losses.py", "stacks.py")
 LAUNCH_POINTS = {
     ("Launcher.__call__", "return"),
     ("BoundLaunch.__call__", "return"),
@@ -44,6 +45,7 @@ def make(target, kind):
 
 CALLS = {
     "add": lambda b: b.add({name: rows[0] for name, rows in steps(ROWS, 1).items()}, priorities=[3, 5]),
+    "plain add": lambda b: b.add({name: rows[0] for name, rows in steps(ROWS, 1).items()}),
     "extend": lambda b: b.extend(steps(ROWS, 2), return_ids=True),
     "update_priorities": lambda b: b.update_priorities([2, 3, 2], [7, 8, 9]),
     "update": lambda b: b.update([2, 2], {"note": np.full(b._ring.layout.lead(2, time_major=False), 7)}),
@@ -53,6 +55,7 @@ CALLS = {
 }
 WHEN_SLOW = [("frames", "add"), ("frames", "update_priorities"), ("windows", "end_episodes")]
 CASES = [*WHEN_SLOW, ("frames", "sample"), ("frames", "update"), ("windows", "extend"), ("windows", "clear")]
+CASES += [("frames", "plain add")]
 
 
 def contents(buffer):
@@ -80,32 +83,45 @@ def assert_usable(buffer):
 def is_a_point(frame, event, by_launch):
     code = frame.f_code
     if by_launch:  # after each launch and each torch operation on the state; a kernel itself is never cut short
-        return (code.co_qualname, event) in LAUNCH_POINTS
-    # Python runs no signal handler between the end of a `with` block and the release, but it does trace a line.
-    return event != "line" or not linecache.getline(code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+        classes = type(frame.f_locals.get("self")).__mro__
+        return any((f"{kind.__name__}.{code.co_name}", event) in LAUNCH_POINTS for kind in classes)
+    # Python traces a line, but runs no signal handler, at a `try` and between a `with` block's end and the release.
+    line = linecache.getline(code.co_filename, frame.f_lineno).lstrip()
+    return event != "line" or not line.startswith(("with ", "try:"))
 
 
-def interrupted(call, point, by_launch):
-    """Whether `call` got as far as its `point`th line or return, where KeyboardInterrupt is raised."""
-    points = itertools.count()
+def traced(call, handler, by_launch=False):
+    """The result of `call`, with `handler` called at each of its lines and returns, as a signal's might be."""
 
     def trace(frame, event, _):
         file, name = frame.f_code.co_filename, frame.f_code.co_name
         # Comprehensions are pure too, and Python would ignore an exception in a generator that it is closing.
         if not file.startswith(PACKAGES) or file.endswith(PURE) or name in ("<genexpr>", "<listcomp>"):
             return None
-        if event in ("line", "return") and is_a_point(frame, event, by_launch) and next(points) == point:
-            raise KeyboardInterrupt
+        if event in ("line", "return") and is_a_point(frame, event, by_launch):
+            handler()
         return trace
 
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
-        call()
-    except KeyboardInterrupt:
-        return True
+        return call()
     finally:
         sys.settrace(previous)
+
+
+def interrupted(call, point, by_launch):
+    """Whether `call` got as far as its `point`th line or return, where KeyboardInterrupt is raised."""
+    points = itertools.count()
+
+    def handler():
+        if next(points) == point:
+            raise KeyboardInterrupt
+
+    try:
+        traced(call, handler, by_launch)
+    except KeyboardInterrupt:
+        return True
     return False
 
 

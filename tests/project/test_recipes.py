@@ -34,10 +34,10 @@ def check_trajectories(batch, returns, pool, workers, **_):
 
 
 def check_stacks(batch, buffer, **_):
-    assert batch["greedy"].all() and batch.mask.all()
+    assert batch.mask.all()
     assert len(batch.ids.unique()) > 20
     rows, padded = buffer.get(buffer.ids()), 0
-    assert len(rows.ids) == 120 and not rows["greedy"].all()
+    assert len(rows.ids) == 120
     for row, stack, next_stack in zip(batch.ids.tolist(), batch["obs"], batch["next_obs"], strict=True):
         history = [row]
         for _ in range(3):
@@ -47,6 +47,16 @@ def check_stacks(batch, buffer, **_):
         assert torch.equal(stack, rows["obs"][history, -1])
         assert torch.equal(next_stack[:-1], stack[1:])
     assert 0 < padded < 64
+
+
+def check_agents(batch, target, loss, **_):
+    # For each row and agent. The second episode, from id 4, is cut short with one agent left, who bootstraps.
+    expected = torch.tensor([[1.5, 1.875], [1, 1.75], [0, 1.5], [0, 1], [1.5, 1.875], [1, 1.75], [0, 1.5]])
+    ids = batch.ids.cpu()
+    assert set(ids.tolist()) == set(range(7))
+    assert torch.equal(target.cpu(), expected[ids])
+    assert torch.equal(batch["alive"].cpu(), expected[ids] > 0)
+    torch.testing.assert_close(loss.cpu(), (expected[ids][expected[ids] > 0] - 1).square().mean())
 
 
 def check_lstm_state(batch, buffer, h, c, **_):
@@ -72,7 +82,8 @@ def check_producers(batch, buffer, value, error, **_):
 CHECKS = {
     "Sliding windows over rollouts": check_windows,
     "Trajectories from worker processes": check_trajectories,
-    "Frame stacks, drawn among chosen rows": check_stacks,
+    "Frame stacks": check_stacks,
+    "Agents that end early": check_agents,
     "Transitions with LSTM state": check_lstm_state,
     "Producer threads and a prioritized learner": check_producers,
 }
