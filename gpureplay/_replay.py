@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpureplay_kernels.contract import Read, Scalar
+from gpureplay_kernels.contract import Scalar
 from gpureplay_kernels.layout import AMONG, DRAW
 
 from ._batch import DISCOUNTED, TRANSITION, Batch
 from ._buffer.epochs import Passing
 from ._buffer.hindsight import Relabeller
-from ._buffer.reading import read_in_full
+from ._buffer.reading import described, read_in_full
 from ._buffer.saving import Saving
 from ._buffer.upkeep import Upkeep
 from ._inputs.arguments import scalar, whole_number
@@ -109,7 +109,7 @@ class ReplayBuffer(Upkeep, Relabeller, Passing, Saving):
         rate: Scalar = 0.0
         if gamma is not None or type(n_step) is not int or n_step != 1:
             n_step, rate = self._horizon(n_step, gamma)
-        read = Read(DRAW if among is None else AMONG, axes, n_step=n_step, discounted=gamma is not None)
+        read = described(DRAW if among is None else AMONG, axes, False, n_step, gamma is not None)
         if uniform or not replace:
             read = read._replace(uniform=bool(uniform), distinct=not replace)
         choice = None if fields is None and images is None else as_choice(fields, images)

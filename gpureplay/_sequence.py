@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from gpureplay_kernels.compat.torch import between_graphs
-from gpureplay_kernels.contract import Read
 from gpureplay_kernels.layout import AMONG, CROSS, DRAW, EPISODE_STRIDE, INSIDE, PAD
 
 from ._batch import WINDOW, Batch
 from ._buffer.epochs import Passing
 from ._buffer.goals import Goals
-from ._buffer.reading import read_in_full
+from ._buffer.reading import described, read_in_full
 from ._buffer.saving import Saving
 from ._buffer.upkeep import Upkeep
 from ._inputs.arguments import whole_number
@@ -101,7 +100,7 @@ class SequenceBuffer(Upkeep, Goals, Passing, Saving):
             options |= {"uniform": uniform, "replace": replace}
             return read_in_full(self.sample, batch_size, fields=fields, images=images, **options)
         axes = (batch_size,) if type(batch_size) is int else self._axes(batch_size)
-        read = Read(DRAW if among is None else AMONG, axes, time_major=bool(time_major))
+        read = described(DRAW if among is None else AMONG, axes, bool(time_major))
         if uniform or not replace:
             read = read._replace(uniform=bool(uniform), distinct=not replace)
         choice = None if fields is None and images is None else as_choice(fields, images)

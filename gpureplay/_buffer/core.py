@@ -44,7 +44,7 @@ class Core(Guarded):
     __slots__ = (
         *("_settings", "_device", "_backend", "_ring_type", "_seed", "_env_axis", "_offload"),
         *("_ring", "_schema", "_writer", "_prepared", "_has_drawn", "_fitting_bytes", "_unchecked"),
-        *("_has_breaks", "_vetted_steps"),
+        *("_has_breaks", "_vetted_steps", "_vetted_episodes"),
     )
     _kind: ClassVar[str]  # as checkpoints name it
 
@@ -74,6 +74,7 @@ class Core(Guarded):
         self._unchecked = 0  # faults that were warned of, and that check() has yet to raise
         self._has_breaks = False  # whether the user is known to end episodes without a flag
         self._vetted_steps: float = 0  # reads with an n_step up to this have been warned of fields that lack a role
+        self._vetted_episodes = False  # and so have look-ups of episodes
 
     @property
     def device(self) -> torch.device:
@@ -141,13 +142,14 @@ class Core(Guarded):
             self._ring.header[SEED].fill_(seed)
         self._seed, self._origin.lineage = seed, None
 
-    def _warn_of_lookalikes(self, n_step: int) -> None:
-        if self._ring is None or self._schema is None:
+    def _warn_of_lookalikes(self, n_step: int, of_episodes: bool = False) -> None:
+        if self._ring is None or self._schema is None or (of_episodes and self._vetted_episodes):
             return
-        found = doubts(self._settings, self._schema.leaves, self._ring.layout, n_step, self._has_breaks)
+        found = doubts(self._settings, self._schema.leaves, self._ring.layout, n_step, self._has_breaks, of_episodes)
         new = [message for path, message in found.items() if f"role {path}" not in self._warned]
         self._warned.update(f"role {path}" for path in found)
-        self._vetted_steps = 1 if n_step == 1 else math.inf
+        self._vetted_steps = max(self._vetted_steps, 1 if n_step == 1 else math.inf)
+        self._vetted_episodes |= of_episodes
         if new:
             warn(".\n".join(new))
 

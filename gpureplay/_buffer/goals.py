@@ -29,6 +29,7 @@ class Goals(Core):
         with self._lock, self._alone():
             if self._ring is None or not ids.numel():
                 return first.fill_(-1), last.fill_(-1), ended.zero_()
+            self._warn_of_lookalikes(1, of_episodes=True)
             self._ring.enter()
             self._ring.episode_bounds(ids, first, last, ended)
         return first, last, ended
@@ -59,6 +60,7 @@ class Goals(Core):
         with self._lock, self._reading(1):
             if self._ring is None or not ids.numel():
                 return goals.fill_(-1)
+            self._warn_of_lookalikes(1, of_episodes=True)
             self._ring.enter()
             self._ring.choose_goals(ids, goals, STRATEGIES[strategy], gamma, share, advance)
         return goals

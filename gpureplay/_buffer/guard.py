@@ -3,6 +3,9 @@
 `_lock` cannot: it lets its owner in again, so that a wrapper can make several calls one step. Each public call
 therefore also holds what one of the methods here returns, as in `with self._lock, self._changing():`. That is a
 lock written in C, whose `with` Ctrl-C cannot cut short.
+
+A lock would be a sixth of the time of a small add, read or update of priorities. Those set `_busy` instead, and clear
+it both at the end of a `try` and in its `except`, since Ctrl-C under a debugger could skip a `finally`.
 """
 
 import threading
@@ -20,12 +23,12 @@ INSTEAD = "A handler may call save, state_dict and len; for anything else let it
 
 
 class Guarded:
-    __slots__ = ("_adding", "_lock", "_origin", "_restoring", "_running", "_snapshots", "_warned")
+    __slots__ = ("_busy", "_lock", "_origin", "_restoring", "_running", "_snapshots", "_warned")
 
     def __init__(self) -> None:
         self._lock = fork_safe_lock()
         self._running = threading.Lock()
-        self._adding = False  # stands in for `_running` in a plain add, of whose time a lock would be a sixth
+        self._busy = False  # stands in for `_running`
         self._restoring = threading.Lock()  # held while a state is copied in, when there is none to save
         self._snapshots: set[weakref.ref[Snapshot]] = set()  # those that still read the ring
         self._origin = Origin()
@@ -33,13 +36,13 @@ class Guarded:
 
     def _alone(self) -> AbstractContextManager[object]:
         """For a call that runs kernels, which share scratch memory and arguments."""
-        if self._adding or self._running.locked():
+        if self._busy or self._running.locked():
             raise nested_call("buffer", INSTEAD)
         return self._running
 
     def _changing(self) -> AbstractContextManager[object]:
         """For a call that changes rows, priorities or episodes."""
-        if self._adding or self._running.locked():
+        if self._busy or self._running.locked():
             raise nested_call("buffer", INSTEAD)
         if self._origin.inherited:
             self._origin.inherited = False
@@ -50,7 +53,7 @@ class Guarded:
 
     def _looking(self) -> AbstractContextManager[bool]:
         """For a call that only copies the state out, and so may be inside another. It gives whether it is not."""
-        return nullcontext(False) if self._adding or self._running.locked() else self._running
+        return nullcontext(False) if self._busy or self._running.locked() else self._running
 
     def _detach_snapshots(self) -> None:
         for reference in self._snapshots.copy():

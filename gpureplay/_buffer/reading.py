@@ -27,6 +27,8 @@ from .core import Core
 from .prefetch import MOST_PREFETCH, Batches
 
 KEPT_READS = 32
+# Finding a description again is quicker than making it. Its arguments must be checked already.
+described = functools.lru_cache(256)(Read)
 MOST_BATCH_AXES = 8
 
 
@@ -111,23 +113,36 @@ class Reading(Core):
     def _read(
         self, read: Read, choice: Choice | None, ids: Tensor | None, gamma: Scalar, beta: Scalar, out: Batch | None
     ) -> Batch:
-        with self._lock, self._reading(read.n_step):
-            ring, prepared, schema, attributes = self._prepared.get((read, choice)) or self._prepare(read, choice)
-            if ids is not None and read.mode == AMONG and ids.numel() < (prepared.entries if read.distinct else 1):
-                reason = (
-                    f"among has {ids.numel():,} ids, too few for replace=False" if ids.numel() else "among is empty"
-                )
-                raise EmptyBufferError(f"there is nothing to draw: {reason}")
-            output = prepared.allocate() if out is None else self._refillable(out, prepared)
-            ring.enter()
-            if ids is None:
-                if not self._has_drawn:
-                    self._require_something_to_draw(ring, read)
-            elif out is not None and _overlaps(ids, output):
-                ids = ids.clone()
-            if prepared.entries and prepared.run(output, ids, gamma, beta) & NOTHING_TO_DRAW:
-                ring.header[FAULTS].bitwise_and_(~NOTHING_TO_DRAW)
-                raise self._nothing_to_draw(ring, read)
+        with self._lock:
+            if (
+                self._busy
+                or self._running.locked()
+                or read.n_step > self._vetted_steps
+                or self._origin.lineage is not None
+            ):
+                self._reading(read.n_step)
+            try:
+                self._busy = True
+                ring, prepared, schema, attributes = self._prepared.get((read, choice)) or self._prepare(read, choice)
+                if ids is not None and read.mode == AMONG and ids.numel() < (prepared.entries if read.distinct else 1):
+                    reason = (
+                        f"among has {ids.numel():,} ids, too few for replace=False" if ids.numel() else "among is empty"
+                    )
+                    raise EmptyBufferError(f"there is nothing to draw: {reason}")
+                output = prepared.allocate() if out is None else self._refillable(out, prepared)
+                ring.enter()
+                if ids is None:
+                    if not self._has_drawn:
+                        self._require_something_to_draw(ring, read)
+                elif out is not None and _overlaps(ids, output):
+                    ids = ids.clone()
+                if prepared.entries and prepared.run(output, ids, gamma, beta) & NOTHING_TO_DRAW:
+                    ring.header[FAULTS].bitwise_and_(~NOTHING_TO_DRAW)
+                    raise self._nothing_to_draw(ring, read)
+                self._busy = False
+            except BaseException:
+                self._busy = False
+                raise
             if out is None:
                 return Batch(schema.fields(output.tensors), attributes, output, self._lock)
             out._refilled(attributes, schema)
@@ -142,15 +157,15 @@ class Reading(Core):
         ring, schema = self._ring, self._schema
         if ring is None or schema is None:
             raise EmptyBufferError("there is nothing to read: no row has been added yet")
-        described, schema = (read, schema) if choice is None else select(read, choice, schema, ring.layout)
+        chosen, schema = (read, schema) if choice is None else select(read, choice, schema, ring.layout)
         # A row's plan takes a word a lane, and an entry's attributes and scratch about 64 bytes.
-        needed = Form.of(described, ring.layout).nbytes + entries * (ring.layout.length * 8 * READ_LANES + 64)
+        needed = Form.of(chosen, ring.layout).nbytes + entries * (ring.layout.length * 8 * READ_LANES + 64)
         if needed > self._fitting_bytes and not capturing(self._device):
             _memory.require_memory(f"a batch of {entries:,}", needed, self._device, f"lower {name}")
             self._fitting_bytes = needed
         if len(self._prepared) >= KEPT_READS:
             self._prepared.clear()
-        result = self._prepared[read, choice] = ring, ring.prepare(described), schema, self._attributes[read.discounted]
+        result = self._prepared[read, choice] = ring, ring.prepare(chosen), schema, self._attributes[read.discounted]
         return result
 
     def _refillable(self, out: Batch, prepared: PreparedRead) -> Output:

@@ -65,7 +65,7 @@ class Writing(Core):
                 or return_ids
                 or env is not None
                 # All that `_changing` could have to do.
-                or self._adding
+                or self._busy
                 or self._running.locked()
                 or self._snapshots
                 or self._origin.inherited
@@ -74,13 +74,13 @@ class Writing(Core):
                     envs, env_axis = self._envs(env)
                     return self._write(step, None, env_axis, 1, envs, mask, priorities, return_ids)
             try:
-                self._adding = True
+                self._busy = True
                 sources = writer.sources(step, self._env_axis)
                 ring.enter()
                 faults = ring.write(sources, 1, None, None, None, ring.every_env)
-                self._adding = False
-            except BaseException:  # unlike `finally`, this also covers the line that clears the flag
-                self._adding = False
+                self._busy = False
+            except BaseException:
+                self._busy = False
                 raise
             if faults:
                 self._report_faults(ring)
@@ -166,7 +166,7 @@ class Writing(Core):
             priorities = one_a_row("priorities", priorities, lead, torch.float32, self._device, self._warned)
         ring, writer = self._ring, self._writer
         if ring is None or writer is None:
-            ring, writer = self._first_write(step, lead, given_mask)
+            ring, writer = self._first_write(step, lead, len(envs), given_mask)
         sources = writer.sources(step, lead, given_mask, values)
         ids = torch.empty(lead, dtype=torch.int64, device=self._device) if return_ids else None
         ring.enter()
@@ -189,11 +189,11 @@ class Writing(Core):
             faults |= ring.write(columns, min(size, steps - start), mask, priorities, ids, envs)
         return faults
 
-    def _first_write(self, step: Step, lead: tuple[int, ...], mask: Any) -> tuple[Ring, Writer]:
+    def _first_write(self, step: Step, lead: tuple[int, ...], envs: int, mask: Any) -> tuple[Ring, Writer]:
         """Fix the schema and allocate, once the step is known to be good."""
         schema = self._settings.first_schema(step, lead, self._device)
         sources = Writer(schema).sources(step, lead, mask)
-        warn_of_misplaced_stacks(self._settings.layout(schema.leaves), schema.leaves, sources, lead)
+        warn_of_misplaced_stacks(self._settings.layout(schema.leaves), schema.leaves, sources, lead, envs)
         self._attach(schema, ring := self._allocate(schema))
         assert self._writer is not None
         return ring, self._writer
@@ -263,25 +263,34 @@ class Writing(Core):
 
         A NaN or infinite priority is ignored, and recorded as a fault.
         """
-        self._require_priorities("update_priorities")
+        if self._settings.priority is None:
+            self._require_priorities("update_priorities")
+        device = self._device
         if type(ids) is Tensor and ids.ndim == 1:
-            ids = id_vector("ids", ids, self._device)
+            ids = id_vector("ids", ids, device)
             count = ids.numel()
-            priorities = one_a_row("priorities", priorities, (count,), torch.float32, self._device, self._warned)
+            priorities = one_a_row("priorities", priorities, (count,), torch.float32, device, self._warned)
         else:
-            ids, axes = shaped_ids("ids", ids, self._device)
+            ids, axes = shaped_ids("ids", ids, device)
             count = ids.numel()
             if axes == (count,) and getattr(priorities, "ndim", 0) == 3:  # from ids [N, 1]
                 axes = (count, 1)
-            priorities = one_a_row("priorities", priorities, axes, torch.float32, self._device, self._warned).view(
-                count
-            )
-        with self._lock, self._changing():
-            ring = self._ring
-            if ring is not None and count:
+            priorities = one_a_row("priorities", priorities, axes, torch.float32, device, self._warned).view(count)
+        with self._lock:
+            if self._busy or self._running.locked() or self._snapshots or self._origin.inherited:
+                self._changing()
+            if (ring := self._ring) is None or not count:
+                return
+            try:
+                self._busy = True
                 ring.enter()
-                if ring.set_priorities(ids, priorities):
-                    self._report_faults(ring)
+                faults = ring.set_priorities(ids, priorities)
+                self._busy = False
+            except BaseException:
+                self._busy = False
+                raise
+            if faults:
+                self._report_faults(ring)
 
     @between_graphs
     def priorities(self, ids: Any) -> Tensor:

@@ -14,10 +14,12 @@ from gpureplay_kernels.warn import Warned
 
 from .arrays import (
     CPU,
+    SURE_ADDRESS,
     Array,
     as_array,
     dtype_of,
     filled,
+    has_memory,
     hidden_by_mask,
     is_integer,
     is_plain,
@@ -82,8 +84,12 @@ def _argument(name: str, value: Any, device: torch.device, warned: Warned | None
 
 def id_vector(name: str, ids: Any, device: torch.device, warned: Warned | None = None) -> Tensor:
     """int64 [N], from [N], [N, 1] or one id."""
-    if type(ids) is Tensor and ids.dtype is torch.int64 and ids.ndim == 1 and ids.device == device and is_plain(ids):
-        return ids
+    try:  # `is_plain` is spelled out, here and below, since its call would show in the time of a small update
+        vector = type(ids) is Tensor and ids.dtype is torch.int64 and ids.ndim == 1 and ids.device == device
+        if vector and ids.is_contiguous() and (ids.data_ptr() > SURE_ADDRESS or has_memory(ids)):
+            return ids  # type: ignore[no-any-return]
+    except RuntimeError:
+        pass  # `_argument` names the cause
     array = _argument(name, ids, device, warned)
     if not is_integer(dtype_of(array)) and 0 not in array.shape:
         raise TypeError(f"{name} must be integers, got {dtype_of(array)}")
@@ -101,14 +107,12 @@ def one_a_row(
     warned: Warned | None = None,
 ) -> Tensor:
     """A mask or priorities, shaped `lead`: from that shape, from [*lead, 1], or from one number for all."""
-    if (
-        type(values) is Tensor
-        and values.dtype is dtype
-        and is_plain(values)
-        and values.shape == lead
-        and values.device == device
-    ):
-        return values
+    try:  # a lazy negation is no matter, since priorities lose their sign
+        fits = type(values) is Tensor and values.dtype is dtype and values.shape == lead and values.device == device
+        if fits and values.is_contiguous() and (values.data_ptr() > SURE_ADDRESS or has_memory(values)):
+            return values  # type: ignore[no-any-return]
+    except RuntimeError:
+        pass
     array = _argument(name, values, device, warned)
     given = dtype_of(array)
     if given.is_complex or (dtype is torch.bool and given is not torch.bool and 0 not in array.shape):

@@ -31,8 +31,7 @@ _DLPACK_CPU = 1
 def as_array(name: str, value: Any) -> Array:
     """A detached view of `value`: in NumPy if it is on the host and NumPy has its dtype."""
     if isinstance(value, Tensor):
-        tensor = readable(name, value)
-        return tensor.numpy() if tensor.is_cpu and tensor.dtype in NUMPY_DTYPES else tensor
+        return from_tensor(readable(name, value))
     if isinstance(value, _FOR_NUMPY):
         array = np.asarray(value)
     elif isinstance(value, LISTS):
@@ -55,6 +54,11 @@ def as_array(name: str, value: Any) -> Array:
     if array.dtype == object and all(isinstance(item, int) for item in array.flat):
         raise ValueError(f"{name} holds an integer that does not fit in 64 bits")
     raise TypeError(f"{name} must hold numbers of a dtype that torch has, got {array.dtype}")
+
+
+def from_tensor(tensor: Tensor) -> Array:
+    """As `as_array`, for a tensor that is known to be `readable`."""
+    return tensor.numpy() if tensor.is_cpu and tensor.dtype in NUMPY_DTYPES else tensor
 
 
 def has_memory(tensor: Tensor) -> bool:

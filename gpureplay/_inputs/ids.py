@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .arguments import id_vector
-from .arrays import as_array
+from .arrays import as_array, is_plain
 
 
 class Shaped(NamedTuple):
@@ -26,9 +26,6 @@ def shaped_ids(name: str, ids: Any, device: torch.device) -> tuple[Tensor, tuple
     if getattr(ids, "ndim", 1) < 2 or getattr(ids, "is_nested", False) or ids.shape[1:] == (1,):
         vector = id_vector(name, ids, device)
         return vector, (vector.numel(),)
-    flat = (
-        ids
-        if isinstance(ids, np.ndarray) or (type(ids) is Tensor and ids.layout is torch.strided)
-        else as_array(name, ids)
-    ).reshape(-1)
-    return id_vector(name, flat, device), tuple(ids.shape)
+    if not (isinstance(ids, np.ndarray) or (type(ids) is Tensor and is_plain(ids))):
+        ids = as_array(name, ids)
+    return id_vector(name, ids.reshape(-1), device), tuple(ids.shape)

@@ -20,6 +20,7 @@ from .._inputs.arrays import (
     as_tensor,
     dtype_of,
     filled,
+    from_tensor,
     hidden_by_mask,
     holds_range,
     is_integer,
@@ -155,7 +156,7 @@ class Leaf:
         if narrows:
             self.losses.overflow(array, self.stored, mask)
         tensor = as_tensor(array).to(self.dtype)
-        return as_array(self.name, self._quantized(tensor) if quantize else tensor.to(self.stored))
+        return from_tensor(self._quantized(tensor) if quantize else tensor.to(self.stored))
 
     def _narrowed(self, array: NDArray[Any], mask: Any) -> NDArray[Any]:
         """The cast itself notices an overflow, which spares clean data a pass."""

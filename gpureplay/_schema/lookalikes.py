@@ -37,9 +37,12 @@ _NOT_SUMMED = {"prev", "previous", "last", "next", "go", "total", "cumulative", 
 
 
 def doubts(
-    settings: Settings, leaves: Sequence[Leaf], layout: Layout, n_step: int, has_breaks: bool
+    settings: Settings, leaves: Sequence[Leaf], layout: Layout, n_step: int, has_breaks: bool, of_episodes: bool
 ) -> dict[Path, str]:
-    """What to say of each such field. With `has_breaks` the user is known to end episodes by hand."""
+    """What to say of each such field, for a read of `n_step` steps or a look-up `of_episodes`.
+
+    With `has_breaks` the user is known to end episodes by hand.
+    """
     roles = [settings.role(role) for role in ROLES]
     plain = [
         (leaf, column.lane == FIRST_ROW)
@@ -47,7 +50,8 @@ def doubts(
         if not any(below(leaf.path, role) for role in roles)
     ]
     found: dict[Path, str] = {}
-    if not has_breaks and (crossing := _what_crosses(layout, n_step)):
+    crossing = "episode bounds and goals run across them" if of_episodes else _what_crosses(layout, n_step)
+    if crossing and not has_breaks:
         for leaf, _ in plain:
             for path, kind in _kinds(leaf):
                 if advice := _ending_advice(settings, layout, leaf, path, kind, crossing):

@@ -35,9 +35,9 @@ def move_axis(axis: int, shape: tuple[int, ...]) -> str:
 
 
 def warn_of_misplaced_stacks(
-    layout: Layout, leaves: Sequence[Leaf], sources: Sequence[Source], lead: tuple[int, ...]
+    layout: Layout, leaves: Sequence[Leaf], sources: Sequence[Source], lead: tuple[int, ...], envs: int
 ) -> None:
-    """For a first write. Host values show how frames move; of those on a GPU there is only the shape."""
+    """For a first write, to `envs` envs. Host values show how frames move; of others there is only the shape."""
     frames = layout.frames
     if frames is None or not frames.stacked or frames.stack == 1:
         return
@@ -45,11 +45,11 @@ def warn_of_misplaced_stacks(
     for index, leaf in enumerate(leaves):
         if layout.columns[index].lane != OBS_FRAMES or 0 in (*leaf.shape, *lead):
             continue
-        before = _first_rows(leaf, sources[index], _ROWS + layout.envs)
+        before = _first_rows(leaf, sources[index], _ROWS + envs)
         if index in successors:
-            after = _first_rows(leaf, sources[successors[index]], _ROWS + layout.envs)
+            after = _first_rows(leaf, sources[successors[index]], _ROWS + envs)
         else:
-            after = None if before is None else before[layout.envs :]
+            after = None if before is None else before[envs:]
         pairs = [] if before is None or after is None else list(zip(before, after, strict=False))[:_ROWS]
         if problem := _problem([pair for pair in pairs if not np.array_equal(*pair)], leaf.shape, frames.stack):
             warn(

@@ -1,6 +1,7 @@
 """Checks steps against a schema, and turns them into the sources that kernels copy."""
 
 import ctypes
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from .leaf import Leaf
 from .schema import Schema
 
 KEPT_SHAPES = 8
+_bytes_type = functools.lru_cache(KEPT_SHAPES)(lambda size: ctypes.c_char * size)
 
 
 def _plain_numbers(leaf: Leaf) -> tuple[set[type], set[type], float, float]:
@@ -103,12 +105,18 @@ class Writer:
                 values = self.values(step)
         staged, expected = self._expected.get(lead) or self._expect(lead)
         sources = staged
-        for index, shape, numpy_dtype, stage, for_numbers in expected:
+        for index, shape, numpy_dtype, stage, vector, for_numbers in expected:
             value = values[index]
             kind = type(value)
             if kind is ndarray:
-                clean = value.dtype is numpy_dtype and value.shape == shape
-                if clean and stage is not None:
+                clean = value.dtype is numpy_dtype
+                if clean and vector is not None:
+                    try:
+                        vector[:] = value  # a memoryview checks the shape and copies, in less time than NumPy
+                        continue
+                    except ValueError:
+                        clean = False
+                elif (clean := clean and value.shape == shape) and stage is not None:
                     stage[...] = value
                     continue
             elif kind is Tensor:
@@ -150,7 +158,7 @@ class Writer:
         if type(flags) is Tensor:
             if not self._on_host:
                 return
-            data = ctypes.string_at(flags.data_ptr(), flags.nbytes)
+            data = _bytes_type(flags.nbytes).from_address(flags.data_ptr()).raw
             if not (127 in data or 255 in data or flags.itemsize < 4):
                 return
         leaf = self._schema.leaves[index]
@@ -165,7 +173,8 @@ class Writer:
         for index, (leaf, array) in enumerate(zip(leaves, staged, strict=False)):
             shape, numpy_dtype = lead + leaf.shape, NUMPY_DTYPES.get(leaf.dtype) if leaf.verbatim else None
             stage, element = (None, (None, None)) if array is None else (array.reshape(shape), _element(array))
-            expected.append((index, shape, numpy_dtype, stage, (*self._numbers[index], *element)))
+            vector = stage.data if stage is not None and numpy_dtype is not None and len(shape) == 1 else None
+            expected.append((index, shape, numpy_dtype, stage, vector, (*self._numbers[index], *element)))
         if len(self._expected) >= KEPT_SHAPES:
             self._expected.clear()
         self._expected[lead] = staged, expected

@@ -4,8 +4,9 @@ import copy
 
 import numpy as np
 import pytest
+import torch
 
-from gpureplay import Frames, Keys
+from gpureplay import Frames, Hindsight, Keys
 from tests.behaviour.helpers import everything, filled, warns_once
 
 OBS, FLAG, NEVER = [0, 1, 50, 51], np.array([False, True, False, False]), np.zeros(4, bool)
@@ -104,6 +105,24 @@ def test_a_successor_that_n_step_rows_take_from_their_first_step(target, name):
         assert returns(target, steps)[name].tolist() == [1, 2, 3, 4]
     batch = returns(target, steps, Keys(last=("next", "next_*", name)))
     assert batch[name].tolist() == batch["next_action"].tolist() == [2, 3, 4, 4]
+
+
+@pytest.mark.parametrize(
+    "last_of_first_episode",
+    [
+        lambda buffer: buffer.episode_bounds([0])[1],
+        lambda buffer: buffer.goal_ids([0], "final"),
+        lambda buffer: buffer.sample(1, among=[0], hindsight=Hindsight(torch.eq, share=1, strategy="final")).goal_ids,
+    ],
+    ids=["bounds", "goals", "hindsight"],
+)
+def test_episodes_and_goals_across_an_unnamed_done(target, last_of_first_episode):
+    obs = {"achieved_goal": OBS, "desired_goal": OBS}
+    steps = STEPS | {"obs": obs, "next_obs": obs, "done": FLAG}
+    buffer = filled(target.replay(9), steps)
+    with warns_once("'done'.*goals run across"):
+        assert [last_of_first_episode(buffer).item() for _ in range(2)] == [3, 3]
+    assert last_of_first_episode(filled(target.replay(9, keys=Keys(truncated="done")), steps)).item() == 1
 
 
 def test_a_successor_that_is_nested_or_dropped_from_last(target):

@@ -15,6 +15,14 @@ from tests.behaviour.test_interrupts import CALLS, CASES, ROWS, WHEN_SLOW, conte
 
 NESTED = "inside another of its calls"
 ONE = {name: rows[0] for name, rows in steps(ROWS, 1).items()}
+MORE = {
+    "keep_newest": lambda b: b.keep_newest(1),
+    "reseed": lambda b: b.reseed(1),
+    "reset_max_priority": lambda b: b.reset_max_priority(),
+    "episode_bounds": lambda b: b.episode_bounds([0]),
+    "goal_ids": lambda b: b.goal_ids([0]),
+    "epochs": lambda b: b.epochs(2),
+}
 
 
 @pytest.mark.parametrize(("kind", "name"), CASES)
@@ -55,7 +63,7 @@ class Meddler(dict):
 
 
 @pytest.mark.parametrize("outer", ["add", "extend", "update"])
-@pytest.mark.parametrize("inner", [*CALLS, "get", "ids", "priorities", "load_state_dict"])
+@pytest.mark.parametrize("inner", [*CALLS, "get", "ids", "priorities", "load_state_dict", *MORE])
 def test_any_other_call_is_refused_and_changes_nothing(target, outer, inner):
     buffer, undisturbed = (filled(make(target, "frames"), steps(0, ROWS)) for _ in range(2))
     state, refusals = buffer.state_dict(), []
@@ -68,7 +76,7 @@ def test_any_other_call_is_refused_and_changes_nothing(target, outer, inner):
 
     def handler():
         with pytest.raises(RuntimeError, match=NESTED) as refusal:
-            (CALLS | others)[inner](buffer)
+            (CALLS | MORE | others)[inner](buffer)
         refusals.append(refusal)
 
     *ids, step = {"add": [ONE], "extend": [steps(ROWS, 1)], "update": [[2], {"note": [7]}]}[outer]

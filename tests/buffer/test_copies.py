@@ -22,6 +22,7 @@ pytestmark = [
 DRAWS = {
     "rows": lambda buffer: buffer.sample(8),
     "among": lambda buffer: buffer.sample(8, among=range(500)),
+    "epochs": lambda buffer: next(buffer.epochs(8)),
     "prefetched": lambda buffer: next(buffer.batches(8)),
 }
 
@@ -49,7 +50,14 @@ def two_epochs(dataset, seed, context="fork", **options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "how"), [("uniform", "rows"), ("prioritized", "rows"), ("windows", "among"), ("uniform", "prefetched")]
+    ("kind", "how"),
+    [
+        ("uniform", "rows"),
+        ("prioritized", "rows"),
+        ("windows", "among"),
+        ("uniform", "prefetched"),
+        ("uniform", "epochs"),
+    ],
 )
 def test_a_loaders_workers_draw_apart_and_follow_torchs_seed(kind, how):
     buffer = thousand(kind)
@@ -98,12 +106,16 @@ def test_forked_children_draw_apart_and_a_run_repeats():
     def run():
         buffer = thousand()
         children = [in_child(draw, buffer) for _ in range(2)]
-        grandchild = in_child(lambda own: os.fork() and os._exit(os.wait()[1]) or draw(own), buffer)
+        grandchild = in_child(lambda own: (os.fork() and os._exit(os.wait()[1])) or draw(own), buffer)
         assert [caught for _, caught in children] == [[], []]
         return [*(ids for ids, _ in children), grandchild[0], draw(buffer)]
 
     draws = run()
     assert len(set(draws)) == 4 and draws == run() and draws[-1] == draw(thousand())
+
+
+def test_a_child_that_reseeds_draws_by_that_seed():
+    assert in_child(lambda own: own.reseed(0) or draw(own), thousand()) == (draw(thousand()), [])
 
 
 def test_a_child_that_only_saves_gives_the_parents_state(tmp_path):
@@ -118,6 +130,7 @@ WRITES = {
     "update": lambda buffer: buffer.update([5], {"x": [-1]}),
     "update_priorities": lambda buffer: buffer.update_priorities([5], [9]),
     "end_episodes": lambda buffer: buffer.end_episodes(),
+    "keep_newest": lambda buffer: buffer.keep_newest(1),
     "clear": lambda buffer: buffer.clear(),
 }
 
