@@ -89,9 +89,9 @@ def readable(name: str, value: Tensor) -> Tensor:
         raise TypeError(f"{name} must be a dense tensor, got a quantized one; call .dequantize()")
     try:
         tensor = value.detach() if type(value) is Tensor else value.detach().as_subclass(Tensor)
-        if not (tensor.is_cpu or tensor.is_cuda) or has_memory(tensor) or not tensor.numel():
+        if not (tensor.is_cpu or tensor.is_cuda) or has_memory(tensor):
             return tensor.resolve_conj().resolve_neg()
-        if is_zero_tensor(tensor):  # how autograd gives a gradient that it knows to be zero
+        if not tensor.numel() or is_zero_tensor(tensor):  # how autograd gives a gradient that it knows to be zero
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     except (RuntimeError, TypeError, ValueError) as error:
         raise TypeError(

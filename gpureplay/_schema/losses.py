@@ -58,17 +58,18 @@ class Losses:
         values = None if "clamped" in self.warned else on_host(array)
         if values is None or values.dtype.kind == "b":
             return
-        least, most, width = float(values.min()), float(values.max()), high - low
         if values.dtype == np.uint8:
-            if most <= high or not _written(values > high, mask).any():
+            if high >= 255 or not _written(values > high, mask).any():
                 return
-        elif low - width <= least and most <= high + width:
-            return
         else:
-            wide = values.astype(np.float64)
-            far = np.count_nonzero(_written((wide < low - width) | (wide > high + width), mask))
-            if far < 2 or 2 * far <= np.count_nonzero(_written(wide != 0, mask)):
+            wide, width = values if values.dtype == np.float32 else values.astype(np.float64), high - low
+            lowest, highest = np.float64(low - width), np.float64(high + width)
+            if np.count_nonzero(far := (wide < lowest) | (wide > highest)) < 2:
                 return
+            count = np.count_nonzero(_written(far, mask))
+            if count < 2 or 2 * count <= np.count_nonzero(_written(wide != 0, mask)):
+                return
+        least, most = float(values.min()), float(values.max())
         self.warned.once(
             "clamped",
             f"{self._name} is quantized from {low:g} to {high:g}, and its values from {least:g} to {most:g} are "

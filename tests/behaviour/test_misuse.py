@@ -228,9 +228,9 @@ def test_priorities_need_a_prioritized_buffer(target):
     assert len(buffer) == 1
 
 
-def test_update_of_windows_needs_whole_windows(target):
+def test_update_of_windows_needs_steps_for_each_window_that_fit_it(target):
     buffer = filled(target.sequences(4, 3, boundary="inside"), numbered(4))
-    for shape in [(2,), (3, 2), (2, 2)]:
+    for shape in [(3,), (3, 2), (2, 4)]:
         with pytest.raises(ValueError, match="x"):
             buffer.update([0, 1], {"x": np.full(shape, 9)})
     assert everything(buffer)["x"].tolist() == [[0, 1, 2], [1, 2, 3]]

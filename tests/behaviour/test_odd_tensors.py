@@ -62,6 +62,7 @@ def test_a_gradient_without_memory_is_zeros_in_every_write(target, offset):
         assert everything(buffer)["x"].tolist() == [[0, 0, 0]] * 2
 
     first = filled(target.replay(2), {"x": zeros(1, 3), "terminated": zeros(1)})
+    first.extend({"x": zeros(1, 3)[:0], "terminated": zeros(1)[:0]})
     assert_same(everything(first), {"x": torch.zeros(1, 3), "terminated": torch.zeros(1)})
 
     pool = SlotPool(1, 2, {"x": zeros(3)}, target.device, target.backend)

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,6 +52,13 @@ def test_every_route_gives_the_same_state(route, example):
     twin = ROUTES[route](buffer)
     assert_same_state(twin, buffer)
     assert twin.notes["owner"] is (buffer if route == "copy" else twin)
+
+
+def test_a_pickle_in_pieces_that_an_earlier_version_wrote():
+    buffer = pickle.loads((Path(__file__).parents[1] / "fixtures" / "pieces-format-1.pickle").read_bytes())
+    buffer.add({"obs": [3, 4], "next_obs": [4, 5]})
+    assert everything(buffer)["obs"].tolist() == [[0, 1], [1, 2], [2, 3], [3, 4]]
+    assert buffer.priorities(buffer.ids()).tolist() == [1, 2, 3, 3]
 
 
 class Portable(ReplayBuffer):
