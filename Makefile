@@ -30,8 +30,9 @@ bench: $(VENV)/bench.installed
 test: lint $(TRITONS:%=$(VENV)/triton-%/installed) $(VENV)/gymnasium-1.1/installed
 	OMP_NUM_THREADS=1 $(MAKE) $(IN_PARALLEL) $(SUITES) $(if $(filter $(OWN_TRITON),$(TRITONS)),,test-compiled)
 
+# uv compiles no bytecode, so each process that a test starts relies on what an earlier one kept.
 test-versions: $(STACKS:%=$(VENV)/%/ready)
-	OMP_NUM_THREADS=1 $(MAKE) $(IN_PARALLEL) $(STACKS:%=test-%)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(MAKE) $(IN_PARALLEL) $(STACKS:%=test-%)
 
 lint: $(VENV)/dev.installed
 	$(RUN) -m ruff check .
@@ -83,5 +84,5 @@ $(VENV)/bin/uv: | $(RUN)
 # uv takes a Python from the PATH, or else downloads one. pyenv's shims offer only the one in PYENV_VERSION.
 $(VENV)/%/ready: pyproject.toml Makefile | $(VENV)/bin/uv
 	PYENV_VERSION=$($*.python) $(VENV)/bin/uv venv --clear --python $($*.python) $(@D)
-	$(VENV)/bin/uv pip install --python $(@D) --compile-bytecode --editable $($*.packages)
+	$(VENV)/bin/uv pip install --python $(@D) --editable $($*.packages)
 	touch $@
