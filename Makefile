@@ -5,8 +5,9 @@ QUIETLY := -m pytest -q -p no:cacheprovider
 PYTEST := $(RUN) $(QUIETLY)
 IN_PARALLEL := --jobs=2 --keep-going --output-sync=target --no-print-directory
 
-# The oldest and the newest Triton are installed beside the one that torch brings, which may be one of them.
+# These Tritons are installed beside the one that torch brings, which may be one of them.
 TRITONS := 3.6 3.9
+OLDEST_TRITON := 3.5
 OWN_TRITON = $(shell $(RUN) -c 'import triton; print(*triton.__version__.split(".")[:2], sep=".")')
 # Interpreted and compiled kernels cannot share a process, so they are separate runs. The longest come first.
 INTERPRETED := $(TRITONS:%=test-interpreter-%)
@@ -18,8 +19,9 @@ oldest.python := 3.10
 oldest.packages := ".[cuda12,examples,test]" torch==2.4.1 "numpy==1.26.*" "numba==0.59.*" "cupy-cuda12x==13.*"
 newest.python := 3.13
 newest.packages := ".[cuda13,examples,test]" "torch>=2.16"
+VERSIONS := $(STACKS:%=test-%) test-interpreter-$(OLDEST_TRITON) test-compiled-$(OLDEST_TRITON)
 
-.PHONY: demo bench test lint test-versions test-interpreter test-compiled $(SUITES) $(STACKS:%=test-%)
+.PHONY: demo bench test lint test-versions test-interpreter test-compiled $(SUITES) $(VERSIONS)
 
 demo: $(VENV)/examples.installed
 	$(RUN) examples/cartpole_dqn.py
@@ -31,8 +33,8 @@ test: lint $(TRITONS:%=$(VENV)/triton-%/installed) $(VENV)/gymnasium-1.1/install
 	OMP_NUM_THREADS=1 $(MAKE) $(IN_PARALLEL) $(SUITES) $(if $(filter $(OWN_TRITON),$(TRITONS)),,test-compiled)
 
 # uv compiles no bytecode, so each process that a test starts relies on what an earlier one kept.
-test-versions: $(STACKS:%=$(VENV)/%/ready)
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(MAKE) $(IN_PARALLEL) $(STACKS:%=test-%)
+test-versions: $(STACKS:%=$(VENV)/%/ready) $(VENV)/triton-$(OLDEST_TRITON)/installed
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(MAKE) $(IN_PARALLEL) $(VERSIONS)
 
 lint: $(VENV)/dev.installed
 	$(RUN) -m ruff check .
@@ -49,10 +51,10 @@ test-interpreter: $(VENV)/dev.installed
 test-compiled: $(VENV)/dev.installed
 	$(PYTEST) tests/kernels/triton
 
-$(INTERPRETED): test-interpreter-%: $(VENV)/triton-%/installed
+$(INTERPRETED) test-interpreter-$(OLDEST_TRITON): test-interpreter-%: $(VENV)/triton-%/installed
 	PYTHONPATH=$(<D) $(PYTEST) --target interpreter tests/behaviour tests/kernels/triton
 
-$(COMPILED): test-compiled-%: $(VENV)/triton-%/installed
+$(COMPILED) test-compiled-$(OLDEST_TRITON): test-compiled-%: $(VENV)/triton-%/installed
 	PYTHONPATH=$(<D) $(PYTEST) tests/kernels/triton
 
 test-gymnasium-1.1: $(VENV)/gymnasium-1.1/installed

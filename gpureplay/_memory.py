@@ -40,7 +40,7 @@ def _free_on_gpu(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     if _holds_file_cache(device):
         free += max(0, _meminfo("MemAvailable") - _meminfo("MemFree"))
-    share = getattr(torch.cuda, "get_per_process_memory_fraction", None)  # since torch 2.6
+    share = getattr(torch.cuda, "get_per_process_memory_fraction", None)  # torch 2.4 has none
     allowed = int(total * share(device)) if share else total
     return max(0, min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device))
 

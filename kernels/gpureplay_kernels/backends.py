@@ -13,7 +13,7 @@ from . import builds
 from .contract import Ring
 from .warn import warn
 
-OLDEST_TRITON = (3, 6)
+OLDEST_TRITON = (3, 5)
 
 
 class Choice(NamedTuple):
@@ -45,7 +45,7 @@ def _triton_obstacle(device: torch.device) -> str | None:
         return f"Triton is not installed ({remedy})"
     version = importlib.import_module("triton").__version__  # its package has several names
     if builds.release(version) < OLDEST_TRITON:
-        return f"Triton {version} is too old (torch 2.10 and later bring 3.6 or later)"
+        return f"Triton {version} is too old (torch 2.9 and later bring 3.5 or later)"
     if device.type == "meta" or (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
         return None
     if device.type != "cuda":

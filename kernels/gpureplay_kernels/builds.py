@@ -45,4 +45,4 @@ def cupy_install(capability: tuple[int, int]) -> str:
     cuda = min(release(torch.version.cuda)[0], 12 if capability < (7, 5) else 13)
     if release(np.__version__) < (2,):  # CuPy 14 would replace it
         return f'pip install "cupy-cuda{cuda}x<14" "numpy<2"'
-    return f"pip install cupy-cuda{cuda}x" + (f", which is gpureplay[cuda{cuda}]" if cuda >= 12 else "")
+    return f"pip install cupy-cuda{cuda}x" + (f", or gpureplay[cuda{cuda}]" if cuda >= 12 else "")

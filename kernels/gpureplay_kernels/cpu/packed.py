@@ -59,8 +59,8 @@ class _Loop:
 
     def move(self, target: Any, source: Any, width: int) -> None:
         for offset in range(0, width, _RUN):
-            ends = (self.builder.add(address, INT(offset)) for address in (target, source))
-            emit_memcpy(self.builder, *ends, INT(min(_RUN, width - offset)))
+            into, out_of = (self.builder.add(address, INT(offset)) for address in (target, source))
+            emit_memcpy(self.builder, into, out_of, INT(min(_RUN, width - offset)))
 
     def prefetch(self, row: Any) -> None:
         first = self.word(self.firsts, row)

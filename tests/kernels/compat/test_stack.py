@@ -14,7 +14,7 @@ from tests.kernels.gpus import one_gpu
 
 def test_the_triton_that_torch_brought_serves_or_leaves_the_gpu_to_cupy():
     with one_gpu(), mock.patch.object(program, "require_driver"):
-        if builds.release(torch.__version__) >= (2, 10):
+        if builds.release(torch.__version__) >= (2, 9):
             with mock.patch("gpureplay_kernels.triton.probe.failure_on", lambda device: None):
                 assert backends.choose(None, None).backend == "triton"
         else:
