@@ -64,8 +64,10 @@ test-cupy: $(VENV)/dev.installed
 	$(PYTEST) tests/kernels/cupy
 	$(PYTEST) --target cupy-host tests/behaviour
 
+# The stacks have neither Stable-Baselines3 nor TorchRL, whose classes the released pickles name.
 $(STACKS:%=test-%): test-%: $(VENV)/%/ready
-	$(<D)/bin/python $(QUIETLY) tests/behaviour tests/buffer tests/checkpoint tests/kernels/compat tests/kernels/cpu
+	$(<D)/bin/python $(QUIETLY) tests/behaviour tests/buffer tests/checkpoint tests/kernels/compat tests/kernels/cpu \
+		--ignore=tests/checkpoint/test_released_pickles.py
 	$(<D)/bin/python $(QUIETLY) --target cupy-host tests/behaviour
 
 $(RUN):

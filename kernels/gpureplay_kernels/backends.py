@@ -1,6 +1,7 @@
 """Picks a device and a backend. The only module that knows the backends' names."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -35,6 +36,17 @@ def _cpu_obstacle(device: torch.device) -> str | None:
     return None if device.type == "cpu" else "it runs on the CPU only"
 
 
+def _triton_version() -> str:
+    """From the module, since its package has several names. Triton 3.0 cannot be imported without setuptools."""
+    try:
+        return str(importlib.import_module("triton").__version__)
+    except ImportError:
+        versions = [package.version for package in importlib.metadata.distributions(name="triton")]
+        if versions and builds.release(versions[0]) < OLDEST_TRITON:
+            return versions[0]
+        raise
+
+
 def _triton_obstacle(device: torch.device) -> str | None:
     if sys.platform != "linux":
         return "Triton supports Linux only"
@@ -43,8 +55,7 @@ def _triton_obstacle(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         remedy = "reinstall torch's ROCm build, which brings its own" if torch.version.hip else "pip install triton"
         return f"Triton is not installed ({remedy})"
-    version = importlib.import_module("triton").__version__  # its package has several names
-    if builds.release(version) < OLDEST_TRITON:
+    if builds.release(version := _triton_version()) < OLDEST_TRITON:
         return f"Triton {version} is too old (torch 2.9 and later bring 3.5 or later)"
     if device.type == "meta" or (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
         return None

@@ -11,6 +11,8 @@ from gpureplay import Prioritized
 # The compiler trips its own deprecation warnings, and reads .grad of every tensor that crosses a break.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
 
+BETA_STEP = 0.01 if torch.__version__ >= "2.7" else 0  # an older compiler makes a graph for each value of a float
+
 
 def run(target, wrap, refill):
     buffer = target.replay(64, num_envs=4, priority=Prioritized())
@@ -27,7 +29,7 @@ def run(target, wrap, refill):
     step, batch = wrap(step), None
     for index in range(30):
         obs = torch.randint(8, (4, 3), generator=generator).float().to(target.device)
-        loss, batch = step(obs, 0.4 + index / 100, batch if refill else None)
+        loss, batch = step(obs, 0.4 + index * BETA_STEP, batch if refill else None)
         yield loss.detach(), torch.autograd.grad(loss, weight)[0], batch.ids.clone(), buffer.priorities(buffer.ids())
 
 
@@ -37,7 +39,7 @@ def test_a_compiled_step_matches_eager_and_stops_compiling(target, refill):
     compiler = CompileCounterWithBackend("aot_eager" if target.device == "cpu" else "inductor")
     compiled = run(target, torch.compile(backend=compiler), refill)
     for index, expected in enumerate(run(target, lambda step: step, refill)):
-        with torch.compiler.set_stance("default" if index < 3 else "fail_on_recompile"):
+        with torch._dynamo.config.patch(error_on_recompile=index >= 3):
             torch.testing.assert_close(next(compiled), expected)
     compiled_operations = {node.target for graph in compiler.graphs for node in graph.graph.nodes}
     assert {"sum", operator.matmul, "mean"} <= compiled_operations  # all that lies between the buffer's calls

@@ -4,6 +4,7 @@ It uses CuPy's NVRTC binding rather than RawModule, which needs the CUDA toolkit
 and flushes subnormal floats to zero.
 """
 
+import ctypes
 import importlib
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..builds import release
 from ..gpu import driver
 
 SOURCES = Path(__file__).parent
@@ -24,8 +26,24 @@ FILES = {
 }
 
 
+@cache
 def _cuda() -> Any:
-    return importlib.import_module("cupy").cuda
+    cupy = importlib.import_module("cupy")
+    if release(cupy.__version__) < (14,):
+        _load_torchs_nvrtc()
+    return cupy.cuda
+
+
+def _load_torchs_nvrtc() -> None:
+    """CuPy 13 asks for NVRTC by name alone, which finds the one that torch brought only once it is loaded.
+
+    On Windows, importing torch loads it.
+    """
+    package, major = Path(torch.__file__).parent, release(torch.version.cuda)[0]
+    for folder in (package / "lib", *package.parent.glob("nvidia/*/lib")):
+        for name in (f"libnvrtc-builtins.so.{major}*", f"libnvrtc.so.{major}*"):
+            for library in folder.glob(name):
+                ctypes.CDLL(str(library))
 
 
 def require_driver() -> None:
