@@ -124,7 +124,7 @@ class Writing(Core):
         if env is None:
             return range(count), self._env_axis
         if not isinstance(env, range):
-            if isinstance(env, slice | list | tuple) or getattr(env, "ndim", 0):
+            if isinstance(env, slice | list | tuple) or getattr(env, "ndim", 0) != 0:
                 raise TypeError(f"env must be one env's number or a range, got {env!r}; for other sets, pass a mask")
             first = whole_number("env", env, 0, count - 1)
             return range(first, first + 1), ()

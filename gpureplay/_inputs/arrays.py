@@ -89,7 +89,7 @@ def readable(name: str, value: Tensor) -> Tensor:
         raise TypeError(f"{name} must be a dense tensor, got a quantized one; call .dequantize()")
     try:
         tensor = value.detach() if type(value) is Tensor else value.detach().as_subclass(Tensor)
-        if not (tensor.is_cpu or tensor.is_cuda) or has_memory(tensor):
+        if not (tensor.is_cpu or tensor.is_cuda) or (tensor.numel() and has_memory(tensor)):
             return tensor.resolve_conj().resolve_neg()
         if not tensor.numel() or is_zero_tensor(tensor):  # how autograd gives a gradient that it knows to be zero
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
@@ -200,4 +200,7 @@ def to_device(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def filled(shape: tuple[int, ...], number: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     """`number` (0-d, on the host) cast as an array would be, and repeated with no upload."""
-    return torch.full(shape, as_tensor(number).to(dtype).item(), dtype=dtype, device=device)
+    value = as_tensor(number).to(dtype)
+    if dtype.is_floating_point and dtype.itemsize == 1:  # older torch cannot fill these
+        return torch.full(shape, value.view(torch.uint8).item(), dtype=torch.uint8, device=device).view(dtype)
+    return torch.full(shape, value.item(), dtype=dtype, device=device)

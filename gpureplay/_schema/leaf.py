@@ -104,7 +104,7 @@ class Leaf:
         array = as_array(self.name, False if value is None else value)
         plain = type(value) is np.ndarray or (type(value) is list and value and type(value[0]) is float)
         if plain and array.dtype is self._wider and array.shape == lead + self.shape:
-            return self._narrowed(array, mask)  # type: ignore[arg-type]
+            return self._narrowed(array, mask)
         repeated = value is None or (isinstance(value, NUMBERS) and math.prod(self.shape) == 1)
         if not repeated:
             array = self._in_row_order(array, lead, row_axes)
