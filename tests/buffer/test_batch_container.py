@@ -78,7 +78,7 @@ def test_a_batch_is_a_pytree_of_its_fields_and_attributes(buffer):
     assert torch.vmap(lambda rows: (rows["obs"] * rows.weights).sum())(batch).shape == (2,)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="its compiler cannot trace a batch")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its compiler cannot trace an assignment to a batch")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("refill", [False, True], ids=["fresh", "out"])
 def test_a_compiled_loss_reads_a_batch_in_one_graph(target, buffer, refill):
