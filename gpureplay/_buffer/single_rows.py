@@ -1,6 +1,5 @@
 """The rows of a buffer of windows, one by one."""
 
-import copy
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -56,8 +55,5 @@ class SingleRows:
             ring.needs_rebuild, twin._ring.needs_rebuild = True, False
         ring.enter()
         if twin._ring is None:
-            short = copy.copy(ring)
-            short.layout = dataclasses.replace(ring.layout, boundary=INSIDE, length=1, stride=1)
-            short._bind()
-            twin._attach(schema, short)
+            twin._attach(schema, ring.of_single_steps())
         return twin

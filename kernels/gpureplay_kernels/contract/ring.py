@@ -24,6 +24,7 @@ from ..layout import (
     FLOOR,
     HEAD,
     HEADER_WORDS,
+    INSIDE,
     LARGEST,
     LIVE_SUM,
     NEXT_MARK,
@@ -225,6 +226,20 @@ class Ring(ABC):
                 twin._refresh(self.layout.rows, self.every_env, 0)
             self._unprioritized = twin
         return self._unprioritized
+
+    def of_single_steps(self) -> "Ring":
+        """For a ring of windows: a twin that shares its state, in which every live row is a window of one step.
+
+        It may only look up, gather and overwrite: the tree is this ring's.
+        """
+        twin = copy.copy(self)
+        twin.layout = dataclasses.replace(self.layout, boundary=INSIDE, length=1, stride=1)
+        twin._own_sizes()
+        twin._bind()
+        return twin
+
+    def _own_sizes(self) -> None:  # noqa: B027
+        """For a twin of other sizes, in a backend that keeps them in its state."""
 
     def _window_counts(self) -> "Ring | None":
         """The twin whose tree must follow this ring's drawable windows, if there is one. Call it for each change."""

@@ -42,7 +42,14 @@ class TritonRing(GpuRing):
 
     def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
         super().__init__(layout, device, seed)
+        self._write_sizes()
+
+    def _write_sizes(self) -> None:
         self.state["sizes"].copy_(torch.tensor([self.numbers()[name] for name in SIZES], device="cpu"))
+
+    def _own_sizes(self) -> None:
+        self.state = self.state | {"sizes": self._allocate_late("read of single rows", len(SIZES), torch.int64)}
+        self._write_sizes()
 
     @classmethod
     def _state_shapes(cls, layout: Layout) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
