@@ -7,9 +7,10 @@ except ModuleNotFoundError as error:
         'gpureplay.sb3 needs Stable-Baselines3. In a checkout of gpureplay, run: pip install ".[sb3]"'
     ) from error
 
+from ._her import HerReplayBuffer
 from ._replay import ReplayBuffer, _Dones
 
-__all__ = ["ReplayBuffer"]
+__all__ = ["HerReplayBuffer", "ReplayBuffer"]
 
 # Pickles and saved models name these classes, by this module.
-ReplayBuffer.__module__ = _Dones.__module__ = __name__
+HerReplayBuffer.__module__ = ReplayBuffer.__module__ = _Dones.__module__ = __name__

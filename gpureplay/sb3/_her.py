@@ -1,0 +1,161 @@
+"""Hindsight replay for Stable-Baselines3, with rewards from the env's `compute_reward`."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3 import her
+from stable_baselines3.common.vec_env import VecEnv
+from torch import Tensor
+
+from gpureplay_kernels.warn import warn
+
+from .._batch import Batch
+from .._inputs.arguments import real_number
+from .._read_options import Hindsight
+from ._replay import ReplayBuffer
+
+_GOALS = ("achieved_goal", "desired_goal")
+
+
+# SB3 tells by the second base which buffers get the env. That base also gives `set_env`, and pickles without the env.
+class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
+    """Stands in for SB3's HerReplayBuffer. It also draws from episodes that have not ended yet.
+
+    The model passes the arguments up to `optimize_memory_usage`. The others go in its `replay_buffer_kwargs`.
+
+    Args:
+        env: Its first copy's `compute_reward(achieved_goals, desired_goals, infos)` gives the new rewards.
+        n_sampled_goal: Relabelled rows for each row that is left alone, on average.
+        goal_selection_strategy: "future", "final" or "episode", or SB3's `GoalSelectionStrategy`.
+        copy_info_dict: Keep each step's info, on the host, for `compute_reward`. Otherwise it gets empty ones.
+        options: The other options of `gpureplay.sb3.ReplayBuffer`, but for `n_steps`.
+    """
+
+    _follows_episodes = True  # a goal must not come from beyond a reset
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Dict,
+        action_space: spaces.Space[Any],
+        env: VecEnv | None,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_sampled_goal: int = 4,
+        goal_selection_strategy: her.GoalSelectionStrategy | str = "future",
+        copy_info_dict: bool = False,
+        **options: Any,
+    ) -> None:
+        _check_goals(observation_space)
+        if options.get("n_steps", 1) != 1:
+            raise ValueError(f"n_steps must be 1, got {options['n_steps']!r}: hindsight relabels single steps")
+        self.env, self.n_sampled_goal, self.copy_info_dict = env, n_sampled_goal, copy_info_dict
+        self.her_ratio = 1 - 1 / (real_number("n_sampled_goal", n_sampled_goal, 0) + 1)
+        self.goal_selection_strategy = _as_strategy(goal_selection_strategy)
+        super().__init__(
+            buffer_size,
+            observation_space,
+            action_space,
+            device,
+            n_envs,
+            optimize_memory_usage,
+            handle_timeout_termination,
+            **options,
+        )
+        self._infos: dict[int, dict[str, Any]] = {}  # by id modulo the capacity, so a new row's evicts an old one's
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
+        """Append one step of every env."""
+        if not self.copy_info_dict:
+            return super().add(obs, next_obs, action, reward, done, infos)
+        if not isinstance(infos, list | tuple | np.ndarray) or len(infos) != self.n_envs:
+            raise ValueError(f"copy_info_dict=True needs infos to be a list with a dict for each of {self.n_envs} envs")
+        copies = copy.deepcopy(infos)  # first, since it can fail
+        super().add(obs, next_obs, action, reward, done, infos)
+        self._infos.update(zip(self._slots(self._buffer.ids(newest=1)), copies, strict=True))
+
+    def _slots(self, ids: Tensor) -> list[int]:
+        return (ids % self._buffer.capacity).tolist()
+
+    def _draw(self, batch_size: int, **options: Any) -> Batch:
+        if self.env is None:
+            raise RuntimeError(
+                "there is no env to compute rewards with, since a pickle or a copy leaves it out: call set_env(env), "
+                "or load the buffer with model.load_replay_buffer"
+            )
+        if not self.copy_info_dict:
+            return super()._draw(batch_size, hindsight=self._hindsight(self._rewards), **options)
+
+        goals: list[Tensor] = []  # as stored, which the batch's own are not if they are shifted
+
+        def put_off(achieved: Tensor, desired: Tensor) -> Tensor:
+            """Infos go by id, and the ids are known only once the batch is there."""
+            goals.extend((achieved, desired))
+            return torch.zeros(len(achieved), device=achieved.device)
+
+        batch = super()._draw(batch_size, hindsight=self._hindsight(put_off), **options)
+        if len(rows := (batch.goal_ids >= 0).nonzero()[:, 0]):
+            infos = np.array([copy.deepcopy(self._infos.get(slot, {})) for slot in self._slots(batch.ids[rows])])
+            batch["reward"][rows] = self._rewards(goals[0][rows], goals[1][rows], infos)
+        return batch
+
+    def _hindsight(self, reward: Callable[[Tensor, Tensor], Tensor]) -> Hindsight:
+        """Made for each draw, since users of SB3 set `her_ratio` and the strategy on a buffer that exists."""
+        strategy: Any = _as_strategy(self.goal_selection_strategy).name.lower()
+        return Hindsight(reward, share=self.her_ratio, strategy=strategy)
+
+    def _rewards(self, achieved: Tensor, desired: Tensor, infos: Any = None) -> Tensor:
+        """float32 [B, 1], on the goals' device. The env works in NumPy, so on a GPU this waits."""
+        assert self.env is not None
+        count = len(achieved)
+        infos = [{} for _ in range(count)] if infos is None else infos
+        goals = achieved.cpu().numpy(), desired.cpu().numpy()
+        rewards = np.array(self.env.env_method("compute_reward", *goals, infos, indices=[0])[0], np.float32)
+        if rewards.size != count:
+            raise ValueError(
+                f"the env's compute_reward must return a reward for each of {count} pairs of goals, got shape "
+                f"{rewards.shape}: it is given whole batches, so reduce over the goal's own axes only"
+            )
+        return torch.from_numpy(rewards.reshape(count, 1)).to(achieved.device)
+
+    def truncate_last_trajectory(self) -> None:
+        """End the episodes that are under way, as a time limit would. `load_replay_buffer` calls this."""
+        newest = self._buffer.ids(newest=1)
+        if not len(newest) or not len(running := newest[~self._buffer.episode_bounds(newest)[2]]):
+            return
+        warn(
+            f"the unfinished episodes of {len(running)} envs now end at their newest rows. If the envs go on from "
+            "where they were, pass truncate_last_traj=False to load_replay_buffer"
+        )
+        if not self.handle_timeout_termination:
+            self._buffer.update(running, {"dones": np.ones((len(running), 1), np.float32)})
+        self.end_episodes()
+
+    def reset(self) -> None:
+        """Drop every row."""
+        super().reset()
+        self._infos.clear()
+
+
+def _as_strategy(strategy: Any) -> her.GoalSelectionStrategy:
+    if isinstance(strategy, her.GoalSelectionStrategy):
+        return strategy
+    if isinstance(strategy, str) and strategy.upper() in her.GoalSelectionStrategy.__members__:
+        return her.GoalSelectionStrategy[strategy.upper()]
+    raise ValueError(f"goal_selection_strategy must be 'future', 'final' or 'episode', got {strategy!r}")
+
+
+def _check_goals(space: spaces.Space[Any]) -> None:
+    if not isinstance(space, spaces.Dict) or not all(key in space.spaces for key in _GOALS):
+        raise ValueError(
+            f"hindsight needs a Dict observation space with 'achieved_goal' and 'desired_goal', got {space}"
+        )
+    achieved, desired = (space[key].shape for key in _GOALS)
+    if achieved != desired:
+        raise ValueError(f"'achieved_goal' of shape {achieved} cannot take the place of 'desired_goal' of {desired}")
