@@ -11,6 +11,8 @@ SHIFT, SCALE, OFFSET = 4, 1 / 255, -0.5  # what makes an image ready for the net
 FRESH, OUT, GRAPH = "fresh", "out=", "graph"  # new tensors; a refilled batch; a CUDA graph replay
 OURS, RING, COPY = "gpureplay", "plain torch", "plain copy"
 CUPY = f"{OURS} on CuPy"  # timed beside ours where that is Triton
+ADAPTED = "adapter"  # through the stand-in for SB3's buffer
+ADAPTER = f"{OURS} {ADAPTED}"
 RING_GRAPH = f"{RING} {GRAPH}"
 LIBRARY = "fastest library"
 GRID, COMPILED, FILL = "grid_sample", "torch.compile", "plain fill"  # peers for images
@@ -52,6 +54,7 @@ class Workload:
     episode: int = 500
     stack: int = 0  # if set, `obs` is a uint8 frame and the action is one integer
     window: int = 0  # if set, samples are windows and there is no next_obs
+    goal: int = 0  # if set, `obs` ends in an achieved and a desired goal of this size, and samples are relabelled
     n_step: int = 1
     prioritized: bool = False
     host_inputs: bool = False  # NumPy in, even on a GPU
@@ -123,6 +126,7 @@ SEQUENCES = Workload(1_000_000, obs=(64,), envs=16, window=64)
 BULK = Workload(2**20, obs=(256,), action=16, envs=2**16)  # a call moves 139 MB
 PIXELS = Workload(50_000, obs=(3, 84, 84), stack=3)
 OFFLOAD = replace(ATARI, offload=True)
+HINDSIGHT = Workload(1_000_000, obs=(16,), action=4, episode=50, goal=3)  # the sizes of FetchReach
 
 _FUSED = (Target(FRESH, 4, RING), Target(GRAPH, 2, RING_GRAPH), Target(FRESH, 10, "TorchRL"))
 _PIXELS_ON_CPU = (Target(FRESH, 8, RING), Target(OUT, 12, RING), Target(OUT, 0.5, FILL))
@@ -171,6 +175,10 @@ GROUPS = {
     "offload": Group(
         tuple(Case(OFFLOAD, Op.SAMPLE, 256, (), _OFFLOADED, gpu_only=True, images=d) for d in (None, torch.float32)),
         peers=(PREFETCHED, PINNED),
+    ),
+    "hindsight": Group(
+        (Case(HINDSIGHT, Op.SAMPLE, 256, cpu=(Target(FRESH, 10, "SB3"), Target(ADAPTED, 10, "SB3"))),),
+        peers=(ADAPTER, "SB3", RING),
     ),
     "batches": Group(tuple(Case(CONTROL, Op.SAMPLE, n) for n in (32, 256, 2048, 32768))),
     "sac": Group((Case(CONTROL, Op.TRAIN, 256),)),

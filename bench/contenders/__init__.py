@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from bench.contenders.base import Absent, Contender
 from bench.data import chunks
 from bench.workloads import (
+    ADAPTER,
     COMPILED,
     COPY,
     CUPY,
@@ -35,12 +36,19 @@ FLOORS = {COPY: "copy.Copy", FILL: "copy.Fill", PINNED: "copy.PinnedCopy"}  # th
 CONTENDERS = {
     OURS: "ours.Ours",
     CUPY: "ours.OursOnCupy",
+    ADAPTER: "hindsight_sb3.Adapter",
     **LIBRARIES,
     RING: "pixels.Plain",
     GRID: "pixels.GridSample",
     COMPILED: "pixels.Compiled",
     PREFETCHED: "prefetch.Prefetched",
     **FLOORS,
+}
+WITH_GOALS = CONTENDERS | {
+    OURS: "hindsight.Relabelling",
+    CUPY: "hindsight.RelabellingOnCupy",
+    "SB3": "hindsight_sb3.StableBaselines",
+    RING: "hindsight.Plain",
 }
 USUAL_PEERS = (*LIBRARIES, RING, COPY)
 
@@ -71,7 +79,7 @@ def variants(name: str, case: Case, setup: Setup) -> list[str]:
 
 def build(name: str, workload: Workload, setup: Setup) -> Contender:
     """The named contender with a full buffer. Raises `Absent` if it cannot take part."""
-    module, _, cls = CONTENDERS[name].partition(".")
+    module, _, cls = (WITH_GOALS if workload.goal else CONTENDERS)[name].partition(".")
     try:
         contender: Contender = getattr(importlib.import_module(f"{__name__}.{module}"), cls)(workload, setup)
     except ModuleNotFoundError as error:
