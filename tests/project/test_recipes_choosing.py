@@ -1,0 +1,103 @@
+"""Runs each block of docs/recipes-choosing.md as a script, and checks what it leaves behind."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+PAGE = (Path(__file__).parents[2] / "docs" / "recipes-choosing.md").read_text()
+RECIPES = dict(re.findall(r"^## ([^\n]+).*?^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
+
+
+def check_ppo(buffer, rollout, rows, last_value, minibatches, **_):
+    assert set(rows) == {"reward", "value"}
+    terminated = buffer.get(range(128, 256))["terminated"].view(16, 8).cpu()
+    assert terminated.any()
+    values, expected = torch.cat([rollout["value"], last_value[None].cpu()]), torch.zeros(16, 8)
+    for start in range(16):
+        for env in range(8):
+            for t in range(start, 16):
+                error = rollout["reward"][t, env] + 0.99 * values[t + 1, env] * ~terminated[t, env] - values[t, env]
+                expected[start, env] += (0.99 * 0.95) ** (t - start) * error
+                if terminated[t, env]:
+                    break
+    assert [len(batch.ids) for batch in minibatches] == [32] * 16
+    passes = torch.cat([batch.ids for batch in minibatches]).view(4, 128).cpu() - 128
+    assert passes.sort().values.tolist() == [list(range(128))] * 4 and len(passes.unique(dim=0)) == 4
+    for name, stored in [("advantage", expected), ("obs", rollout["obs"])]:
+        given = torch.cat([batch[name] for batch in minibatches]).cpu()
+        torch.testing.assert_close(given, stored.flatten(0, 1)[passes.flatten()])
+
+
+def check_next_steps(buffer, batch, future, obs, action, terminated, **_):
+    torch.testing.assert_close(buffer.priorities(batch.ids), batch["reward"])
+    batch, future, cuts = batch.to("cpu"), future.to("cpu"), set()
+    for i, row in enumerate(batch.ids.tolist()):
+        t, env = divmod(row, 4)
+        left = next((k + 1 for k in range(80 - t) if terminated[t + k, env]), 80 - t)  # steps of its episode
+        real = min(left, 5)
+        assert future.mask[i].tolist() == [k < real for k in range(5)]
+        assert torch.equal(future["next_obs"][i, :real], obs[t + 1 : t + 1 + real, env])
+        assert future["action"][i].tolist() == action[t : t + real, env].tolist() + [0] * (5 - real)
+        assert batch["reward"][i] == pytest.approx(sum(0.97**k for k in range(min(left, 10))), rel=1e-5)
+        cuts.add("none" if left >= 5 else "ending" if terminated[t + left - 1, env] else "newest row")
+    assert cuts == {"none", "ending", "newest row"}
+
+
+def check_latents(buffer, batch, obs, terminated, **_):
+    assert batch.first[:, 1:].any()
+    expected = torch.ones(60, 2, 4)
+    for window in batch.ids.tolist():  # in order, since the last write wins
+        (start, env), latent = divmod(window, 2), torch.ones(4)
+        for t in range(start + 1, start + 9):
+            expected[t, env] = latent = obs[t, env] + (0 if terminated[t - 1, env] else 0.5 * latent)
+    stored = buffer.get(torch.arange(52 * 2).view(52, 2))["latent"].cpu()  # every window
+    torch.testing.assert_close(stored, expected.unfold(0, 9, 1).transpose(2, 3))
+
+
+def check_geometric_goals(batch, goals, loss, **_):
+    after, goals = batch["next_obs"][:, 0].long().cpu(), goals[:, 0].long().cpu()
+    left, ahead = torch.tensor([30, 104, 260])[after // 100] - after, goals - after
+    assert ((ahead >= 0) & (ahead <= left)).all() and loss.isfinite()
+    for k in (1, 2, 4, 8, 16):  # a goal is at least k rows on with probability 0.8**k, where there are so many
+        far, chance = ahead[left >= k] >= k, 0.8**k
+        assert abs(far.float().mean() - chance) < 4 * (chance * (1 - chance) / len(far)) ** 0.5
+
+
+def check_chosen_rows(buffer, batch, rows, **_):
+    assert list(rows) == ["greedy"] and batch.mask.all() and batch["greedy"].all()
+    greedy = [row for row in range(600, 800) if buffer.get([row])["greedy"]]
+    assert 30 < len(greedy) < 90 and batch.ids.unique().tolist() == greedy
+
+
+def check_throttling(buffer, batch, updates, **_):
+    assert buffer.added == 400 and updates == 36
+    assert buffer.ids().tolist() == list(range(55 * 4, 400))  # 25 of each env's 50 rows, and 20 since
+    assert batch["t"].unique().tolist() == list(range(55, 100))
+
+
+CHECKS = {
+    "PPO: advantages, then minibatch epochs": check_ppo,
+    "BBF and SPR: an n-step row and its next K steps": check_next_steps,
+    "Dreamer: windows across episodes, with latents written back": check_latents,
+    "Contrastive and offline goal-conditioned RL: geometric future goals": check_geometric_goals,
+    "Drawing among the rows whose field has some value": check_chosen_rows,
+    "Learning throttled by `added`, and dropping the oldest half": check_throttling,
+}
+
+
+def test_every_block_has_a_check():
+    assert list(RECIPES) == list(CHECKS)
+    assert PAGE.count("```python") == len(CHECKS)
+
+
+@pytest.mark.parametrize("title", CHECKS)
+def test_recipe(target, title, tmp_path):
+    if target.is_slow:
+        pytest.skip("recipes take the default backend")
+    script = tmp_path / "recipe.py"
+    script.write_text(RECIPES[title])
+    torch.manual_seed(0)
+    CHECKS[title](**runpy.run_path(str(script), run_name="__main__"))
