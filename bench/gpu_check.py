@@ -53,6 +53,7 @@ Stage = Tests | Benchmarks
 STAGES: tuple[Stage, ...] = (
     Tests("behaviour", ("tests/behaviour",), core_share=0.85),
     Tests("gpu", ("tests/gpu",), core_share=0.15),
+    Tests("training", ("tests/examples/test_drq.py", "tests/project/test_bench_pixels.py")),
     Tests("memcheck", ("tests/gpu/test_small.py",), sanitizer="memcheck"),
     Tests("racecheck", ("tests/gpu/test_small.py",), sanitizer="racecheck"),
     Tests("cupy", ("tests/behaviour", "tests/gpu"), "cupy", core_share=0.15),

@@ -105,6 +105,7 @@ def ways_to_shrink(layout: Layout, needed: int, device: torch.device, repeats_ob
     if any(dtype.itemsize > 1 and dtype.is_floating_point for dtype in stored):
         ways.append("keep floats in one byte with Field(quantize=...)")
     if device.type == "cuda":
+        ways.append("keep large fields in host memory with offload=[...]")
         ways.append("keep it on device='cpu' and read it with batches(..., device='cuda')")
     return "; or ".join(ways)
 

@@ -109,7 +109,8 @@ class Sharded:
         if not anything:
             raise EmptyBufferError(f"there is nothing to draw on any of the {self._ranks} ranks")
         if batch is None:
-            batch = buffer.sample(batch_size, among=[-1], **options | {"replace": True})
+            options["replace"] = True
+            batch = buffer.sample(batch_size, among=[-1], **options)
         self._scale_weights(batch, rank_stats, exponent)
         return batch
 

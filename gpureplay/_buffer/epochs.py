@@ -79,7 +79,7 @@ class Passing(Reading):
             options["fields"] = as_paths("fields", options["fields"])
         out = options.pop("out", None)
         with self._lock:
-            ids = self.ids() if among is None else shaped_ids("among", among, self._device)[0].unique()
+            ids = self.ids() if among is None else torch.unique(shaped_ids("among", among, self._device)[0])
             if len(axes) > 1 and len(ids) % math.prod(axes) and not drop_last:
                 raise ValueError(f"batches of {axes} do not divide the {len(ids):,} ids, so they need drop_last=True")
             keys = ids.new_zeros(count)

@@ -43,7 +43,7 @@ def _evaluate(
                 f"got {tuple(result.shape)}; reduce over the goal's axes only, as with dim=-1"
             )
         result = result.reshape(like.shape)
-    return result.detach() if result.requires_grad else result  # type: ignore[no-any-return]
+    return result.detach() if result.requires_grad else result
 
 
 class Relabeller(Reading, Goals):

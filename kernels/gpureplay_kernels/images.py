@@ -7,7 +7,9 @@ SHARED stream all of entry `i`. The high half of the word gives dy and the low h
 """
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -63,19 +65,34 @@ def exact(values: Tensor, scale: float, offset: float, dtype: torch.dtype) -> Te
     return wide if dtype is torch.float64 else wide.float().to(dtype)
 
 
+def _candidate_terms(scale: float, offset: float, size: float) -> Iterator[Terms]:
+    yield scale, offset, 0, 0
+    # On this grid the first product and sum are exact in float32, which leaves one rounding that counts.
+    grid = 2.0 ** (math.frexp(size)[1] - 22)
+    # Results are finest where they cross zero, so the small term is made smallest there. The digits of 1/255 repeat,
+    # which puts some results next to a tie; a neighbouring small term then rounds to the right side.
+    crossing = min(max(-offset / scale, 0), 255) if scale else 0
+    for steps, nudge in product((0, 1, -1, 2, -2), repeat=2):
+        high_scale = (round(scale / grid) + steps) * grid
+        low_scale = np.float32(scale - high_scale)
+        low_scale += nudge * np.spacing(low_scale)
+        rest = offset + crossing * (scale - high_scale - float(low_scale))
+        high_offset = round((rest + crossing * float(low_scale)) / grid) * grid
+        yield high_scale, high_offset, float(low_scale), rest - high_offset
+
+
 @lru_cache(256)
 def split_terms(scale: float, offset: float, dtype: torch.dtype) -> Terms | None:
-    """Terms that give `exact` for all 256 bytes, if there are any. The last two are 0 if the first two suffice."""
+    """Terms that give `exact` for all 256 bytes, if any are found. The last two are 0 if the first two suffice."""
     size = max(255 * abs(scale), abs(offset))
     if not 2.0**-60 < size < 2.0**60:
         return None
-    # On this grid the first product and sum are exact in float32, which leaves one rounding that counts.
-    grid = 2.0 ** (math.frexp(size)[1] - 22)
-    high_scale, high_offset = round(scale / grid) * grid, round(offset / grid) * grid
     x = np.arange(256, dtype=np.float32)
     wanted = exact(torch.from_numpy(x), scale, offset, dtype)
-    for candidate in ((scale, offset, 0, 0), (high_scale, high_offset, scale - high_scale, offset - high_offset)):
-        a, b, c, d = np.array(candidate, np.float32)
+    for candidate in _candidate_terms(scale, offset, size):
+        a, b, c, d = terms = np.array(candidate, np.float32)
+        if any(0 < abs(term) < 2.0**-126 for term in terms):  # a GPU may flush these to zero
+            continue
         fused = (x.astype(float) * a + b).astype(np.float32) + (x.astype(float) * c + d).astype(np.float32)
         if all(torch.equal(torch.from_numpy(y).to(dtype), wanted) for y in (fused, (x * a + b) + (x * c + d))):
             return float(a), float(b), float(c), float(d)

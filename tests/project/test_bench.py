@@ -232,6 +232,7 @@ def test_the_rehearsal_runs_every_stage_and_carries_on_past_a_failure(tmp_path):
     narrowed = {
         "behaviour": ("--ignore-glob=*/behaviour/test_[!s]*", "-k", "seeds or planted", str(planted)),
         "gpu": ("-k", "ring_wraps"),
+        "training": ("--version",),  # the CPU runs these tests as they are
         "memcheck": ("--version",),  # their tests are among the gpu stage's, and a process costs seconds
         "racecheck": ("--version",),
         **dict.fromkeys(("cupy", "cupy-memcheck", "cupy-racecheck"), ("--version",)),

@@ -127,13 +127,13 @@ class CpuRing(Ring):
         tree.refresh(self.address, steps, envs.start, len(envs), evicted + dropped)
 
     def episode_bounds(self, ids: Tensor, first: Tensor, last: Tensor, ended: Tensor) -> None:
-        index, results = map(Tensor.data_ptr, self.episode_index()), map(Tensor.data_ptr, (first, last, ended))
-        episodes.episode_bounds(self.address, *index, ids.data_ptr(), ids.numel(), *results)
+        numbers, indexed = map(Tensor.data_ptr, self.episode_index())
+        results = first.data_ptr(), last.data_ptr(), ended.data_ptr()
+        episodes.episode_bounds(self.address, numbers, indexed, ids.data_ptr(), ids.numel(), *results)
 
     def choose_goals(
         self, ids: Tensor, goals: Tensor, strategy: int, gamma: Scalar, share: float, advance: int
     ) -> None:
-        index = map(Tensor.data_ptr, self.episode_index())
-        episodes.choose_goals(
-            self.address, *index, ids.data_ptr(), ids.numel(), goals.data_ptr(), strategy, gamma, share, advance
-        )
+        numbers, indexed = map(Tensor.data_ptr, self.episode_index())
+        choice = strategy, gamma, share, advance
+        episodes.choose_goals(self.address, numbers, indexed, ids.data_ptr(), ids.numel(), goals.data_ptr(), *choice)
