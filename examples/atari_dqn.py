@@ -1,4 +1,4 @@
-"""Double DQN on Atari, with frames stored once, 3-step returns and prioritized replay.
+"""Double DQN on Atari, with frames stored once, 3-step returns, prioritized replay and batches cast by `Image`.
 
     pip install ".[examples]"
     python examples/atari_dqn.py --game pong --checkpoint runs/pong
@@ -20,12 +20,13 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformReward
 from torch import Tensor, nn
 
-from gpureplay import Frames, Prioritized, ReplayBuffer
+from gpureplay import Frames, Image, Prioritized, ReplayBuffer
 from gpureplay.gymnasium import Record
 
 STACK = 4
 GAMMA = 0.99
 FINAL_EPSILON = 0.01
+SCALE = 1 / 255
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -36,6 +37,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--capacity", type=int, default=1_000_000)
     parser.add_argument("--n-step", type=int, default=3)
     parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--shift", type=int, default=0, help="pixels of random shift; DrQ takes 4")
     parser.add_argument("--learning-starts", type=int, default=20_000)
     parser.add_argument("--learn-every", type=int, default=4, help="transitions for each gradient step")
     parser.add_argument("--target-every", type=int, default=8_000)
@@ -49,8 +51,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 class Learner:
-    def __init__(self, actions: int, device: torch.device) -> None:
+    def __init__(self, actions: int, device: torch.device, shift: int) -> None:
         self.actions, self.device = actions, device
+        self.image = Image(shift=shift, dtype=torch.float32, scale=SCALE)
         self.online = nn.Sequential(
             *(nn.Conv2d(STACK, 32, 8, stride=4), nn.ReLU()),
             *(nn.Conv2d(32, 64, 4, stride=2), nn.ReLU()),
@@ -70,12 +73,13 @@ class Learner:
         actions = rng.integers(self.actions, size=len(obs))
         if explore.all():
             return actions
-        greedy = self.online(torch.as_tensor(obs, device=self.device) / 255).argmax(1)
+        greedy = self.online(torch.as_tensor(obs, device=self.device) * SCALE).argmax(1)
         return np.where(explore, actions, greedy.cpu().numpy())
 
     def learn(self, buffer: ReplayBuffer, batch_size: int, n_step: int, beta: float) -> Tensor:
-        batch = buffer.sample(batch_size, n_step=n_step, gamma=GAMMA, beta=beta)
-        obs, next_obs = batch["obs"] / 255, batch["next_obs"] / 255  # [B, 4, 84, 84]
+        images = {"obs": self.image, "next_obs": self.image}
+        batch = buffer.sample(batch_size, images=images, n_step=n_step, gamma=GAMMA, beta=beta)
+        obs, next_obs = batch["obs"], batch["next_obs"]  # [B, 4, 84, 84], float32 in [0, 1]
         with torch.no_grad():
             best = self.online(next_obs).argmax(1, keepdim=True)
             # discounts is 0 after a terminal step, and gamma**k for a window of k steps otherwise.
@@ -118,7 +122,8 @@ def main(argv: list[str] | None = None) -> None:
     atari = AtariVectorEnv(
         args.game, args.envs, stack_num=STACK, reward_clipping=False, autoreset_mode=AutoresetMode.SAME_STEP
     )
-    learner = Learner(int(atari.single_action_space.n), torch.device(args.device))  # type: ignore[attr-defined]
+    actions = int(atari.single_action_space.n)  # type: ignore[attr-defined]
+    learner = Learner(actions, torch.device(args.device), args.shift)
     if args.checkpoint and (args.checkpoint / "learner.pt").exists():
         step, buffer = load(args.checkpoint, args.game, learner)
         print(f"resumed at step {step} with {len(buffer)} transitions")

@@ -16,7 +16,7 @@ def test_it_learns_from_the_buffer_and_resumes(target, tmp_path, capsys):
     options = "--envs 2 --capacity 200 --batch-size 4 --learning-starts 20 --exploration 30 --target-every 16"
     arguments = [*options.split(), "--checkpoint-every", "30", "--checkpoint", str(tmp_path), "--device", target.device]
     main([*arguments, "--steps", "40"])
-    main([*arguments, "--steps", "56"])
+    main([*arguments, "--steps", "56", "--shift", "4"])
 
     assert "resumed at step 40 with 40 transitions" in capsys.readouterr().out
     assert {path.name for path in tmp_path.iterdir()} == {"learner.pt", "buffer-56.safetensors"}
