@@ -15,7 +15,7 @@ ADAPTED = "adapter"  # through the stand-in for SB3's buffer
 ADAPTER = f"{OURS} {ADAPTED}"
 RING_GRAPH = f"{RING} {GRAPH}"
 LIBRARY = "fastest library"
-GRID, COMPILED, FILL = "grid_sample", "torch.compile", "plain fill"  # peers for images
+GRID, UNFOLD, COMPILED, FILL = "grid_sample", "pad and unfold", "torch.compile", "plain fill"  # peers for images
 PREFETCHED, PINNED = "CPU buffer", "pinned copy"  # peers for rows in host memory
 
 
@@ -170,7 +170,7 @@ GROUPS = {
             Case(PIXELS, Op.SAMPLE, 256, _PIXELS_ON_CPU, _PIXELS_ON_GPU, images=dtype)
             for dtype in (torch.float32, torch.bfloat16)
         ),
-        peers=(RING, GRID, COMPILED, COPY, FILL),
+        peers=(RING, GRID, UNFOLD, COMPILED, COPY, FILL),
     ),
     "offload": Group(
         tuple(Case(OFFLOAD, Op.SAMPLE, 256, (), _OFFLOADED, gpu_only=True, images=d) for d in (None, torch.float32)),

@@ -19,6 +19,7 @@ from bench.workloads import (
     PINNED,
     PREFETCHED,
     RING,
+    UNFOLD,
     Case,
     Group,
     Op,
@@ -40,6 +41,7 @@ CONTENDERS = {
     **LIBRARIES,
     RING: "pixels.Plain",
     GRID: "pixels.GridSample",
+    UNFOLD: "pixels.Unfold",
     COMPILED: "pixels.Compiled",
     PREFETCHED: "prefetch.Prefetched",
     **FLOORS,
@@ -72,7 +74,7 @@ def variants(name: str, case: Case, setup: Setup) -> list[str]:
     if name == RING and case.images and not setup.gpu_plan:  # a CPU pays for each new output's pages
         found.append(OUT)
     reads_host = case.workload.host_inputs and case.op not in (Op.SAMPLE, Op.SAMPLE_UPDATE)
-    if name in (OURS, RING, GRID, COMPILED) and setup.gpu_plan and not reads_host:
+    if name in (OURS, RING, GRID, UNFOLD, COMPILED) and setup.gpu_plan and not reads_host:
         found.append(GRAPH)
     return found
 

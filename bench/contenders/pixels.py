@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -35,6 +36,9 @@ class Plain(Ring):
             timer.round()
         return min(timer.seconds)
 
+    def caster(self, dtype: torch.dtype) -> shifts.Cast:
+        return shifts.caster(dtype, self.device)
+
     def draw(self, batch_size: int) -> Fields:
         ids = torch.randint(self.rows, (batch_size,), device=self.device)
         return {name: table.index_select(0, ids) for name, table in self.tables.items()}
@@ -46,7 +50,7 @@ class Plain(Ring):
         steps = torch.arange(stack + 1, device=self.device)  # a row's two stacks are read, and padded, as one
         depth = frames[0, ..., 0, 0].numel()
         channels = slice(0, stack * depth), slice(depth, None)
-        cast, kept = shifts.caster(dtype, self.device), dict[str, torch.Tensor]()
+        cast, kept = self.caster(dtype), dict[str, torch.Tensor]()
 
         def sample() -> Batch:
             batch = self.draw(batch_size)
@@ -65,13 +69,25 @@ class GridSample(Plain):
     ways = (shifts.by_grid_sample,)
 
 
+class Unfold(Plain):
+    ways = (shifts.by_unfold,)
+
+
 class Compiled(Plain):
-    """One expression from the stored frames to each output, which the compiler makes one pass."""
+    """On a GPU, one expression from the stored frames to each output, which the compiler makes one pass.
+
+    On a CPU that loop finds each pixel alone, and takes three times as long as plain torch. So there the shift
+    stays eager, and the cast is compiled.
+    """
 
     def image_sampler(self, batch_size: int, variant: str, dtype: torch.dtype) -> Callable[[], Batch]:
-        options: dict[str, str | int | bool] = {"assert_indirect_indexing": False}
-        compiled = torch.compile(self.expression, fullgraph=True, dynamic=False, options=options)  # type: ignore[arg-type]
-        return functools.partial(compiled, batch_size, dtype)
+        if self.setup.gpu_plan:
+            return functools.partial(_compile(self.expression), batch_size, dtype)
+        return super().image_sampler(batch_size, variant, dtype)
+
+    def caster(self, dtype: torch.dtype) -> shifts.Cast:
+        ready = _compile(_ready)
+        return lambda images, out: ready(images.contiguous(), dtype)
 
     def expression(self, batch_size: int, dtype: torch.dtype) -> Fields:
         frames, stack = self.state["frames"], self.workload.stack
@@ -82,5 +98,13 @@ class Compiled(Plain):
         for step, (top, left) in enumerate(shifts.draw_corners(2, batch_size, self.device)):
             lines, columns = shifts.sources(top, height), shifts.sources(left, width)
             images = planes[first[:, :, None, None] + step * depth, lines[:, None, :, None], columns[:, None, None]]
-            batch[STACKS[step]] = (images * SCALE + OFFSET).to(dtype)
+            batch[STACKS[step]] = _ready(images, dtype)
         return batch
+
+
+def _ready(images: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return (images * SCALE + OFFSET).to(dtype)
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=False, options={"assert_indirect_indexing": False})

@@ -14,6 +14,7 @@ from bench.workloads import OFFSET, SCALE, SHIFT
 
 Crops = Sequence[tuple[slice, Tensor]]
 Way = Callable[[Tensor, Crops], list[Tensor]]
+Cast = Callable[[Tensor, Tensor | None], Tensor]
 
 
 def draw_corners(outputs: int, rows: int, device: torch.device) -> Tensor:
@@ -88,7 +89,7 @@ def by_grid_sample(images: Tensor, crops: Crops) -> list[Tensor]:
 IN_UINT8: tuple[Way, ...] = (by_unfold, by_strides, by_lines, by_gather)
 
 
-def caster(dtype: torch.dtype, device: torch.device) -> Callable[[Tensor, Tensor | None], Tensor]:
+def caster(dtype: torch.dtype, device: torch.device) -> Cast:
     """A call that scales and offsets images into an output, or into a new one. It may overwrite the images."""
     offset = torch.full((), OFFSET, dtype=dtype, device=device)
 

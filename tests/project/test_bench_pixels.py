@@ -29,6 +29,7 @@ from bench.workloads import (
     PIXELS,
     PREFETCHED,
     RING,
+    UNFOLD,
     Case,
     Op,
     Setup,
@@ -45,9 +46,9 @@ MOVES = [(dy, dx) for dy in range(-4, 5) for dx in range(-4, 5)]
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-7}  # plain torch rounds the scale to bfloat16 too
 
 
-def full(name, workload):
+def full(name, workload, setup=SETUP):
     try:
-        return build(name, workload, SETUP)
+        return build(name, workload, setup)
     except Absent as reason:
         pytest.skip(f"{name}: {reason}")
 
@@ -92,16 +93,18 @@ def assert_shifts_at_random(workload, sample, dtype):
 @pytest.mark.parametrize(
     ("name", "workload", "dtype"),
     [
-        *((name, SMALL_PIXELS, dtype) for name in (OURS, CUPY, RING, GRID, COMPILED) for dtype in TOLERANCE),
+        *((name, SMALL_PIXELS, dtype) for name in (OURS, CUPY, RING, GRID, UNFOLD, COMPILED) for dtype in TOLERANCE),
         *((name, SMALL_OFFLOAD, torch.float32) for name in (OURS, CUPY, PREFETCHED)),
     ],
 )
 def test_contenders_make_the_written_rows_ready(name, workload, dtype, monkeypatch):
     if DEVICE == CPU:  # the same trace, without a minute in the C++ compiler
         monkeypatch.setattr(torch, "compile", lambda f, options, real=torch.compile, **k: real(f, backend="eager", **k))
-    contender, case = full(name, workload), Case(workload, Op.SAMPLE, 128, images=dtype)
-    for variant in {*variants(name, case, SETUP), *variants(name, case, Setup(CPU))}:
-        assert_shifts_at_random(workload, make_call(contender, case, variant), dtype)
+    case = Case(workload, Op.SAMPLE, 128, images=dtype)
+    for setup in {SETUP, replace(SETUP, rehearse_gpu=name not in (RING, COMPILED))}:  # these differ on a CPU
+        contender = full(name, workload, setup)
+        for variant in variants(name, case, setup):
+            assert_shifts_at_random(workload, make_call(contender, case, variant), dtype)
 
 
 @pytest.mark.parametrize("way", [*shifts.IN_UINT8, shifts.by_grid_sample])
