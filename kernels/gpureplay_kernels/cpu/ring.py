@@ -135,5 +135,5 @@ class CpuRing(Ring):
         self, ids: Tensor, goals: Tensor, strategy: int, gamma: Scalar, share: float, advance: int
     ) -> None:
         numbers, indexed = map(Tensor.data_ptr, self.episode_index())
-        choice = strategy, gamma, share, advance
+        choice = strategy, float(gamma), share, advance
         episodes.choose_goals(self.address, numbers, indexed, ids.data_ptr(), ids.numel(), goals.data_ptr(), *choice)
