@@ -29,7 +29,16 @@ def test_the_reference_example_runs():
     assert run_blocks("docs/replay-buffer.md")["batch"].steps.tolist() == [2, 2]
 
 
-@pytest.mark.parametrize("module", ["_options", "_replay", "_sequence", "_pool"])
+def test_the_pixel_example_runs():
+    assert run_blocks("docs/pixels.md")["batch"]["next_obs"].is_floating_point()
+
+
+def test_the_hindsight_example_runs():
+    batch = run_blocks("docs/choosing.md")["batch"]
+    assert batch["reward"].tolist() == [0 if row == 9 else -1 for row in batch.ids.tolist()]
+
+
+@pytest.mark.parametrize("module", ["_options", "_read_options", "_replay", "_sequence", "_pool"])
 def test_docstring_examples(module):
     results = doctest.testmod(importlib.import_module(f"gpureplay.{module}"))
     assert results.attempted and not results.failed
