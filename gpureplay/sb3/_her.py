@@ -1,7 +1,8 @@
 """Hindsight replay for Stable-Baselines3, with rewards from the env's `compute_reward`."""
 
 import copy
-from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
     """
 
     _follows_episodes = True  # a goal must not come from beyond a reset
+    _relabelling: tuple[Any, Hindsight] | None = None  # the latest, after the settings that it was made from
 
     def __init__(
         self,
@@ -84,13 +86,18 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         return (ids % self._buffer.capacity).tolist()
 
     def _draw(self, batch_size: int, **options: Any) -> Batch:
-        if self.env is None:
+        if (env := self.env) is None:
             raise RuntimeError(
                 "there is no env to compute rewards with, since a pickle or a copy leaves it out: call set_env(env), "
                 "or load the buffer with model.load_replay_buffer"
             )
+        settings = env, self.her_ratio, self.goal_selection_strategy  # SB3's users set these on a buffer that exists
+        if self._relabelling is None or self._relabelling[0] != settings:
+            strategy: Any = _as_strategy(self.goal_selection_strategy).name.lower()
+            self._relabelling = settings, Hindsight(partial(_rewards, env), share=self.her_ratio, strategy=strategy)
+        hindsight = self._relabelling[1]
         if not self.copy_info_dict:
-            return super()._draw(batch_size, hindsight=self._hindsight(self._rewards), **options)
+            return super()._draw(batch_size, hindsight=hindsight, **options)
 
         goals: list[Tensor] = []  # as stored, which the batch's own are not if they are shifted
 
@@ -99,30 +106,11 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
             goals.extend((achieved, desired))
             return torch.zeros(len(achieved), device=achieved.device)
 
-        batch = super()._draw(batch_size, hindsight=self._hindsight(put_off), **options)
+        batch = super()._draw(batch_size, hindsight=replace(hindsight, reward=put_off), **options)
         if len(rows := (batch.goal_ids >= 0).nonzero()[:, 0]):
             infos = np.array([copy.deepcopy(self._infos.get(slot, {})) for slot in self._slots(batch.ids[rows])])
-            batch["reward"][rows] = self._rewards(goals[0][rows], goals[1][rows], infos)
+            batch["reward"][rows] = _rewards(env, goals[0][rows], goals[1][rows], infos).to(rows.device)
         return batch
-
-    def _hindsight(self, reward: Callable[[Tensor, Tensor], Tensor]) -> Hindsight:
-        """Made for each draw, since users of SB3 set `her_ratio` and the strategy on a buffer that exists."""
-        strategy: Any = _as_strategy(self.goal_selection_strategy).name.lower()
-        return Hindsight(reward, share=self.her_ratio, strategy=strategy)
-
-    def _rewards(self, achieved: Tensor, desired: Tensor, infos: Any = None) -> Tensor:
-        """float32 [B, 1], on the goals' device. The env works in NumPy, so on a GPU this waits."""
-        assert self.env is not None
-        count = len(achieved)
-        infos = [{} for _ in range(count)] if infos is None else infos
-        goals = achieved.cpu().numpy(), desired.cpu().numpy()
-        rewards = np.array(self.env.env_method("compute_reward", *goals, infos, indices=[0])[0], np.float32)
-        if rewards.size != count:
-            raise ValueError(
-                f"the env's compute_reward must return a reward for each of {count} pairs of goals, got shape "
-                f"{rewards.shape}: it is given whole batches, so reduce over the goal's own axes only"
-            )
-        return torch.from_numpy(rewards.reshape(count, 1)).to(achieved.device)
 
     def truncate_last_trajectory(self) -> None:
         """End the episodes that are under way, as a time limit would. `load_replay_buffer` calls this."""
@@ -141,6 +129,23 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         """Drop every row."""
         super().reset()
         self._infos.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_relabelling": None}  # it holds the env too
+
+
+def _rewards(env: VecEnv, achieved: Tensor, desired: Tensor, infos: Any = None) -> Tensor:
+    """float32 [B, 1], on the host. The env works in NumPy, so on a GPU this waits."""
+    goals = achieved.numpy(force=True), desired.numpy(force=True)
+    count = len(goals[0])
+    infos = [{} for _ in range(count)] if infos is None else infos
+    rewards = np.array(env.env_method("compute_reward", *goals, infos, indices=[0])[0], np.float32)
+    if rewards.size != count:
+        raise ValueError(
+            f"the env's compute_reward must return a reward for each of {count} pairs of goals, got shape "
+            f"{rewards.shape}: it is given whole batches, so reduce over the goal's own axes only"
+        )
+    return torch.from_numpy(rewards.reshape(count, 1))
 
 
 def _as_strategy(strategy: Any) -> her.GoalSelectionStrategy:

@@ -171,6 +171,7 @@ def test_infos_stay_with_their_rows_through_wraps_resets_and_pickles(model):
 
 def test_the_ratio_and_the_strategy_can_change_between_draws(model):
     learner = model(goals(1)).learn(3)
+    assert goals_of_rows(learner) == {1: {1, 2, 3}, 2: {2, 3}, 3: {3}}
     learner.replay_buffer.goal_selection_strategy = GoalSelectionStrategy.FINAL
     assert goals_of_rows(learner) == {1: {3}, 2: {3}, 3: {3}}
     learner.replay_buffer.her_ratio = 0
@@ -195,6 +196,7 @@ def test_a_saved_model_and_buffer_go_on_in_the_same_episode(model, target, tmp_p
     env = goals(1, lengths=(9,))
     env.envs[0].lock = threading.Lock()  # cannot be pickled
     learner = model(env, buffer={"n_sampled_goal": 1}).learn(2)
+    learner.replay_buffer.sample(8)
     learner.save(tmp_path / "model")
     learner.save_replay_buffer(tmp_path / "buffer")
     assert learner.replay_buffer.env is env
