@@ -39,7 +39,7 @@ class Pucks:
 
     def __init__(self, count: int, pixels: int, device: torch.device) -> None:
         self.axis = torch.linspace(-1, 1, pixels, device=device)
-        self.colours = torch.tensor([[255.0, 100, 0], [0, 150, 255]], device=device)
+        self.colours = torch.tensor([[127.0, -127, 0], [0, 127, -127]], device=device)  # on grey
         self.places = torch.empty(count, 2, 2, device=device).uniform_(-ARENA, ARENA)  # puck and target, y and x
         self.speed = torch.zeros(count, 2, device=device)
         self.age = torch.zeros(count, dtype=torch.int64, device=device)
@@ -48,7 +48,7 @@ class Pucks:
     def render(self) -> Tensor:
         lines, columns = (-12 * (self.axis - self.places[..., None]) ** 2).exp().unbind(2)
         blobs = lines[..., :, None] * columns[..., None, :]
-        return (blobs[:, :, None] * self.colours[..., None, None]).sum(1).to(torch.uint8)
+        return (blobs[:, :, None] * self.colours[..., None, None]).sum(1).add_(128).to(torch.uint8)
 
     def step(self, action: Tensor) -> dict[str, Tensor]:
         """Takes forces in [-1, 1], and returns the transition. `next_obs` is from before any reset."""
@@ -156,7 +156,9 @@ class DrQ:
         errors = self.critics(features, batch["action"]) - (batch["reward"] + batch.discounts * future)
         descend(self.critic_optimizer, errors.square().mean())
         features = features.detach()
-        descend(self.actor_optimizer, -self.critics(features, self.actor(features)).amin(0).mean())
+        action = self.actor(features)
+        effort = 0.1 * action.square().mean()  # or the critics' first guesses drive the tanh to where it is flat
+        descend(self.actor_optimizer, effort - self.critics(features, action).amin(0).mean())
         with torch.no_grad():
             for target, online in zip(self.targets.parameters(), self.critics.parameters(), strict=True):
                 target.lerp_(online, 0.05)

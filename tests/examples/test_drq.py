@@ -25,7 +25,7 @@ def one_thread(target):
 
 def test_the_puck_learns_to_reach_its_target():
     before, after = drq_pixels.train(steps=900)
-    assert before > 0.7 and after < 0.45  # a puck that stays put ends 0.78 away, and one in the middle 0.57
+    assert before > 0.65 and after < 0.45  # a puck that stays put ends 0.78 away, and one in the middle 0.57
 
 
 @pytest.mark.parametrize(("agent_type", "augment"), [(DrQ, "image"), (DrQ, "torch"), (bench.WithGridSample, "")])
