@@ -118,6 +118,8 @@ def match(nest: Nest, node: Any, found: dict[int, Any], partial: bool = False, p
 
 
 def fill(nest: Nest, leaves: Sequence[Any]) -> Any:
+    if type(nest) is dict:  # every read of nested fields comes here, so the usual case makes no call for a leaf
+        return {key: leaves[child] if type(child) is int else fill(child, leaves) for key, child in nest.items()}
     items = children(nest)
     if items is None:
         return leaves[nest]
