@@ -39,7 +39,8 @@ DEVICE void image_block(const GatherImages& call, const Image& image, unsigned b
 }
 
 // As `gather`, with the images' blocks before the other columns' tiles. DRAWS moves on by `advance` more.
-COPY_KERNEL gather_images(const GatherImages call) {
+// It keeps its loads in flight by planes, in more registers than a COPY_KERNEL may have.
+KERNEL gather_images(const GatherImages call) {
     wait_for_previous_kernel();
     const i64 finishers = call.weights ? blocks_for(call.count) : 1;
     const i64* after_plan = call.plan + call.rows * READ_LANES;
