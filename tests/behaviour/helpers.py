@@ -13,6 +13,8 @@ import torch
 from gpureplay import BufferFault, EmptyBufferError, Prioritized
 
 PROPORTIONAL = Prioritized(alpha=1, eps=0)  # mass equals priority
+# For tests of what happens before any kernel runs. The other targets cover the host side of the GPU backends.
+not_interpreted = pytest.mark.skipif("config.getoption('target') == 'interpreter'", reason="too slow")
 
 
 def transitions(obs, next_obs=None, *, reward=1, terminated=False, truncated=False):

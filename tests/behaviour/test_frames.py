@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpureplay import Frames
-from tests.behaviour.helpers import assert_same, everything, filled, transitions, warns_once
+from tests.behaviour.helpers import assert_same, everything, filled, not_interpreted, transitions, warns_once
 
 short_of_frames = pytest.mark.filterwarnings("ignore:.*spare:RuntimeWarning")
 
@@ -155,6 +155,7 @@ def stacked_steps(frame, axis, count=8, newest_first=False, start=0):
     return {"obs": stacks[:-1], "next_obs": stacks[1:]}
 
 
+@not_interpreted
 @pytest.mark.parametrize("start", [0, 4], ids=["running", "reset"])
 @pytest.mark.parametrize(
     ("frame", "axis"), [((8, 8, 1), 2), ((12, 8, 3), 2), ((4, 4, 1), 2), ((4, 1, 5, 5), 1), ((8, 1), 1)], ids=str
@@ -171,6 +172,7 @@ def test_stacks_on_another_axis_are_warned_of_at_the_first_write(target, frame, 
     assert len(filled(target.replay(8, frames=Frames(4)), moved)) == 8
 
 
+@not_interpreted
 def test_stacks_on_another_axis_with_envs_without_next_obs_and_by_shape_alone(target):
     steps = stacked_steps((4, 4, 1), 2)
     with warns_once("on axis 2"):
@@ -184,6 +186,7 @@ def test_stacks_on_another_axis_with_envs_without_next_obs_and_by_shape_alone(ta
         target.replay(8, frames=Frames(4)).extend(stacked_steps((21, 16, 1), 2))
 
 
+@not_interpreted
 def test_stacks_that_are_newest_first_or_no_stacks_at_all(target):
     with warns_once("newest frame first"):
         target.replay(64, frames=Frames(4)).extend(stacked_steps((1, 3, 3), 0, newest_first=True))
@@ -192,6 +195,7 @@ def test_stacks_that_are_newest_first_or_no_stacks_at_all(target):
         target.replay(8, frames=Frames(4)).add({"obs": obs, "next_obs": next_obs})
 
 
+@not_interpreted
 @pytest.mark.parametrize("frame", [(1, 4, 4), (3, 12, 12), (8, 32, 4), (8, 32), (17,)], ids=str)
 def test_stacks_on_the_leading_axis_are_silent_whatever_their_shape(target, frame):
     assert len(filled(target.replay(8, frames=Frames(4)), stacked_steps(frame, 0, start=4))) == 8

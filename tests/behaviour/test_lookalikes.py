@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from gpureplay import Frames, Hindsight, Keys
-from tests.behaviour.helpers import everything, filled, warns_once
+from tests.behaviour.helpers import everything, filled, not_interpreted, warns_once
+
+pytestmark = not_interpreted
 
 OBS, FLAG, NEVER = [0, 1, 50, 51], np.array([False, True, False, False]), np.zeros(4, bool)
 STEPS = {"obs": OBS, "reward": [1, 2, 4, 8]}

@@ -5,7 +5,17 @@ import pytest
 import torch
 
 from gpureplay import Field, Image, Keys, SlotPool
-from tests.behaviour.helpers import PROPORTIONAL, assert_close, everything, filled, numbered, warns_once
+from tests.behaviour.helpers import (
+    PROPORTIONAL,
+    assert_close,
+    everything,
+    filled,
+    not_interpreted,
+    numbered,
+    warns_once,
+)
+
+pytestmark = not_interpreted
 
 NAN = float("nan")
 HOLDERS = {

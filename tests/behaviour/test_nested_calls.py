@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gpureplay import SlotPool
-from tests.behaviour.helpers import PROPORTIONAL, everything, filled
+from tests.behaviour.helpers import PROPORTIONAL, everything, filled, not_interpreted
 from tests.behaviour.test_interrupts import CALLS, CASES, ROWS, WHEN_SLOW, contents, make, steps, traced
 
 NESTED = "inside another of its calls"
@@ -62,6 +62,7 @@ class Meddler(dict):
         return super().items()
 
 
+@not_interpreted
 @pytest.mark.parametrize("outer", ["add", "extend", "update"])
 @pytest.mark.parametrize("inner", [*CALLS, "get", "ids", "priorities", "load_state_dict", *MORE])
 def test_any_other_call_is_refused_and_changes_nothing(target, outer, inner):

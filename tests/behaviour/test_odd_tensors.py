@@ -7,7 +7,17 @@ import pytest
 import torch
 
 from gpureplay import CheckpointError, Field, SlotPool
-from tests.behaviour.helpers import PROPORTIONAL, assert_same, everything, filled, numbered, transitions
+from tests.behaviour.helpers import (
+    PROPORTIONAL,
+    assert_same,
+    everything,
+    filled,
+    not_interpreted,
+    numbered,
+    transitions,
+)
+
+pytestmark = not_interpreted
 
 REFUSED = (TypeError, ValueError)
 

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from gpureplay import Frames, Keys, Prioritized
-from tests.behaviour.helpers import everything, filled, transitions
+from tests.behaviour.helpers import everything, filled, not_interpreted, transitions
+
+pytestmark = not_interpreted
 
 
 def test_a_masked_step_leaves_no_break_until_end_episodes(target):
@@ -30,8 +32,6 @@ def test_a_fast_env_cannot_use_a_slow_ones_share(target):
 
 @pytest.mark.parametrize(("frames", "rows"), [(Frames(1), 282), (Frames(1, spare=1 / 10), 300)])
 def test_short_episodes_cost_rows_without_enough_spare(target, frames, rows):
-    if target.is_slow:
-        pytest.skip("too slow")
     t = np.arange(300)
     assert len(filled(target.replay(300, frames=frames), transitions(t + t // 10, terminated=t % 10 == 9))) == rows
 
