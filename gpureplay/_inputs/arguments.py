@@ -66,7 +66,7 @@ def scalar(name: str, value: Any, most: float, device: torch.device) -> Scalar:
     """A number from 0 to `most`. A GPU tensor stays one, unread and so unchecked."""
     if not isinstance(value, Tensor | np.ndarray):
         return real_number(name, value, 0, most)
-    if isinstance(value, Tensor) and not (type(value) is Tensor and is_plain(value)):
+    if isinstance(value, Tensor) and not (type(value) is Tensor and is_plain(value) and not value.is_meta):
         value = _argument(name, value, device, None)
     if math.prod(value.shape) != 1:
         raise ValueError(f"{name} must be one number, got shape {tuple(value.shape)}")

@@ -63,8 +63,8 @@ def from_tensor(tensor: Tensor) -> Array:
 
 def has_memory(tensor: Tensor) -> bool:
     """Whether a kernel may read at its address. Raises RuntimeError for a tensor that has no address at all."""
-    address = tensor.data_ptr()
-    return address > SURE_ADDRESS or address != tensor.storage_offset() * tensor.itemsize
+    # A meta tensor passes, so that a buffer on that device takes the way that one on a GPU does.
+    return tensor.is_meta or tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -163,6 +163,7 @@ def test_refills_match_fresh_batches_however_the_options_change(target):
     rate, exponent = target.tensor(0.75), target.tensor(1.0)
     two_steps = {"n_step": 2, "gamma": 0.5}
     options = [{}, {}, {"beta": 1.0}, {"beta": exponent}, {"beta": exponent}, {"beta": 1.0}, {"among": [0, 1]}, {}]
+    options += [{}, {}, {"beta": 0.5}, {"beta": 0.5}, {"beta": 0.5}, {"gamma": 0.5}, {"gamma": 0.5}, {"gamma": 0.5}]
     options += [two_steps, two_steps, {"n_step": 3, "gamma": 0.5}, {"n_step": 3, "gamma": 0.25}, {"gamma": 0.25}]
     options += [{"n_step": 2, "gamma": rate}, {"n_step": 2, "gamma": rate}, {"gamma": 0.25}, {}]
     out = None
@@ -171,8 +172,8 @@ def test_refills_match_fresh_batches_however_the_options_change(target):
             each.add({"x": t, "reward": t + 1, "terminated": False}, priorities=t + 1)
         rate *= 0.9
         exponent *= 0.9
-        if t == 9:  # the scratch moves on to a larger one
-            buffer.get([0] * 1000)
+        if t in (9, 17):  # the scratch moves on to a larger one
+            buffer.get([0] * 100 * t)
         out, fresh = buffer.sample(6, out=out, **option), twin.sample(6, **option)
         assert_same(dict(out), dict(fresh))
         for name in ("ids", "weights", "steps", *["discounts"] * ("gamma" in option)):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-RECYCLED_BYTES = range(1 << 17, (1 << 28) + 1)  # of one array; the allocator keeps smaller ones itself
+RECYCLED_BYTES = range(1 << 23, (1 << 28) + 1)  # of one array; the allocator is quicker for smaller ones
 KEPT_BLOCKS, KEPT_BYTES = 16, 1 << 29
 
 

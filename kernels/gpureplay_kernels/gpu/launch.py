@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from .driver import Kernel
 
 COLUMNS, TENSOR, NUMBER = range(3)
+Packed = tuple[Kernel, int, Sequence[int]]  # a kernel, its programs and its words
 
 
 class Parameter(NamedTuple):
@@ -70,14 +71,15 @@ class BoundLaunch:
         self._settled: list[int] = []
         self._pick: Callable[[list[int]], Sequence[int]] | None = None
 
-    def __call__(self, values: Sequence[Any], words: list[int]) -> None:
-        """`words` are the late `values` again, with each tensor as its address."""
+    def __call__(self, values: Sequence[Any], words: list[int]) -> Packed | None:
+        """`words` are the late `values` again, each tensor as its address. Returns what went straight to the driver."""
         if self._kernel is None:
             arguments = {name: _resolved(argument, values) for name, argument in self._arguments.items()}
             self._kernel = self._launcher(self._programs, **arguments)
-        else:
-            pick = self._pick or self._find_places()
-            self._kernel.launch(self._programs, pick(self._settled + words))
+            return None
+        picked = (self._pick or self._find_places())(self._settled + words)
+        self._kernel.launch(self._programs, picked)
+        return self._kernel, self._programs, picked
 
     def _find_places(self) -> Callable[[list[int]], Sequence[int]]:
         self._settled = settled = self._launcher.words_by_name(self._arguments)

@@ -71,6 +71,7 @@ class GpuRead(PreparedRead):
         self._drawers = blocks(self.entries, ring.program_entries)
         self._scratch_words = (READ_LANES * layout.length + 1) * self.entries + 1 + self._drawers
         self._launches: dict[tuple[type, type], list[BoundLaunch]] = {}  # by the types of gamma and beta
+        self._latest: tuple[Any, list[Any]] = None, []  # a call's arguments, and its launches as they were packed
 
     def _empty(self, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self._ring.device)
@@ -84,16 +85,24 @@ class GpuRead(PreparedRead):
         return output
 
     def run(self, output: Output, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:
+        plan, arguments = self._scratch(self._scratch_words), None
+        if ids is None and type(gamma) is float and type(beta) is float:
+            arguments = plan.data_ptr(), output.addresses, gamma, beta  # all that the launches are made from
+            latest, packed = self._latest
+            if arguments == latest:
+                for kernel, programs, picked in packed:
+                    kernel.launch(programs, picked)
+                return self._ring.known_faults()
         kinds = type(gamma), type(beta)
         launches = self._launches.get(kinds) or self._bind(*kinds)
-        plan = self._scratch(self._scratch_words)
         given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
         gamma_at, gamma_bits = address_and_bits(gamma) if self._read.discounted else (0, 0)
         beta_at, beta_bits = address_and_bits(beta)
         values = [plan, ids, given_count, gamma, gamma_bits, beta, beta_bits, *output.tensors]
         words = [plan.data_ptr(), given, given_count, gamma_at, gamma_bits, beta_at, beta_bits, *output.addresses]
-        for launch in launches:
-            launch(values, words)
+        packed = [launch(values, words) for launch in launches]
+        if None not in packed:
+            self._latest = arguments, packed
         return self._ring.known_faults()
 
     def plan(self, ids: Tensor) -> Tensor:

@@ -11,13 +11,13 @@ from gpureplay_kernels.cpu import recycler
 @pytest.fixture
 def buffer():
     buffer = ReplayBuffer(3, device="cpu")
-    buffer.extend({"x": np.arange(3.0).repeat(2**15).reshape(3, -1)})
+    buffer.extend({"x": np.arange(3.0).repeat(2**20).reshape(3, -1)})
     return buffer
 
 
 def test_a_dropped_batchs_memory_serves_the_next(buffer):
     address = buffer.get([0])["x"].data_ptr()
-    elsewhere = np.empty(2**18 + 64, np.uint8)  # which the allocator would have given it to
+    elsewhere = np.empty(2**23 + 64, np.uint8)  # which the allocator would have given it to
     assert buffer.get([1])["x"].data_ptr() == address != elsewhere.ctypes.data
 
 
@@ -34,9 +34,9 @@ def test_any_view_keeps_the_memory_to_itself(buffer, keep):
 
 def test_what_is_kept_is_bounded(buffer, monkeypatch):
     free = buffer._ring.recycler._free
-    batches = [buffer.get([0]) for _ in range(40)]
+    batches = [buffer.get([0]) for _ in range(20)]
     batches.clear()
     assert len(free) == recycler.KEPT_BLOCKS
-    monkeypatch.setattr(recycler, "KEPT_BYTES", 2**20)
+    monkeypatch.setattr(recycler, "KEPT_BYTES", 2**25)
     buffer.get([0, 1])
-    assert 0 < sum(block.size for block in free) <= 2**20
+    assert 0 < sum(block.size for block in free) <= 2**25
