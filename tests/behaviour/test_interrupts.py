@@ -23,8 +23,8 @@ PACKAGES = tuple(os.path.dirname(package.__file__) + os.sep for package in (gpur
 PURE = ("arguments.py", "arrays.py", "leaf.py", "_memory.py", "nesting.py", "_options.py", "settings.py", "layout.py")
 PURE += ("lookalikes.py", "losses.py", "stacks.py")
 LAUNCH_POINTS = {
-    ("Launcher.__call__", "return"),
-    ("BoundLaunch.__call__", "return"),
+    ("TritonLauncher.launch", "return"),
+    ("Kernel.launch", "return"),
     ("Ring.clear", "line"),
     ("Ring.end_episodes", "line"),
 }

@@ -1,5 +1,6 @@
 """Launches whose arguments are given by name. A kernel's own declaration is the only list of them."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -23,20 +24,21 @@ class Launcher(ABC):
     numbers. The rest were fixed when the backend made the launcher.
     """
 
+    run: Callable[..., Kernel | None]  # the call itself, for paths on which every frame counts
+    words_by_name: Callable[..., list[Any]]
+
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         kinds = [parameter.kind for parameter in parameters]
         assert kinds == sorted(kinds), parameters
-        self._in_order = itemgetter(*(parameter.name for parameter in parameters))
-        self._tensors_at, self._numbers_at = kinds.count(COLUMNS), len(kinds) - kinds.count(NUMBER)
+        columns, tensors, numbers = ("".join(f"{p.name}," for p in parameters if p.kind == kind) for kind in range(3))
+        names, grouped = columns + tensors + numbers, f"{columns or '(),'} ({tensors}), ({numbers})"
+        scope = {"own": weakref.proxy(self)}  # a cycle would keep a dropped buffer's memory
+        # Written out for each kernel, since sorting keywords at each call would add a fifth to the time of an add.
+        self.run = eval(f"lambda programs, *, {names}: own.launch(programs, {grouped})", scope)
+        self.words_by_name = eval(f"lambda *, {names}: own.words({grouped})", scope)
 
     def __call__(self, programs: int, **arguments: Any) -> Kernel | None:
-        values, start, stop = self._in_order(arguments), self._tensors_at, self._numbers_at
-        assert len(values) == len(arguments), "the kernel has no parameter for one of the arguments"
-        return self.launch(programs, values[0] if start else (), values[start:stop], values[stop:])
-
-    def words_by_name(self, arguments: dict[str, Any]) -> list[Any]:
-        values, start, stop = self._in_order(arguments), self._tensors_at, self._numbers_at
-        return self.words(values[0] if start else (), values[start:stop], values[stop:])
+        return self.run(programs, **arguments)
 
     @abstractmethod
     def words(self, columns: Sequence[Any], tensors: Sequence[Any], numbers: Sequence[int]) -> list[int]:
@@ -82,7 +84,7 @@ class BoundLaunch:
         return self._kernel, self._programs, picked
 
     def _find_places(self) -> Callable[[list[int]], Sequence[int]]:
-        self._settled = settled = self._launcher.words_by_name(self._arguments)
+        self._settled = settled = self._launcher.words_by_name(**self._arguments)
         places = [len(settled) + word.place if type(word) is Late else at for at, word in enumerate(settled)]
         self._pick = itemgetter(*places)
         return self._pick

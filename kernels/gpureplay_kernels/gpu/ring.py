@@ -101,12 +101,12 @@ class GpuRing(Ring):
         words, comparers, place, placers, share, scatterers = self._grids.get(key) or self._find_grids(*key)
         scratch = self._scratch(words)
         if comparers:
-            self._compare(
+            self._compare.run(
                 comparers, sources=columns, mask=mask, scratch=scratch, rows=rows, first_env=first, width=width
             )
         terminated, truncated = layout.terminated, layout.truncated
         flags = (columns[terminated] if terminated >= 0 else scratch, columns[truncated] if truncated >= 0 else scratch)
-        place(
+        place.run(
             placers,
             flags=flags,
             mask=mask,
@@ -118,7 +118,7 @@ class GpuRing(Ring):
             width=width,
         )
         self.needs_rebuild = True
-        self._scatter(
+        self._scatter.run(
             scatterers, sources=columns, priorities=priorities, scratch=scratch, rows=rows, first_env=first, width=width
         )
         if layout.has_tree:
@@ -159,7 +159,7 @@ class GpuRing(Ring):
         slots = self._scratch(count)
         self.needs_rebuild = True
         if count <= ONE_PROGRAM_ROWS:
-            self._set_few_priorities(1, ids=ids, priorities=priorities, slots=slots, count=count)
+            self._set_few_priorities.run(1, ids=ids, priorities=priorities, slots=slots, count=count)
         else:
             for claims in (True, False):
                 launch = self.launcher("set_priorities", claims=claims, settles=not claims, repairs=False)
@@ -174,7 +174,7 @@ class GpuRing(Ring):
         count = width * (newest + min(layout.rows, 2 * self._stack * steps + dropped))
         slots = self._scratch(count)
         if count <= ONE_PROGRAM_ROWS:
-            self._refresh_few(1, slots=slots, count=count, newest=newest, first_env=first, width=width)
+            self._refresh_few.run(1, slots=slots, count=count, newest=newest, first_env=first, width=width)
             return
         launch = self.launcher("refresh", repairs=False)
         launch(blocks(count), slots=slots, count=count, newest=newest, first_env=first, width=width)

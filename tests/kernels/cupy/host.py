@@ -25,6 +25,7 @@ from gpureplay_kernels.cupy import program
 from gpureplay_kernels.cupy.launch import CupyLauncher
 from gpureplay_kernels.cupy.table import CupyTable
 from gpureplay_kernels.gpu.launch import BoundLaunch
+from gpureplay_kernels.gpu.read import GpuRead
 
 HERE = Path(__file__).parent
 BUILDS = HERE / "__pycache__"
@@ -106,6 +107,7 @@ def on_host(planted=None):
         assert any(planted[0] in path.read_text() for path in program.SOURCES.glob("*.cu*"))
     tables, current, lock = weakref.WeakSet(), threading.local(), threading.Lock()
     make_table, launch, launch_bound = CupyTable.__init__, CupyLauncher.launch, BoundLaunch.__call__
+    run_read = GpuRead.run
 
     def load(name, device, carried):
         return fake.register((name, _library(program.FILES[name], carried, planted)))
@@ -141,6 +143,9 @@ def on_host(planted=None):
     def checked_bound_launch(self, values, words):
         return using([value for value in values if isinstance(value, Tensor)], launch_bound, self, values, words)
 
+    def checked_read(self, output, *arguments):
+        return using(output.tensors, run_read, self, output, *arguments)
+
     with (
         fake.installed(),
         mock.patch.dict(backends.OBSTACLES, cupy=lambda device: None),
@@ -148,5 +153,6 @@ def on_host(planted=None):
         mock.patch.object(CupyTable, "__init__", new_table),
         mock.patch.object(CupyLauncher, "launch", checked_launch),
         mock.patch.object(BoundLaunch, "__call__", checked_bound_launch),
+        mock.patch.object(GpuRead, "run", checked_read),
     ):
         yield
