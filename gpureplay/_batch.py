@@ -1,6 +1,6 @@
 """What a read returns."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -41,7 +41,8 @@ class _Attribute:
         return tensor
 
 
-class Batch(MutableMapping[Any, Any]):
+# Not a MutableMapping: torch's collate functions would fill a copy of one, and so keep the first batch's attributes.
+class Batch(Mapping[Any, Any]):
     """A mapping of the stored fields as tensors, nested as they were written. Buffers make batches.
 
     A tuple is a path: `batch["next", "reward"]`. Fields can be set and deleted, which never touches the buffer.
@@ -122,6 +123,14 @@ class Batch(MutableMapping[Any, Any]):
         self[name]  # which raises KeyError
         self._edit(name, _DELETED)
 
+    def pop(self, name: Any, *default: Any) -> Any:
+        """Delete a field and return it, as a dict does."""
+        if default and name not in self:
+            return default[0]
+        value = self[name]
+        self._edit(name, _DELETED)
+        return value
+
     def _edit(self, name: Any, value: Any) -> None:
         self._fields, self._edited = _edited(self._fields, as_path("a batch's key", name), 0, value), True
 
@@ -133,9 +142,15 @@ class Batch(MutableMapping[Any, Any]):
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
         """The batch on `device`, attributes included; itself if it is there already."""
-        device = torch.device(device)
-        moved = self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
-        return self if moved.mask is self.mask else moved
+        device, stayed = torch.device(device), []
+
+        def move(tensor: Tensor) -> Tensor:
+            result = tensor.to(device, non_blocking=non_blocking)
+            stayed.append(result is tensor)
+            return result
+
+        moved = self._map(move)
+        return self if all(stayed) else moved
 
     def to_cupy(self) -> "Batch":
         """The batch as CuPy arrays that share its memory, attributes included, ready on CuPy's current stream.
@@ -160,7 +175,7 @@ class Batch(MutableMapping[Any, Any]):
         nesting.outline(self._fields, leaves)
         parts = [
             nesting.describe(path, leaf.dtype, leaf.shape)
-            if _is_array(leaf)
+            if _is_array(leaf) and hasattr(leaf, "dtype") and hasattr(leaf, "shape")
             else f"{'.'.join(map(str, path))}: {leaf!r}"
             for path, leaf in leaves
         ]

@@ -79,8 +79,8 @@ class Hindsight:
     terminated: Callable[[Any, Any], Any] | None = None
 
     def __post_init__(self) -> None:
-        for name, function in (("reward", self.reward), ("terminated", self.terminated or self.reward)):
-            if not callable(function):
+        for name, function in (("reward", self.reward), ("terminated", self.terminated)):
+            if not (callable(function) or (function is None and name == "terminated")):
                 raise TypeError(f"Hindsight.{name} must be a function of (achieved, goal), got {function!r}")
         check_strategy(self.strategy, self.gamma)
         if as_path("Hindsight.achieved", self.achieved) == as_path("Hindsight.desired", self.desired):

@@ -46,7 +46,7 @@ class ReplayBuffer(Upkeep, Relabeller, Passing, Saving):
     [0.5, 0.5, 0.5, 0.5]
     """
 
-    _kind, _attributes = "ReplayBuffer", (TRANSITION, DISCOUNTED)
+    _checkpoint_kind, _batch_attribute_names = "ReplayBuffer", (TRANSITION, DISCOUNTED)
 
     def __init__(
         self,
@@ -104,8 +104,8 @@ class ReplayBuffer(Upkeep, Relabeller, Passing, Saving):
         if torch.compiler.is_dynamo_compiling():
             options = {"n_step": n_step, "gamma": gamma, "beta": beta, "among": among, "out": out}
             options |= {"hindsight": hindsight, "uniform": uniform, "replace": replace}
-            return read_in_full(self.sample, batch_size, fields=fields, images=images, **options)
-        axes = (batch_size,) if type(batch_size) is int else self._axes(batch_size)
+            return read_in_full(ReplayBuffer.sample, self, batch_size, fields=fields, images=images, **options)
+        axes = (batch_size,) if type(batch_size) is int else self._batch_axes(batch_size)
         rate: Scalar = 0.0
         if gamma is not None or type(n_step) is not int or n_step != 1:
             n_step, rate = self._horizon(n_step, gamma)
@@ -132,7 +132,8 @@ class ReplayBuffer(Upkeep, Relabeller, Passing, Saving):
         The batch has the axes of `ids`, except that [N, 1] is N rows. The options are those of `sample`.
         """
         if torch.compiler.is_dynamo_compiling():
-            return read_in_full(self.get, ids, fields=fields, images=images, n_step=n_step, gamma=gamma, out=out)
+            options = {"n_step": n_step, "gamma": gamma, "out": out}
+            return read_in_full(ReplayBuffer.get, self, ids, fields=fields, images=images, **options)
         n_step, rate = self._horizon(n_step, gamma)
         return self._get(ids, as_choice(fields, images), rate, out, n_step=n_step, discounted=gamma is not None)
 

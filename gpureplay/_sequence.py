@@ -46,7 +46,7 @@ class SequenceBuffer(Upkeep, Goals, Passing, Saving):
     [[10, 11, 12], [12, 13, 14]]
     """
 
-    _kind, _attributes = "SequenceBuffer", (WINDOW,)
+    _checkpoint_kind, _batch_attribute_names = "SequenceBuffer", (WINDOW,)
 
     def __init__(
         self,
@@ -98,8 +98,8 @@ class SequenceBuffer(Upkeep, Goals, Passing, Saving):
         if torch.compiler.is_dynamo_compiling():
             options = {"time_major": time_major, "beta": beta, "among": among, "out": out}
             options |= {"uniform": uniform, "replace": replace}
-            return read_in_full(self.sample, batch_size, fields=fields, images=images, **options)
-        axes = (batch_size,) if type(batch_size) is int else self._axes(batch_size)
+            return read_in_full(SequenceBuffer.sample, self, batch_size, fields=fields, images=images, **options)
+        axes = (batch_size,) if type(batch_size) is int else self._batch_axes(batch_size)
         read = described(DRAW if among is None else AMONG, axes, bool(time_major))
         if uniform or not replace:
             read = read._replace(uniform=bool(uniform), distinct=not replace)
@@ -117,7 +117,8 @@ class SequenceBuffer(Upkeep, Goals, Passing, Saving):
     ) -> Batch:
         """The given windows, with weight 1. One that is not drawable gives zeros, `mask` false and weight 0."""
         if torch.compiler.is_dynamo_compiling():
-            return read_in_full(self.get, ids, fields=fields, images=images, time_major=time_major, out=out)
+            options = {"time_major": time_major, "out": out}
+            return read_in_full(SequenceBuffer.get, self, ids, fields=fields, images=images, **options)
         return self._get(ids, as_choice(fields, images), 0.0, out, time_major=bool(time_major))
 
     @between_graphs
@@ -127,7 +128,7 @@ class SequenceBuffer(Upkeep, Goals, Passing, Saving):
         `values` is batch-major, and holds `K <= length - start` steps, for the steps from `start` on. Flags and frames
         cannot be changed.
         """
-        self._update(ids, values, whole_number("start", start, 0, self._settings.length - 1))
+        self._overwrite_fields(ids, values, whole_number("start", start, 0, self._settings.length - 1))
 
     def _options(self) -> dict[str, Any]:
         settings = self._settings

@@ -16,6 +16,7 @@ from ._buffer.reading import read_in_full
 from ._errors import EmptyBufferError
 from ._inputs.arguments import scalar
 from ._replay import ReplayBuffer
+from ._schema.names import as_paths
 from ._sequence import SequenceBuffer
 
 __all__ = ["Sharded"]
@@ -100,6 +101,8 @@ class Sharded:
             exponent = scalar("beta", beta, math.inf, buffer.device)
             if options.pop("among", None) is not None:
                 raise ValueError("among draws from one shard's ids, so it belongs to .buffer.sample")
+            if not isinstance(options.get("fields"), str | None):  # an empty shard reads twice
+                options["fields"] = as_paths("fields", options["fields"])
             options["beta"] = exponent
             batch = self._draw(batch_size, options, rank_stats[self._rank])
         except Exception:
@@ -109,7 +112,7 @@ class Sharded:
         if not anything:
             raise EmptyBufferError(f"there is nothing to draw on any of the {self._ranks} ranks")
         if batch is None:
-            options["replace"] = True
+            options.pop("replace", None)
             batch = buffer.sample(batch_size, among=[-1], **options)
         self._scale_weights(batch, rank_stats, exponent)
         return batch

@@ -31,7 +31,7 @@ class AdapterHandle(Handle):
     def rewrite_flags(self, ids: Tensor, flags: Step) -> None:
         """As `update`, which refuses flags: the rows show these from now on, but episodes end where they did."""
         with self.lock, self._buffer._changing():
-            ring, writer = self._buffer._ring, self._buffer._writer
+            ring, writer = self._buffer._ring, self._buffer._step_writer
             assert ring is not None and writer is not None
             sources = writer.some_sources(writer.some_values(flags), (len(ids),))
             ring.enter()

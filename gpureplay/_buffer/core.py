@@ -42,11 +42,11 @@ class Core(Guarded):
 
     # A buffer's own state is in slots, so that `vars(buffer)` is exactly what a user or a subclass has added.
     __slots__ = (
-        *("_settings", "_device", "_backend", "_ring_type", "_seed", "_env_axis", "_offload"),
-        *("_ring", "_schema", "_writer", "_prepared", "_has_drawn", "_fitting_bytes", "_unchecked"),
+        *("_settings", "_device", "_backend", "_ring_type", "_seed", "_env_axis", "_offloaded_paths"),
+        *("_ring", "_schema", "_step_writer", "_prepared", "_has_drawn", "_fitting_bytes", "_unchecked"),
         *("_has_breaks", "_vetted_steps", "_vetted_episodes"),
     )
-    _kind: ClassVar[str]  # as checkpoints name it
+    _checkpoint_kind: ClassVar[str]  # as checkpoints name it
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Core(Guarded):
         offload: Any = None,
     ) -> None:
         self._settings = settings
-        self._offload = () if offload is None else as_paths("offload", offload)
+        self._offloaded_paths = () if offload is None else as_paths("offload", offload)
         self._device, self._backend, self._ring_type = choose(device, backend)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
@@ -66,7 +66,7 @@ class Core(Guarded):
         # All three are None until the first write.
         self._ring: Ring | None = None
         self._schema: Schema | None = None
-        self._writer: Writer | None = None
+        self._step_writer: Writer | None = None
         self._prepared: dict[Read, PreparedRead] = {}
         self._env_axis = () if settings.num_envs is None else (settings.num_envs,)
         self._has_drawn = False
@@ -102,10 +102,13 @@ class Core(Guarded):
 
     def _allocate(self, schema: Schema) -> Ring:
         layout = self._settings.layout(schema.leaves)
-        if (offloaded := offloaded_columns(self._offload, schema.leaves, layout)) and self._ring_type.can_offload:
+        if (
+            offloaded := offloaded_columns(self._offloaded_paths, schema.leaves, layout)
+        ) and self._ring_type.can_offload:
             layout = with_offloaded(layout, offloaded)
         if capturing(self._device):
             raise RuntimeError("the first write allocates the buffer, so it must come before a graph is captured")
+        self._ring_type.table_type.release_offloaded()  # so that it counts as free
         needed = self._ring_type.bytes_needed(layout)
         repeats = {self._settings.role("obs"), self._settings.role("next_obs")} <= {
             leaf.path[:depth] for leaf in schema.leaves for depth in range(1, len(leaf.path) + 1)
@@ -119,18 +122,18 @@ class Core(Guarded):
         with torch.inference_mode(False):  # or the state could not be changed outside that mode
             return self._ring_type(layout, self._device, self._seed)
 
-    def _attach(self, schema: Schema, ring: Ring) -> None:
+    def _attach_ring(self, schema: Schema, ring: Ring) -> None:
         """From here on the buffer has fields. The ring comes last, since calls go by it."""
         copied = self._settings.role("discount") if ring.layout.discount == len(schema.leaves) else None
-        self._writer = Writer(schema, ring.staging, self._settings.envs, copied)
+        self._step_writer = Writer(schema, ring.staging, self._settings.envs, copied)
         self._schema, self._ring = schema, ring
 
     def _reading(self, n_step: int) -> contextlib.AbstractContextManager[object]:
         """The guard of a call that draws or gathers."""
         running = self._alone()
-        if self._origin.lineage is not None:
+        if self._copy_origin.lineage is not None:
             with running:
-                self._set_seed(self._origin.own_seed(self._seed))
+                self._set_seed(self._copy_origin.own_seed(self._seed))
         if n_step > self._vetted_steps:
             self._warn_of_lookalikes(n_step)
         return running
@@ -140,14 +143,14 @@ class Core(Guarded):
         if seed != self._seed and self._ring is not None:
             self._ring.enter()
             self._ring.header[SEED].fill_(seed)
-        self._seed, self._origin.lineage = seed, None
+        self._seed, self._copy_origin.lineage = seed, None
 
     def _warn_of_lookalikes(self, n_step: int, of_episodes: bool = False) -> None:
         if self._ring is None or self._schema is None or (of_episodes and self._vetted_episodes):
             return
         found = doubts(self._settings, self._schema.leaves, self._ring.layout, n_step, self._has_breaks, of_episodes)
-        new = [message for path, message in found.items() if f"role {path}" not in self._warned]
-        self._warned.update(f"role {path}" for path in found)
+        new = [message for path, message in found.items() if f"role {path}" not in self._given_warnings]
+        self._given_warnings.update(f"role {path}" for path in found)
         self._vetted_steps = max(self._vetted_steps, 1 if n_step == 1 else math.inf)
         self._vetted_episodes |= of_episodes
         if new:
@@ -157,12 +160,12 @@ class Core(Guarded):
         """The ring for a call that may wait, and which therefore reports faults. Needs the lock."""
         ring = self._ring
         if ring is not None:
-            self._enter(ring, outermost)
+            self._enter_ring(ring, outermost)
             self._report_faults(ring)
         return ring
 
     @staticmethod
-    def _enter(ring: Ring, outermost: bool) -> None:
+    def _enter_ring(ring: Ring, outermost: bool) -> None:
         """Inside another call, what `enter` would repair is that call's work in progress."""
         if outermost:
             ring.enter()
@@ -184,7 +187,7 @@ class Core(Guarded):
         """Raise the faults recorded since the last check as `BufferFault`, and clear them. Waits."""
         with self._lock, self._looking() as outermost:
             if self._ring is not None:
-                self._enter(self._ring, outermost)
+                self._enter_ring(self._ring, outermost)
                 warn_of_faults(self._take_faults(self._ring) & FRAMES_SHORT)
             message, self._unchecked = describe_faults(self._unchecked), 0
         if message:
@@ -225,8 +228,8 @@ class Core(Guarded):
 
     def __repr__(self) -> str:
         parts = [f"{name}={value!r}" for name, value in self._options().items() if value is not None]
-        if self._offload:
-            parts.append(f"offload={[path[0] if len(path) == 1 else path for path in self._offload]}")
+        if self._offloaded_paths:
+            parts.append(f"offload={[path[0] if len(path) == 1 else path for path in self._offloaded_paths]}")
         parts += [f"device='{self._device}'", f"backend={self._backend!r}"]
         if self._schema is not None:
             fields = ", ".join(nesting.describe(leaf.path, leaf.dtype, leaf.shape) for leaf in self._schema.leaves)

@@ -74,7 +74,7 @@ class Passing(Reading):
         The ids are those that are live now, or those in `among`; one that has left by its turn reads as zeros. A pass
         ends with a smaller batch, unless `drop_last`. The options are those of `get`. This call waits for the device.
         """
-        axes, count = self._axes(batch_size), whole_number("count", count, 0, 2**31)
+        axes, count = self._batch_axes(batch_size), whole_number("count", count, 0, 2**31)
         if not isinstance(options.get("fields"), str | None):  # an iterator would serve one batch
             options["fields"] = as_paths("fields", options["fields"])
         out = options.pop("out", None)
@@ -88,7 +88,9 @@ class Passing(Reading):
                 keys = self._pass_keys(count)
 
         def get(some: Tensor, shape: tuple[int, ...]) -> Batch:
-            return self.get(Shaped(some, shape), out=out if shape == axes else None, **options)
+            # A subclass's `get` receives a tensor where one can stand for the shape, and only the user's options.
+            shaped = Shaped(some, shape) if shape[1:] == (1,) else some.view(shape)
+            return self.get(shaped, **options, **({"out": out} if out is not None and shape == axes else {}))
 
         return Epochs(get, ids, axes, keys, bool(drop_last))
 

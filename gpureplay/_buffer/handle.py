@@ -64,7 +64,7 @@ class Handle:
         with buffer._lock:
             if buffer._ring is None:
                 schema = Schema(decode_nest(json.loads(description), add_leaf), leaves, buffer.device)
-                buffer._attach(schema, buffer._allocate(schema))
+                buffer._attach_ring(schema, buffer._allocate(schema))
 
     @property
     def defers_faults(self) -> bool:
@@ -93,7 +93,7 @@ class Handle:
             assert ring is not None
             ring = ring.drawn_from(Read(DRAW, (), uniform=bool(options.get("uniform"))))
             mass.copy_(ring.total_mass())
-            if options.get("replace") is False:  # too few rows on a GPU, which has not said so
+            if not options.get("replace", True):  # too few rows on a GPU, which has not said so
                 mass.mul_(mass >= batch.ids.numel())
             if ring.layout.prioritized:
                 smallest.copy_(ring.float_state[SMALLEST])

@@ -31,8 +31,8 @@ class Departure(Mapping[str, Any]):
     """The state dict in what `__getstate__` gives, made only if it is read. Pickled, it becomes an `Arrival`."""
 
     def __init__(self, buffer: Core, snapshot: Snapshot) -> None:
-        self.snapshot, self._origin = snapshot, buffer._origin
-        self._place = (str(buffer.device), buffer.backend, buffer._offload)
+        self.snapshot, self._origin = snapshot, buffer._copy_origin
+        self._place = (str(buffer.device), buffer.backend, buffer._offloaded_paths)
 
     @cached_property
     def _whole(self) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class Arrival:
         self._filler: Filler | None = None
         if saved.nest is not None:
             schema = Schema(saved.nest, saved.leaves, self.core.device)
-            self.core._attach(schema, ring := self.core._allocate(schema))
+            self.core._attach_ring(schema, ring := self.core._allocate(schema))
             self._filler = Filler(ring, schema.leaves, saved)
 
     def take(self, name: str, start: int, stop: int, data: bytearray) -> None:

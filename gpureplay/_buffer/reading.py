@@ -37,6 +37,7 @@ def read_in_full(read: Callable[..., Batch], *arguments: Any, **options: Any) ->
     """A read for torch.compile, which cannot trace the making of an attribute on first use.
 
     Callers spell out `torch.compiler.is_dynamo_compiling()`: a function that never names torch is not traced.
+    They name their own class's method, since a subclass's override has already run.
     """
     batch = read(*arguments, **options)
     for name in batch._names:
@@ -47,7 +48,7 @@ def read_in_full(read: Callable[..., Batch], *arguments: Any, **options: Any) ->
 class Reading(Core):
     sample: Callable[..., Batch]  # each kind of buffer has options of its own
     _prepared: dict[Any, Any]
-    _attributes: ClassVar[tuple[tuple[str, ...], ...]]  # of its batches, without and with discounts
+    _batch_attribute_names: ClassVar[tuple[tuple[str, ...], ...]]  # of its batches, without and with discounts
 
     def batches(
         self,
@@ -85,7 +86,7 @@ class Reading(Core):
         if self._lock._is_owned():  # type: ignore[attr-defined]
             self._alone()
 
-    def _axes(self, batch_size: Any) -> tuple[int, ...]:
+    def _batch_axes(self, batch_size: Any) -> tuple[int, ...]:
         """Their product is checked when the read is prepared."""
         sizes = batch_size if isinstance(batch_size, tuple | list) else [batch_size]
         if not 0 < len(sizes) <= MOST_BATCH_AXES:
@@ -115,15 +116,17 @@ class Reading(Core):
     ) -> Batch:
         with self._lock:
             if (
-                self._busy
-                or self._running.locked()
+                self._in_quick_call
+                or self._call_guard.locked()
                 or read.n_step > self._vetted_steps
-                or self._origin.lineage is not None
+                or self._copy_origin.lineage is not None
             ):
                 self._reading(read.n_step)
             try:
-                self._busy = True
-                ring, prepared, schema, attributes = self._prepared.get((read, choice)) or self._prepare(read, choice)
+                self._in_quick_call = True
+                ring, prepared, schema, attributes = self._prepared.get((read, choice)) or self._prepare_read(
+                    read, choice
+                )
                 if ids is not None and read.mode == AMONG and ids.numel() < (prepared.entries if read.distinct else 1):
                     reason = (
                         f"among has {ids.numel():,} ids, too few for replace=False" if ids.numel() else "among is empty"
@@ -139,16 +142,16 @@ class Reading(Core):
                 if prepared.entries and prepared.run(output, ids, gamma, beta) & NOTHING_TO_DRAW:
                     ring.header[FAULTS].bitwise_and_(~NOTHING_TO_DRAW)
                     raise self._nothing_to_draw(ring, read)
-                self._busy = False
+                self._in_quick_call = False
             except BaseException:
-                self._busy = False
+                self._in_quick_call = False
                 raise
             if out is None:
                 return Batch(schema.fields(output.tensors), attributes, output, self._lock)
             out._refilled(attributes, schema)
             return out
 
-    def _prepare(self, read: Read, choice: Choice | None) -> tuple[Ring, PreparedRead, Schema, tuple[str, ...]]:
+    def _prepare_read(self, read: Read, choice: Choice | None) -> tuple[Ring, PreparedRead, Schema, tuple[str, ...]]:
         """Check and work out all that the arguments decide. The result is kept under all of them."""
         name, most = "the number of ids" if read.mode == GET else "batch_size", _memory.MOST_BATCH_ROWS
         entries = whole_number(name, math.prod(read.axes), int(read.mode != GET), most // self._settings.length)
@@ -165,7 +168,12 @@ class Reading(Core):
             self._fitting_bytes = needed
         if len(self._prepared) >= KEPT_READS:
             self._prepared.clear()
-        result = self._prepared[read, choice] = ring, ring.prepare(chosen), schema, self._attributes[read.discounted]
+        result = self._prepared[read, choice] = (
+            ring,
+            ring.prepare(chosen),
+            schema,
+            self._batch_attribute_names[read.discounted],
+        )
         return result
 
     def _refillable(self, out: Batch, prepared: PreparedRead) -> Output:

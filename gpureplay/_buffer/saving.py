@@ -50,7 +50,7 @@ else:
 
             @functools.wraps(method)
             def warning(*arguments, **options):
-                buffer._warned.once("load", _LOAD_ON_A_BUFFER.format(type(buffer).__name__))
+                buffer._given_warnings.once("load", _LOAD_ON_A_BUFFER.format(type(buffer).__name__))
                 return method(*arguments, **options)
 
             return warning
@@ -120,14 +120,14 @@ class Saving(Core):
                 for _ in checked_chunks(state):  # to its end, before anything is overwritten
                     pass
                 self._detach_snapshots()
-                with self._restoring:
+                with self._restore_guard:
                     self._restore(state.description, checked_chunks(state))
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock, self._looking() as outermost:
             snapshot = Snapshot(self._state(outermost), self._ring, self._lock)
-            self._snapshots.add(weakref.ref(snapshot, self._snapshots.discard))
-        place = {"device": str(self._device), "backend": self._backend, "offload": self._offload}
+            self._open_snapshots.add(weakref.ref(snapshot, self._open_snapshots.discard))
+        place = {"device": str(self._device), "backend": self._backend, "offload": self._offloaded_paths}
         return {"state": Departure(self, snapshot), "attributes": dict(vars(self)), **place}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
@@ -137,7 +137,9 @@ class Saving(Core):
                 self._take_over(given)
                 if (place := (pickled["device"], pickled["backend"])) != given.place:  # a subclass has chosen another
                     moved = self._state(outermost=True)
-                    self._become(moved.description, checked_chunks(moved), *nearest_place(*place), self._offload)
+                    self._become(
+                        moved.description, checked_chunks(moved), *nearest_place(*place), self._offloaded_paths
+                    )
             else:
                 state = given.snapshot if isinstance(given, Departure) else DictState(given)
                 place = nearest_place(pickled["device"], pickled["backend"])
@@ -147,11 +149,11 @@ class Saving(Core):
     def _take_over(self, arrival: Arrival) -> None:
         core, description = arrival.core, arrival.description
         self._require_kind(description)
-        Core.__init__(self, description.settings, core.device, core.backend, description.seed, core._offload)
+        Core.__init__(self, description.settings, core.device, core.backend, description.seed, core._offloaded_paths)
         if core._ring is not None and core._schema is not None:
-            self._attach(core._schema, core._ring)
+            self._attach_ring(core._schema, core._ring)
         self._unchecked, self._has_breaks = description.faults, core._has_breaks
-        self._origin.lineage, self._origin.inherited = arrival.lineage, arrival.inherited
+        self._copy_origin.lineage, self._copy_origin.inherited = arrival.lineage, arrival.inherited
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = self._copy_to(self._device, self._backend)
@@ -163,13 +165,13 @@ class Saving(Core):
         twin = type(self).__new__(type(self))
         with refusing("cannot copy the buffer"), self._lock, self._looking() as outermost:
             state = self._state(outermost)
-            twin._become(state.description, checked_chunks(state), device, backend, self._offload)
-        twin._origin.lineage, twin._has_breaks = self._origin.lineage, self._has_breaks
+            twin._become(state.description, checked_chunks(state), device, backend, self._offloaded_paths)
+        twin._copy_origin.lineage, twin._has_breaks = self._copy_origin.lineage, self._has_breaks
         return twin
 
     def _state(self, outermost: bool) -> State:
         """Needs the lock, until the state has been read. Between any two lines of a write, rows are whole."""
-        if self._restoring.locked():
+        if self._restore_guard.locked():
             raise nested_call("buffer", "It has no state to save until load_state_dict has returned")
         ring = self._waited_ring(outermost)  # which moves the ring's faults to `_unchecked`
         if ring is None or self._schema is None:
@@ -198,14 +200,14 @@ class Saving(Core):
             ring.enter()
             self._has_breaks |= fill(ring, schema.leaves, description, chunks)
             if self._ring is None:
-                self._attach(schema, ring)
+                self._attach_ring(schema, ring)
         self._seed, self._unchecked = description.seed, description.faults
-        self._origin.lineage = ()  # a DataLoader's workers may each be loading this same state
+        self._copy_origin.lineage = ()  # a DataLoader's workers may each be loading this same state
 
     def _require_kind(self, description: Description) -> None:
         kind = kind_of(description.settings)
-        if kind != self._kind:
-            raise CheckpointError(f"it holds a {kind}, not a {self._kind}")
+        if kind != self._checkpoint_kind:
+            raise CheckpointError(f"it holds a {kind}, not a {self._checkpoint_kind}")
 
     def _require_fit(self, description: Description) -> None:
         self._require_kind(description)

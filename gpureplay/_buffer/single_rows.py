@@ -55,5 +55,5 @@ class SingleRows:
             ring.needs_rebuild, twin._ring.needs_rebuild = True, False
         ring.enter()
         if twin._ring is None:
-            twin._attach(schema, ring.of_single_steps())
+            twin._attach_ring(schema, ring.of_single_steps())
         return twin

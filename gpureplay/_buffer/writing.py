@@ -56,7 +56,7 @@ class Writing(Core):
         an axis of `b - a`. Bad input raises, and changes nothing.
         """
         with self._lock:
-            ring, writer = self._ring, self._writer
+            ring, writer = self._ring, self._step_writer
             if (
                 ring is None
                 or writer is None
@@ -65,22 +65,22 @@ class Writing(Core):
                 or return_ids
                 or env is not None
                 # All that `_changing` could have to do.
-                or self._busy
-                or self._running.locked()
-                or self._snapshots
-                or self._origin.inherited
+                or self._in_quick_call
+                or self._call_guard.locked()
+                or self._open_snapshots
+                or self._copy_origin.inherited
             ):
                 with self._changing():
-                    envs, env_axis = self._envs(env)
+                    envs, env_axis = self._chosen_envs(env)
                     return self._write(step, None, env_axis, 1, envs, mask, priorities, return_ids)
             try:
-                self._busy = True
+                self._in_quick_call = True
                 sources = writer.sources(step, self._env_axis)
                 ring.enter()
                 faults = ring.write(sources, 1, None, None, None, ring.every_env)
-                self._busy = False
+                self._in_quick_call = False
             except BaseException:
-                self._busy = False
+                self._in_quick_call = False
                 raise
             if faults:
                 self._report_faults(ring)
@@ -113,12 +113,12 @@ class Writing(Core):
         With `env=i` they are [T, ...], and with `env=range(a, b)` [T, b - a, ...].
         """
         with self._lock, self._changing():
-            envs, env_axis = self._envs(env)
-            values = None if self._writer is None else self._writer.values(steps)
+            envs, env_axis = self._chosen_envs(env)
+            values = None if self._step_writer is None else self._step_writer.values(steps)
             count = self._count_steps(steps, values, mask, priorities, bool(env_axis))
             return self._write(steps, values, (count, *env_axis), count, envs, mask, priorities, return_ids)
 
-    def _envs(self, env: Any) -> tuple[range, tuple[int, ...]]:
+    def _chosen_envs(self, env: Any) -> tuple[range, tuple[int, ...]]:
         """The envs that `env=` stands for, and the axis that their inputs have, if any."""
         count = self._settings.envs
         if env is None:
@@ -160,11 +160,11 @@ class Writing(Core):
         """`values` are the step's leaves, if the caller has walked it already."""
         given_mask = mask
         if mask is not None:
-            mask = one_a_row("mask", mask, lead, torch.bool, self._device, self._warned)
+            mask = one_a_row("mask", mask, lead, torch.bool, self._device, self._given_warnings)
         if priorities is not None:
             self._require_priorities("priorities")
-            priorities = one_a_row("priorities", priorities, lead, torch.float32, self._device, self._warned)
-        ring, writer = self._ring, self._writer
+            priorities = one_a_row("priorities", priorities, lead, torch.float32, self._device, self._given_warnings)
+        ring, writer = self._ring, self._step_writer
         if ring is None or writer is None:
             ring, writer = self._first_write(step, lead, len(envs), given_mask)
         sources = writer.sources(step, lead, given_mask, values)
@@ -194,9 +194,9 @@ class Writing(Core):
         schema = self._settings.first_schema(step, lead, self._device)
         sources = Writer(schema).sources(step, lead, mask)
         warn_of_misplaced_stacks(self._settings.layout(schema.leaves), schema.leaves, sources, lead, envs)
-        self._attach(schema, ring := self._allocate(schema))
-        assert self._writer is not None
-        return ring, self._writer
+        self._attach_ring(schema, ring := self._allocate(schema))
+        assert self._step_writer is not None
+        return ring, self._step_writer
 
     @between_graphs
     def end_episodes(self, mask: Any = None, *, env: Envs = None) -> None:
@@ -204,9 +204,9 @@ class Writing(Core):
 
         `env` limits it to one env or a range, for which `mask` is then shaped.
         """
-        envs, env_axis = self._envs(env)
+        envs, env_axis = self._chosen_envs(env)
         if mask is not None:
-            mask = one_a_row("mask", mask, env_axis, torch.bool, self._device, self._warned)
+            mask = one_a_row("mask", mask, env_axis, torch.bool, self._device, self._given_warnings)
         with self._lock, self._changing():
             if self._ring is not None:
                 self._has_breaks = True
@@ -219,12 +219,12 @@ class Writing(Core):
 
         `values` is shaped like a batch (batch-major, for windows). Flags and frames cannot be changed.
         """
-        self._update(ids, values, 0)
+        self._overwrite_fields(ids, values, 0)
 
-    def _update(self, ids: Any, values: Step, start: int) -> None:
+    def _overwrite_fields(self, ids: Any, values: Step, start: int) -> None:
         ids, axes = shaped_ids("ids", ids, self._device)
         with self._lock, self._changing():
-            ring, schema, writer = self._ring, self._schema, self._writer
+            ring, schema, writer = self._ring, self._schema, self._step_writer
             if ring is None or schema is None or writer is None:
                 raise ValueError("update needs fields that exist, and nothing has been written yet")
             given = writer.some_values(values)
@@ -269,25 +269,27 @@ class Writing(Core):
         if type(ids) is Tensor and ids.ndim == 1:
             ids = id_vector("ids", ids, device)
             count = ids.numel()
-            priorities = one_a_row("priorities", priorities, (count,), torch.float32, device, self._warned)
+            priorities = one_a_row("priorities", priorities, (count,), torch.float32, device, self._given_warnings)
         else:
             ids, axes = shaped_ids("ids", ids, device)
             count = ids.numel()
             if axes == (count,) and getattr(priorities, "ndim", 0) == 3:  # from ids [N, 1]
                 axes = (count, 1)
-            priorities = one_a_row("priorities", priorities, axes, torch.float32, device, self._warned).view(count)
+            priorities = one_a_row("priorities", priorities, axes, torch.float32, device, self._given_warnings).view(
+                count
+            )
         with self._lock:
-            if self._busy or self._running.locked() or self._snapshots or self._origin.inherited:
+            if self._in_quick_call or self._call_guard.locked() or self._open_snapshots or self._copy_origin.inherited:
                 self._changing()
             if (ring := self._ring) is None or not count:
                 return
             try:
-                self._busy = True
+                self._in_quick_call = True
                 ring.enter()
                 faults = ring.set_priorities(ids, priorities)
-                self._busy = False
+                self._in_quick_call = False
             except BaseException:
-                self._busy = False
+                self._in_quick_call = False
                 raise
             if faults:
                 self._report_faults(ring)

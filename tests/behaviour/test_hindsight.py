@@ -199,6 +199,7 @@ def test_a_reward_of_the_wrong_shape_or_with_no_field_is_refused(target):
     [
         {"reward": 1},
         {"terminated": True},
+        {"terminated": False},
         {"share": 1.5},
         {"strategy": "last"},
         {"gamma": 0.5},

@@ -76,3 +76,10 @@ def test_bad_names_are_refused_and_fix_nothing(target):
         buffer.add({"obs": 1})
     buffer.add({"pixels": 2})
     assert everything(buffer)["pixels"].tolist() == [2]
+
+
+def test_no_stream_is_recorded_on_the_offloaded_block(target):
+    table = make(target, ["obs"])._ring.table
+    held = {tensor.untyped_storage()._cdata for tensor in table.streams.held}
+    for store, column in zip(table.stores, table.columns, strict=True):
+        assert (store.untyped_storage()._cdata in held) != column.offloaded

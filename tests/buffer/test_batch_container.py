@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils.data import default_collate, default_convert
 
 from gpureplay import Batch
 from tests.behaviour.helpers import PROPORTIONAL, assert_same, filled
@@ -106,3 +107,29 @@ def test_a_batch_does_not_keep_its_buffers_rows_alive(target):
         assert ring() is None and not batch["x"].any()
     finally:
         gc.enable()
+
+
+def test_pop_takes_paths_and_a_default(buffer):
+    batch = buffer.get([1])
+    assert batch.pop(("next", "obs")).tolist() == [2] and batch.pop(("next", "obs"), None) is None
+    with pytest.raises(KeyError):
+        batch.pop(("next", "obs"))
+
+
+def test_collated_batches_are_a_dict_without_one_batchs_attributes(buffer):
+    collated = default_collate([buffer.get([0, 1]), buffer.get([2, 3])])
+    assert type(collated) is dict and collated["next"]["obs"].tolist() == [[1, 2], [3, 4]]
+    assert type(default_convert(buffer.get([0]))) is dict
+
+
+def test_to_moves_a_field_that_is_alone_on_another_device(buffer):
+    batch = buffer.get([1]).to("meta")
+    assert batch.to("meta") is batch
+    batch["next", "target"] = torch.zeros(1)
+    assert batch.to("meta")["next", "target"].is_meta
+
+
+def test_repr_shows_a_value_that_moves_but_is_no_array(buffer):
+    batch = buffer.get([1])
+    batch["model"] = torch.nn.Identity()
+    assert "model: Identity()" in repr(batch)

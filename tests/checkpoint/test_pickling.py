@@ -125,7 +125,7 @@ def test_a_pickle_that_is_cut_short_keeps_no_lock_and_a_finished_one_costs_write
 
     buffer = wide(1)
     pickle.dumps(buffer)
-    assert not buffer._snapshots
+    assert not buffer._open_snapshots
     with pytest.raises(KeyboardInterrupt) as kept:
         pickle._dump(buffer, Meddling(interrupt), 5)
     run_together(lambda: wide(2, buffer))

@@ -143,6 +143,25 @@ def test_on_a_gpu_only_an_empty_whole_is_a_fault(one_rank, monkeypatch):
         sharded.check()
 
 
+@pytest.mark.parametrize("replace", [False, np.False_, 0], ids=repr)
+def test_a_gpus_shard_with_too_few_distinct_rows_has_no_mass(one_rank, replace):
+    sharded = Sharded(buffer := make("rows", "batch", [1.0]))
+    sharded.sample(2)
+    defer_faults(buffer)
+    sharded.sample(2, uniform=True, replace=replace)
+    with pytest.raises(BufferFault, match="nothing to draw"):
+        sharded.check()
+
+
+def test_an_empty_shard_takes_fields_from_an_iterator(one_rank, monkeypatch):
+    sharded = Sharded(make("rows", "batch", [1.0]))
+    sharded.sample(2)
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda stats, group: stats[1].fill_(1))
+    sharded._ranks = 2
+    sharded.clear()
+    assert list(sharded.sample(2, fields=iter(["x"]))) == ["x"]
+
+
 def test_misuse(one_rank):
     with pytest.raises(TypeError, match="ReplayBuffer"):
         Sharded([])

@@ -26,7 +26,8 @@ class Table(ABC):
         offloaded = [self.allocate_offloaded(offloaded_size, device)] if any(c.offloaded for c in columns) else []
         self.memory = self.allocate(size, device) if memory is None else memory
         blocks = [self.memory, *offloaded]
-        self.streams = StreamOrder(device, [*blocks])
+        # The offloaded block is not from torch's allocator, so no stream can be recorded on it. `stores` keeps it.
+        self.streams = StreamOrder(device, [self.memory])
         # uint8 [slots or frame slots, slot_bytes] for each column.
         self.stores = [
             blocks[c.offloaded][offset:].as_strided((frame_slots if c.framed else slots, c.slot_bytes), (pitch, 1))
@@ -69,6 +70,10 @@ class Table(ABC):
     def allocate_offloaded(cls, size: int, device: torch.device) -> Tensor:
         """As `allocate`, for the columns that are offloaded."""
         return cls.allocate(size, device)
+
+    @staticmethod  # noqa: B027
+    def release_offloaded() -> None:
+        """Free the host memory that dropped tables could not free at once. Not during a capture."""
 
     @abstractmethod
     def scatter(self, slots: Tensor, sources: Sequence[Source | None]) -> None:

@@ -23,7 +23,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 RECORD_COPY = ir.FunctionType(ir.VoidType(), [INT] * 6)
 
 _HERE = Path(__file__).parent
-_SOURCES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "layout.py"]
+# Every module whose code, constants or compiler options end up in a kernel.
+_SOURCES = [
+    *sorted(_HERE.glob("*.py")),
+    *(_HERE.parent / name for name in ("layout.py", "images.py", "compat/numba.py")),
+]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 

@@ -31,10 +31,10 @@ def _release(address: int, device: torch.device, owner: int) -> None:
     if os.getpid() == owner:  # a forked child cannot call the driver
         _unreleased.append((address, device))
         if not capturing(device):  # waiting for the GPU would spoil the capture
-            _release_all()
+            release_dropped()
 
 
-def _release_all() -> None:
+def release_dropped() -> None:
     while _unreleased:
         address, device = _unreleased.pop()
         with driver.selected(device):
@@ -46,7 +46,6 @@ def allocate_on_host(size: int, device: torch.device) -> Tensor:
     """uint8 [size], which torch takes for a tensor on `device`. The memory is released with its last view."""
     if torch.version.hip:
         raise RuntimeError("offload needs an NVIDIA GPU; keep the buffer on device='cpu' and read it with batches()")
-    _release_all()
     try:
         block = _Block(size, device)
     except RuntimeError as error:

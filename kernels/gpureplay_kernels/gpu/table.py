@@ -9,7 +9,7 @@ from torch import Tensor
 from ..contract import Source, Table
 from ..images import ImageCopy
 from ..layout import Column
-from .host_memory import allocate_on_host
+from .host_memory import allocate_on_host, release_dropped
 from .upload import Uploader
 
 KEPT_SCRATCH_WORDS = 1 << 20  # a larger call can afford to allocate its own
@@ -52,6 +52,10 @@ class GpuTable(Table):
     @classmethod
     def allocate_offloaded(cls, size: int, device: torch.device) -> Tensor:
         return allocate_on_host(size, device) if device.type == "cuda" and size else cls.allocate(size, device)
+
+    @staticmethod
+    def release_offloaded() -> None:
+        release_dropped()
 
     def scatter(self, slots: Tensor, sources: Sequence[Source | None]) -> None:
         self.scatter_rows(slots, slots.numel(), sources)

@@ -1,5 +1,10 @@
 """A process that finds the CPU kernels in Numba's cache runs them all without readying its compiler."""
 
+import ast
+import importlib
+from pathlib import Path
+
+from gpureplay_kernels.cpu import native
 from tests.concurrency import python
 
 EVERY_KERNEL = """
@@ -29,3 +34,14 @@ print(any(readied))
 def test_cached_kernels_need_no_compiler():
     python("-c", EVERY_KERNEL)
     assert python("-c", EVERY_KERNEL).splitlines() == ["[[5, 5]] [[7]] False", "True"]
+
+
+def test_the_caches_digest_covers_every_module_that_gives_kernels_a_constant():
+    here, origins = Path(native.__file__).parent, set()
+    for path in here.glob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ImportFrom) and node.level == 2:
+                module = importlib.import_module(f"gpureplay_kernels.{node.module}")
+                if any(isinstance(getattr(module, each.name), int | float | tuple) for each in node.names):
+                    origins.add(Path(module.__file__))
+    assert origins and origins <= set(native._SOURCES)

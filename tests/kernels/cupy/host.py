@@ -126,11 +126,14 @@ def on_host(planted=None):
         with lock:
             tables.add(self)
 
+    def offloaded_stores(table):
+        return [store for store, column in zip(table.stores, table.columns, strict=True) if column.offloaded]
+
     def using(given, function, *arguments):
         """A launch may use what it is given, and what tables hold."""
         outer = getattr(current, "tensors", ())
         with lock:
-            held = [tensor for table in tables for tensor in table.streams.held]
+            held = [tensor for table in tables for tensor in (*table.streams.held, *offloaded_stores(table))]
         current.tensors = [*held, *given]
         try:
             return function(*arguments)
