@@ -102,7 +102,10 @@ class Batch(Mapping[Any, Any]):
         """A refill keeps the tensor that the batch had for them."""
         state = self.__dict__
         spare = state.get("_spare_goal_ids")
-        state["goal_ids"] = goal_ids if spare is None or spare.shape != goal_ids.shape else spare.copy_(goal_ids)
+        if spare is not None and spare.shape == goal_ids.shape:
+            with torch.inference_mode():  # it may have been made in that mode
+                goal_ids = spare.copy_(goal_ids)
+        state["goal_ids"] = goal_ids
         state["_names"] = (*self._names, "goal_ids")
 
     def __getitem__(self, name: Any) -> Any:

@@ -48,9 +48,11 @@ class Goals(Core):
         over all. "geometric" is `k >= 0` rows on with probability `(1 - gamma) * gamma**k`, at most to the last.
         """
         check_strategy(strategy, gamma)
-        return self._choose_goals(*shaped_ids("ids", ids, self._device), strategy, self._rate(gamma), 1.0, advance=1)
+        return self._choose_goals(
+            *shaped_ids("ids", ids, self._device), strategy, self._goal_rate(gamma), 1.0, advance=1
+        )
 
-    def _rate(self, gamma: Any) -> Scalar:
+    def _goal_rate(self, gamma: Any) -> Scalar:
         return 0.0 if gamma is None else scalar("gamma", gamma, 1, self._device)
 
     def _choose_goals(

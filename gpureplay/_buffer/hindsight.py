@@ -22,6 +22,9 @@ from .reading import Reading
 
 def _replace(tensor: Tensor, values: Tensor, rows: Tensor, batch_dim: int = 0) -> None:
     """In place, so that a refill and a graph keep their addresses."""
+    if (tensor.requires_grad or tensor.is_inference()) and not torch.is_inference_mode_enabled():
+        with torch.inference_mode():  # the one mode in which torch overwrites both kinds
+            return _replace(tensor, values, rows, batch_dim)
     if tensor.ndim > rows.ndim:
         rows = rows.view(*rows.shape, *[1] * (tensor.ndim - rows.ndim - batch_dim))
     torch.where(rows, values if values.dtype is tensor.dtype else values.to(tensor.dtype), tensor, out=tensor)
@@ -31,7 +34,8 @@ def _evaluate(
     name: str, function: Callable[[Any, Any], Any], achieved: Any, goal: Any, like: Tensor, axes: int
 ) -> Tensor:
     """The function's result, shaped like `like`, whose first `axes` axes are the batch's."""
-    result = function(achieved, goal)
+    with torch.no_grad():  # the user may have made a refilled goal require grad
+        result = function(achieved, goal)
     if type(result) is not Tensor or result.device != like.device:
         array = as_array(f"the result of Hindsight.{name}", result)
         result = to_device(array, dtype_of(array), like.device)
@@ -44,6 +48,11 @@ def _evaluate(
             )
         result = result.reshape(like.shape)
     return result.detach() if result.requires_grad else result
+
+
+def _unended(discount: Tensor, terminated: Tensor | None = None) -> Tensor:
+    """float64: each row's multiplier, had the old goal not ended it. Where no flag is stored, 0 marks that ending."""
+    return discount.double().masked_fill(discount == 0 if terminated is None else terminated != 0, 1)
 
 
 class Relabeller(Reading, Goals):
@@ -64,7 +73,7 @@ class Relabeller(Reading, Goals):
             raise ValueError(
                 f"hindsight needs n_step=1, got {read.n_step}: the later steps were taken for another goal"
             )
-        rate, rows = self._rate(hindsight.gamma), Read(GET, read.axes)
+        rate, rows = self._goal_rate(hindsight.gamma), Read(GET, read.axes)
         with self._lock:  # so that no write comes between the rows and their goals
             plan = self._relabelling(hindsight, choice)
             batch = self._sample(read, choice, gamma, beta, among, out)
@@ -77,9 +86,10 @@ class Relabeller(Reading, Goals):
                 for each in plan.replacements
                 if each.as_image
             }
-            if hindsight.terminated is not None and read.discounted and plan.discount:
-                multipliers = self._read(rows, ((plan.discount,), ()), ids, 0.0, 0.0, None)[plan.discount]
-                gamma = multipliers.double().view(-1) * (gamma.view(1) if isinstance(gamma, Tensor) else gamma)
+            multipliers = None
+            if hindsight.terminated is not None and plan.endings and (read.discounted or plan.discount >= 0):
+                stored = self._read(rows, (plan.endings, ()), ids, 0.0, 0.0, None)
+                multipliers = _unended(*(stored[path].view(read.axes) for path in plan.endings))
         assert batch._output is not None
         tensors, relabelled, axes = batch._output.tensors, goals.mask, len(read.axes)
         for each in plan.replacements:
@@ -93,9 +103,12 @@ class Relabeller(Reading, Goals):
             ended = _evaluate("terminated", hindsight.terminated, *pair, relabelled, axes) != 0
             if plan.terminated >= 0:
                 _replace(tensors[plan.terminated], ended.view_as(tensors[plan.terminated]), relabelled)
+            going_on = ~ended if multipliers is None else multipliers.masked_fill(ended, 0)
+            if plan.discount >= 0:
+                _replace(tensors[plan.discount], going_on.view_as(tensors[plan.discount]), relabelled)
             if read.discounted:
-                factor = gamma.reshape(ended.shape if plan.discount else ()) if isinstance(gamma, Tensor) else gamma
-                _replace(batch.discounts, (~ended * factor).view_as(batch.discounts), relabelled)
+                factor = gamma.reshape(()) if isinstance(gamma, Tensor) else gamma
+                _replace(batch.discounts, (going_on * factor).view_as(batch.discounts), relabelled)
         batch._add_goal_ids(goal_ids)
         return batch
 

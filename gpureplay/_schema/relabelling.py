@@ -35,7 +35,8 @@ class Relabelling(NamedTuple):
     # The places of these among the batch's tensors, or -1.
     reward: int
     terminated: int
-    discount: Path | None
+    discount: int
+    endings: tuple[Path, ...]  # if a discount is stored: its path, then that of any terminated flag
 
 
 def plan_relabelling(
@@ -84,7 +85,11 @@ def plan_relabelling(
     def is_whole(root: Path) -> bool:
         return all(index in columns and index not in images for index in leaves_below("", root, leaves))
 
-    reward, terminated = (columns.index(role) if role in columns else -1 for role in (layout.reward, layout.terminated))
+    # `layout.discount` may be a float32 copy of the leaf.
+    multiplier = next((index for index, leaf in enumerate(leaves) if leaf.path == settings.role("discount")), -1)
+    roles = layout.reward, layout.terminated, multiplier
+    reward, terminated, discount = (columns.index(role) if role in columns else -1 for role in roles)
+    endings = [leaves[role].path for role in (multiplier, layout.terminated) if min(role, multiplier) >= 0]
     return Relabelling(
         achieved=source,
         desired=targets[1],
@@ -94,5 +99,6 @@ def plan_relabelling(
         replacements=tuple(replacements),
         reward=reward,
         terminated=terminated,
-        discount=settings.role("discount") if layout.discount >= 0 else None,
+        discount=discount,
+        endings=tuple(endings),
     )

@@ -92,8 +92,42 @@ def test_a_terminated_function_sets_the_flag_and_the_discounts(target, discount)
         batch = buffer.sample((3, 8), hindsight=hindsight, gamma=gamma)
         ended = (batch.goal_ids == batch.ids).where(batch.goal_ids >= 0, batch.ids == 3)[..., None]
         assert_same(batch["terminated"], ended.float())
-        assert_same(batch.discounts, float(gamma) * ~ended * (batch.ids[..., None] / 8 if discount else 1))
+        multipliers = (batch.ids / 8).where(batch.ids != 3, 1)[..., None] if discount else 1
+        assert_same(batch.discounts, float(gamma) * ~ended * multipliers)
         assert_same(batch["truncated"], batch.ids == 7)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("flagged", [True, False])
+def test_a_discount_of_zero_at_an_ending_follows_the_terminated_function(target, flagged, dtype):
+    data = steps() | {"discount": np.where(T == 3, 0, 0.5).astype(dtype), "truncated": T % 4 == 3}
+    buffer = filled(
+        target.replay(8, keys=Keys(discount="discount", terminated="terminated" if flagged else None)), data
+    )
+    hindsight = Hindsight(distance, terminated=reached, strategy="episode")
+    for options in ({}, {"gamma": 0.5}, {"gamma": 0.5, "fields": ["reward"]}):
+        batch = buffer.sample(64, among=[2, 3], hindsight=hindsight, **options).to("cpu")
+        ended = (batch.goal_ids == batch.ids).where(batch.goal_ids >= 0, batch.ids == 3)
+        expected = ~ended * torch.where(batch.ids == 3, 1, 0.5)
+        assert set(expected.tolist()) == {0, 0.5, 1}
+        if "fields" not in options:
+            assert batch["discount"].tolist() == expected.tolist()
+        if "gamma" in options:
+            assert_same(batch.discounts, expected / 2)
+
+
+@pytest.mark.parametrize("inference", [True, False], ids=["inference_mode", "requires_grad"])
+def test_it_refills_whatever_a_plain_read_does(target, inference):
+    buffer, twin = (filled(target.replay(8), steps()) for _ in range(2))
+    options = {"gamma": 0.5}
+    options["hindsight"] = Hindsight(lambda a, b: distance(a.cpu().numpy(), b.cpu().numpy()), terminated=reached)
+    with torch.inference_mode(inference):
+        batch, _ = buffer.sample(6, **options), twin.sample(6, **options)
+    batch["next_obs", "desired_goal"].requires_grad_(not inference)
+    buffer.sample(6, out=batch, **options)
+    batch["next_obs", "desired_goal"].requires_grad_(False)
+    expected = twin.sample(6, **options)
+    assert_same((batch, batch.goal_ids, batch.discounts), (expected, expected.goal_ids, expected.discounts))
 
 
 @pytest.mark.parametrize("fields", [["reward"], ["obs"], ["reward", ("next_obs", "desired_goal")]], ids=str)
