@@ -216,9 +216,11 @@ def test_a_refill_follows_every_change_of_the_image(target):
 
 def test_batches_take_images(target):
     buffer, twin = (filled(target.replay(3), {"x": pixels(3, 4, 4), "y": [1, 2, 3]}) for _ in range(2))
+    # First, since Triton's interpreter cannot run on two threads at once.
+    expected = [twin.sample((2, 2), images={"x": DRQ}, fields=["x"]) for _ in range(2)]
     with buffer.batches((2, 2), prefetch=1, images={"x": DRQ}, fields=iter(["x"])) as batches:
-        for batch in itertools.islice(batches, 2):
-            assert_same(batch, twin.sample((2, 2), images={"x": DRQ}, fields=["x"]))
+        for each in expected:
+            assert_same(next(batches), each)
 
 
 @pytest.mark.parametrize(
