@@ -3,6 +3,7 @@
 from . import _moved  # noqa: F401 - for released pickles
 from ._batch import Batch
 from ._errors import BufferFault, CheckpointError, EmptyBufferError
+from ._mix import Mix
 from ._options import Field, Frames, Keys, Prioritized
 from ._pool import SlotPool
 from ._read_options import Hindsight, Image
@@ -19,6 +20,7 @@ __all__ = [
     "Hindsight",
     "Image",
     "Keys",
+    "Mix",
     "Prioritized",
     "ReplayBuffer",
     "SequenceBuffer",

@@ -1,7 +1,8 @@
 """What a read returns."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +14,20 @@ from ._inputs import cupy_arrays
 from ._options import Path, as_path
 from ._schema import nesting
 from ._schema.schema import Schema
+from ._schema.settings import Settings
 
 TRANSITION = ("ids", "weights", "mask", "steps")
 DISCOUNTED = (*TRANSITION, "discounts")
 WINDOW = ("ids", "weights", "mask", "lengths", "first")
+_OWN_IDS = ("goal_ids", "source")  # attributes like `ids` that the output does not have: the batch holds them
 _DELETED = object()
+
+
+class Maker(NamedTuple):
+    """Stands for the buffer that made a batch, without keeping it alive."""
+
+    settings: Settings
+    buffer: "weakref.ref[Any]"
 
 
 class _Attribute:
@@ -57,6 +67,7 @@ class Batch(Mapping[Any, Any]):
         lengths: int64 [B], the real steps of each window or trajectory.
         first: bool, shaped like `mask`: the steps of a window that begin an episode.
         goal_ids: int64 [B], with `hindsight`: the row of each row's new goal, or -1 if it was left alone.
+        source: int64 [B], from a `Mix`: the place of each row's buffer.
     """
 
     ids = _Attribute("ids")
@@ -66,16 +77,21 @@ class Batch(Mapping[Any, Any]):
     discounts = _Attribute("discounts")
     lengths = _Attribute("steps")
     first = _Attribute("first")
-    goal_ids = _Attribute("goal_ids")  # which the output does not have: a batch that names it holds it
+    goal_ids = _Attribute("goal_ids")
+    source = _Attribute("source")
 
     _fields: dict[Any, Any]
     _names: tuple[str, ...]  # the attributes that this batch has
     _output: Output | None  # holds their values, until each is first read
-    _owner: object
+    _owner: Maker | None
     _edited = False  # whether the user has set or deleted a field
 
     def __init__(
-        self, fields: Mapping[Any, Any], names: tuple[str, ...], output: Output | None = None, owner: object = None
+        self,
+        fields: Mapping[Any, Any],
+        names: tuple[str, ...],
+        output: Output | None = None,
+        owner: Maker | None = None,
     ) -> None:
         state = self.__dict__  # past __setattr__, which is slow
         state["_fields"], state["_names"], state["_output"], state["_owner"] = fields, names, output, owner
@@ -93,20 +109,25 @@ class Batch(Mapping[Any, Any]):
         if "_replaced" in state:
             state.update(state.pop("_replaced"))
         if names is not self._names:
-            state["_names"] = names
+            before, state["_names"] = self._names, names
             state.pop("discounts", None)
-            if "goal_ids" in state:
-                state["_spare_goal_ids"] = state.pop("goal_ids")
+            for name in _OWN_IDS:
+                if name in before:
+                    state[f"_spare_{name}"] = state.pop(name)
 
-    def _add_goal_ids(self, goal_ids: Tensor) -> None:
-        """A refill keeps the tensor that the batch had for them."""
+    def _own_ids(self, name: str, values: Tensor | None = None) -> Tensor:
+        """One of `_OWN_IDS`, which the batch has from now on. A refill keeps the tensor that it had."""
         state = self.__dict__
-        spare = state.get("_spare_goal_ids")
-        if spare is not None and spare.shape == goal_ids.shape:
-            with torch.inference_mode():  # it may have been made in that mode
-                goal_ids = spare.copy_(goal_ids)
-        state["goal_ids"] = goal_ids
-        state["_names"] = (*self._names, "goal_ids")
+        if name not in self._names:
+            spare = state.get(f"_spare_{name}")
+            if spare is None or spare.shape != self.ids.shape:
+                spare = torch.empty_like(self.ids) if values is None else values
+            elif values is not None:
+                with torch.inference_mode():  # it may have been made in that mode
+                    spare.copy_(values)
+            state[name], state["_names"] = spare, (*self._names, name)
+        tensor: Tensor = state[name]
+        return tensor
 
     def __getitem__(self, name: Any) -> Any:
         if type(name) is not tuple:
@@ -168,7 +189,9 @@ class Batch(Mapping[Any, Any]):
                 return function(node) if _is_array(node) else node
             return nesting.like(node, {key: apply(item) for key, item in items.items()})
 
-        return assemble(apply(self._fields), {name: function(getattr(self, name)) for name in self._names})
+        mapped = assemble(apply(self._fields), {name: function(getattr(self, name)) for name in self._names})
+        mapped.__dict__["_owner"] = self._owner
+        return mapped
 
     def __reduce__(self) -> tuple[Any, ...]:
         return assemble, (self._fields, {name: getattr(self, name) for name in self._names})

@@ -12,8 +12,8 @@ from gpureplay_kernels.layout import AMONG, DRAW
 from ._batch import DISCOUNTED, TRANSITION, Batch
 from ._buffer.epochs import Passing
 from ._buffer.hindsight import Relabeller
+from ._buffer.moving import Moving
 from ._buffer.reading import described, read_in_full
-from ._buffer.saving import Saving
 from ._buffer.upkeep import Upkeep
 from ._inputs.arguments import scalar, whole_number
 from ._options import Field, Frames, Keys, Name, Prioritized
@@ -22,7 +22,7 @@ from ._schema.selection import as_choice
 from ._schema.settings import check_settings
 
 
-class ReplayBuffer(Upkeep, Relabeller, Passing, Saving):
+class ReplayBuffer(Upkeep, Relabeller, Passing, Moving):
     """A ring of transitions for each env, sampled uniformly or by priority.
 
     The first write fixes the fields and allocates storage. Row `t` of env `e` has the id

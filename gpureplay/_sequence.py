@@ -13,8 +13,8 @@ from gpureplay_kernels.layout import AMONG, CROSS, DRAW, EPISODE_STRIDE, INSIDE,
 from ._batch import WINDOW, Batch
 from ._buffer.epochs import Passing
 from ._buffer.goals import Goals
+from ._buffer.moving import Moving
 from ._buffer.reading import described, read_in_full
-from ._buffer.saving import Saving
 from ._buffer.upkeep import Upkeep
 from ._inputs.arguments import whole_number
 from ._options import Field, Frames, Keys, Name, Prioritized
@@ -26,7 +26,7 @@ from ._schema.settings import check_settings
 BOUNDARIES = {"inside": INSIDE, "pad": PAD, "cross": CROSS}
 
 
-class SequenceBuffer(Upkeep, Goals, Passing, Saving):
+class SequenceBuffer(Upkeep, Goals, Passing, Moving):
     """Written like a `ReplayBuffer`, and read as windows of `length` steps. Each step is stored once.
 
     A window's id is its first row's, and a priority belongs to a window.

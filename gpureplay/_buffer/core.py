@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +16,7 @@ from gpureplay_kernels.streams import capturing
 from gpureplay_kernels.warn import warn
 
 from .. import _memory
+from .._batch import Maker
 from .._errors import BufferFault
 from .._inputs.arguments import as_seed, whole_number
 from .._inputs.arrays import CPU
@@ -44,7 +46,7 @@ class Core(Guarded):
     __slots__ = (
         *("_settings", "_device", "_backend", "_ring_type", "_seed", "_env_axis", "_offloaded_paths"),
         *("_ring", "_schema", "_step_writer", "_prepared", "_has_drawn", "_fitting_bytes", "_unchecked"),
-        *("_has_breaks", "_vetted_steps", "_vetted_episodes"),
+        *("_has_breaks", "_vetted_steps", "_vetted_episodes", "_vetted_streams", "_maker", "__weakref__"),
     )
     _checkpoint_kind: ClassVar[str]  # as checkpoints name it
 
@@ -56,7 +58,7 @@ class Core(Guarded):
         seed: int | None,
         offload: Any = None,
     ) -> None:
-        self._settings = settings
+        self._settings, self._maker = settings, Maker(settings, weakref.ref(self))
         self._offloaded_paths = () if offload is None else as_paths("offload", offload)
         self._device, self._backend, self._ring_type = choose(device, backend)
         if seed is None:
@@ -75,6 +77,7 @@ class Core(Guarded):
         self._has_breaks = False  # whether the user is known to end episodes without a flag
         self._vetted_steps: float = 0  # reads with an n_step up to this have been warned of fields that lack a role
         self._vetted_episodes = False  # and so have look-ups of episodes
+        self._vetted_streams = False  # whether the rows of an `extend` have been checked for being streams
 
     @property
     def device(self) -> torch.device:

@@ -1,6 +1,8 @@
 """What a wrapper may do with a buffer beyond its public calls."""
 
+import itertools
 import json
+import weakref
 from typing import Any
 
 import torch
@@ -9,14 +11,17 @@ from torch import Tensor
 from gpureplay_kernels.contract import Read, Ring
 from gpureplay_kernels.layout import DRAW, FAULTS, NOTHING_TO_DRAW, SMALLEST
 
-from .._batch import Batch
+from .._batch import Batch, Maker
 from .._errors import EmptyBufferError
 from .._inputs.arguments import as_seed
 from .._options import Path
 from .._schema.as_json import decode_nest, encode_nest
 from .._schema.leaf import Leaf
 from .._schema.schema import Schema
+from .assembly import Assembly, Section
 from .reading import Reading
+
+_GATHERED_BYTES = 1 << 18  # from this size, a read of its own is quicker than a second copy
 
 
 class Handle:
@@ -108,6 +113,56 @@ class Handle:
         batch = self._buffer.sample(batch_size, **options)
         faults.bitwise_and_(kept)
         return batch
+
+    @property
+    def is_prioritized(self) -> bool:
+        return self._buffer._settings.priority is not None
+
+    def kind(self) -> dict[str, Any]:
+        """What buffers must share, beside their fields, for their batches to be alike."""
+        buffer = self._buffer
+        options = {"class": "SequenceBuffer" if "length" in buffer._options() else "ReplayBuffer"}
+        return options | {"length": buffer._settings.length, "device": buffer.device, "reward": self.role("reward")}
+
+    def batch_fields(self) -> dict[Path, str]:
+        """How batches hold each leaf, in words; empty before the first write."""
+        ring, schema = self._buffer._ring, self._buffer._schema
+        if ring is None or schema is None:
+            return {}
+        return {
+            leaf.path: f"{column.dtype}{list(column.batch_shape((-1,)))}".replace("-1", "B")
+            for leaf, column in zip(schema.leaves, ring.layout.columns, strict=False)
+        }
+
+    def batch_axes(self, batch_size: Any) -> tuple[int, ...]:
+        return self._buffer._batch_axes(batch_size)
+
+    def maker_for(self, wrapper: object) -> Maker:
+        """For the batches that a wrapper puts together."""
+        return Maker(self._buffer._settings, weakref.ref(wrapper))
+
+    def sample_into(self, assembly: Assembly, span: slice, source: int, options: dict[str, Any]) -> None:
+        """One draw, for a span of the last batch axis."""
+        buffer: Any = self._buffer
+        outer, count = assembly.axes[:-1], span.stop - span.start
+        index = (*[slice(None)] * len(outer), span)
+        if not outer or options.get("hindsight") or options.get("time_major") or self._bytes(count) < _GATHERED_BYTES:
+            section = Section(assembly, index)
+            drawn = buffer.sample((*outer, count) if outer else count, out=section, **options)
+            section.finish()
+        else:  # only a slice at a time is one run of memory
+            of_get = {name: options[name] for name in ("fields", "images", "n_step", "gamma") if name in options}
+            with buffer._lock:
+                drawn = buffer.sample((*outer, count), **options | {"fields": [], "images": None})
+                for place in itertools.product(*map(range, outer)):
+                    section = Section(assembly, (*place, span))
+                    buffer.get(drawn.ids[place], out=section, **of_get)
+                    section.finish()
+        assembly.take_attributes(drawn, index, source)
+
+    def _bytes(self, entries: int) -> int:
+        ring = self._buffer._ring
+        return 0 if ring is None else entries * ring.layout.length * ring.layout.row_bytes
 
     def record_nothing_to_draw(self, happened: Tensor) -> None:
         """Record that fault if the 0-d `happened` is true, without waiting to know."""

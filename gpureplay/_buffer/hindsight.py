@@ -109,7 +109,7 @@ class Relabeller(Reading, Goals):
             if read.discounted:
                 factor = gamma.reshape(()) if isinstance(gamma, Tensor) else gamma
                 _replace(batch.discounts, (going_on * factor).view_as(batch.discounts), relabelled)
-        batch._add_goal_ids(goal_ids)
+        batch._own_ids("goal_ids", goal_ids)
         return batch
 
     def _relabelling(self, hindsight: Hindsight, choice: Choice | None) -> Relabelling:

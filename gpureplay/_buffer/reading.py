@@ -15,7 +15,7 @@ from gpureplay_kernels.layout import AMONG, FAULTS, GET, NO_WINDOWS, NOTHING_TO_
 from gpureplay_kernels.streams import capturing
 
 from .. import _memory
-from .._batch import Batch
+from .._batch import Batch, Maker
 from .._errors import EmptyBufferError
 from .._inputs.arguments import scalar, whole_number
 from .._inputs.ids import shaped_ids
@@ -23,6 +23,7 @@ from .._schema import nesting
 from .._schema.names import as_paths
 from .._schema.schema import Schema
 from .._schema.selection import Choice, select
+from .assembly import Section
 from .core import Core
 from .prefetch import MOST_PREFETCH, Batches
 
@@ -132,7 +133,12 @@ class Reading(Core):
                         f"among has {ids.numel():,} ids, too few for replace=False" if ids.numel() else "among is empty"
                     )
                     raise EmptyBufferError(f"there is nothing to draw: {reason}")
-                output = prepared.allocate() if out is None else self._refillable(out, prepared)
+                if out is None:
+                    output = prepared.allocate()
+                elif type(out) is Section:
+                    output = out.output_for(self, read, choice, prepared)
+                else:
+                    output = self._checked_output(out, prepared, self._maker)
                 ring.enter()
                 if ids is None:
                     if not self._has_drawn:
@@ -147,7 +153,7 @@ class Reading(Core):
                 self._in_quick_call = False
                 raise
             if out is None:
-                return Batch(schema.fields(output.tensors), attributes, output, self._lock)
+                return Batch(schema.fields(output.tensors), attributes, output, self._maker)
             out._refilled(attributes, schema)
             return out
 
@@ -176,12 +182,13 @@ class Reading(Core):
         )
         return result
 
-    def _refillable(self, out: Batch, prepared: PreparedRead) -> Output:
+    def _checked_output(self, out: Batch, prepared: PreparedRead, maker: Maker) -> Output:
         if not isinstance(out, Batch):
             raise TypeError(f"out must be a Batch that this buffer returned, got {type(out).__name__}")
         output, form = out._output, prepared.form
-        if output is None or out._owner is not self._lock:
-            raise ValueError("out must be a Batch that this buffer returned, got another buffer's, or a copy")
+        if output is None or out._owner is not maker:
+            kind = "buffer" if maker is self._maker else "Mix"
+            raise ValueError(f"out must be a Batch that this {kind} returned, got another buffer's, or a copy")
         if output.form is not form and output.form != form:
             raise ValueError(self._misfit(output.form, form))
         if not output.intact():

@@ -5,7 +5,6 @@ import copy
 import functools
 import os
 import stat
-import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -26,14 +25,14 @@ from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .core import Core, nearest_place
 from .pickling import CANNOT_UNPICKLE, Arrival, Departure
+from .progress import progress
 from .snapshot import Snapshot, whole_copy
 
-_PROGRESS_BYTES = 256 << 20  # less is over before a bar could be read
 _LOAD_ON_A_BUFFER = (
     "load returns a new buffer with the checkpoint's own options, and leaves the one that it is called on as it was. "
     "Write buffer = {0}.load(path), or to fill a buffer with the same options, "
-    "buffer.load_state_dict({0}.load(path).state_dict()). extend_episodes, which adds a checkpoint's rows to any "
-    "buffer, is not in this release"
+    "buffer.load_state_dict({0}.load(path).state_dict()). To add the checkpoint's rows to any buffer, call "
+    "buffer.extend_episodes(path)"
 )
 
 if TYPE_CHECKING:
@@ -72,7 +71,7 @@ class Saving(Core):
             self._looking() as outermost,
         ):
             state = self._state(outermost)
-            with _progress(state, "saving") as chunks:
+            with progress(state, "saving") as chunks:
                 write_state(file, state, chunks)
 
     @_constructor
@@ -91,13 +90,13 @@ class Saving(Core):
         Raises:
             CheckpointError: The file is damaged, is not a checkpoint of this class, or is from a newer release.
         """
-        with refusing(f"cannot load {os.fspath(path)!r}"):
-            if not stat.S_ISREG(os.stat(path).st_mode):
-                raise CheckpointError("it is not a file, so not a gpureplay checkpoint")
-            with open(path, "rb") as file:
-                state, buffer = FileState(file), cls.__new__(cls)
-                with _progress(state, "loading") as chunks:
-                    buffer._become(state.description, chunks, device, backend, offload)
+        buffer = cls.__new__(cls)
+        with (
+            refusing(f"cannot load {os.fspath(path)!r}"),
+            opened_checkpoint(path) as state,
+            progress(state, "loading") as chunks,
+        ):
+            buffer._become(state.description, chunks, device, backend, offload)
         return buffer
 
     def state_dict(self) -> dict[str, Any]:
@@ -123,10 +122,14 @@ class Saving(Core):
                 with self._restore_guard:
                     self._restore(state.description, checked_chunks(state))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _snapshot(self) -> Snapshot:
         with self._lock, self._looking() as outermost:
             snapshot = Snapshot(self._state(outermost), self._ring, self._lock)
             self._open_snapshots.add(weakref.ref(snapshot, self._open_snapshots.discard))
+        return snapshot
+
+    def __getstate__(self) -> dict[str, Any]:
+        snapshot = self._snapshot()
         place = {"device": str(self._device), "backend": self._backend, "offload": self._offloaded_paths}
         return {"state": Departure(self, snapshot), "attributes": dict(vars(self)), **place}
 
@@ -240,17 +243,8 @@ def _comparable_options(settings: Settings) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _progress(state: State, action: str) -> Iterator[Iterator[Chunk]]:
-    """The state's chunks, counted by a bar if they are many and there is a terminal to show it."""
-    if state.nbytes < _PROGRESS_BYTES or sys.stderr is None or not sys.stderr.isatty():
-        yield checked_chunks(state)
-        return
-    from tqdm import tqdm
-
-    def counted() -> Iterator[Chunk]:
-        for chunk in checked_chunks(state):
-            yield chunk
-            bar.update(sum(data.size for data in chunk.data.values()))
-
-    with tqdm(desc=f"{action} the buffer", total=state.nbytes, unit="B", unit_scale=True, leave=False) as bar:
-        yield counted()
+def opened_checkpoint(path: "str | bytes | os.PathLike[Any]") -> Iterator[State]:
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise CheckpointError("it is not a file, so not a gpureplay checkpoint")
+    with open(path, "rb") as file:
+        yield FileState(file)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpureplay_kernels.layout import INSIDE
 
-from .._batch import Batch
+from .._batch import Batch, assemble
 from .._options import Name
 from .._schema import nesting
 from .core import Core
@@ -38,7 +38,10 @@ class SingleRows:
     def get(self, ids: Tensor, *, fields: Iterable[Name] | None = None, images: Any = None) -> Batch:
         with self._buffer._reading(1):
             windows: Batch = self._entered().get(ids, fields=fields, images=images)
-        return windows._map(lambda tensor: tensor.squeeze(1) if tensor.ndim > 1 else tensor)
+        leaves: list[Any] = []
+        nest, field = nesting.outline(windows, leaves), self._buffer._settings.field
+        rows = nesting.fill(nest, [leaf.squeeze(field(path).batch_dim + 1) for path, leaf in leaves])
+        return assemble(rows, {name: getattr(windows, name).view(-1) for name in windows._names})
 
     def update(self, ids: Tensor, values: Mapping[Any, Any]) -> None:
         leaves: list[Any] = []

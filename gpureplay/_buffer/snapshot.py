@@ -31,7 +31,7 @@ class Snapshot(State):
                 items = source.read(part, start, stop)
                 if source is self._source:  # or a signal handler has written meanwhile
                     return items
-        raise MemoryError(f"the buffer was written while it was pickled, and {source}")
+        raise MemoryError(f"the buffer was written while it was pickled or copied, and {source}")
 
     def detach(self) -> None:
         """Needs the lock. It is the reader who fails for want of memory, and not the call that changes the ring."""

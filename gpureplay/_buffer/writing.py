@@ -12,6 +12,7 @@ from gpureplay_kernels.compat.torch import between_graphs
 from gpureplay_kernels.contract import Ring, Source
 from gpureplay_kernels.layout import NO_WINDOWS
 
+from .._batch import Batch
 from .._inputs.arguments import id_vector, one_a_row, whole_number
 from .._inputs.arrays import as_array
 from .._inputs.ids import shaped_ids
@@ -21,6 +22,7 @@ from .._schema.nesting import Step
 from .._schema.schema import count_steps
 from .._schema.stacks import warn_of_misplaced_stacks
 from .._schema.writer import Writer
+from . import streams
 from .core import Core
 
 Envs = int | range | None
@@ -112,11 +114,24 @@ class Writing(Core):
 
         With `env=i` they are [T, ...], and with `env=range(a, b)` [T, b - a, ...].
         """
+        if type(steps) is Batch:
+            self._vet_batch(steps)
         with self._lock, self._changing():
             envs, env_axis = self._chosen_envs(env)
             values = None if self._step_writer is None else self._step_writer.values(steps)
             count = self._count_steps(steps, values, mask, priorities, bool(env_axis))
+            if not self._vetted_streams and count > 1 and type(steps) is not Batch:
+                self._vetted_streams = True
+                if mask is None and (flaw := streams.flaw_of_values(steps, self._settings, (count, *env_axis))):
+                    self._given_warnings.once("streams", f"the stream in these steps {flaw}. {streams.ADVICE}")
             return self._write(steps, values, (count, *env_axis), count, envs, mask, priorities, return_ids)
+
+    def _vet_batch(self, batch: Batch) -> None:
+        """Without our lock, since it takes that of the batch's buffer."""
+        if "streams" not in self._given_warnings and (
+            flaw := streams.flaw_of_batch(batch, self._settings, is_first_write=self._ring is None)
+        ):
+            self._given_warnings.once("streams", f"this batch {flaw}. {streams.ADVICE}")
 
     def _chosen_envs(self, env: Any) -> tuple[range, tuple[int, ...]]:
         """The envs that `env=` stands for, and the axis that their inputs have, if any."""
@@ -193,7 +208,8 @@ class Writing(Core):
         """Fix the schema and allocate, once the step is known to be good."""
         schema = self._settings.first_schema(step, lead, self._device)
         sources = Writer(schema).sources(step, lead, mask)
-        warn_of_misplaced_stacks(self._settings.layout(schema.leaves), schema.leaves, sources, lead, envs)
+        if "streams" not in self._given_warnings:  # which has said it better
+            warn_of_misplaced_stacks(self._settings.layout(schema.leaves), schema.leaves, sources, lead, envs)
         self._attach_ring(schema, ring := self._allocate(schema))
         assert self._step_writer is not None
         return ring, self._step_writer

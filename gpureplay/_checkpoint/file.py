@@ -14,7 +14,7 @@ import numpy as np
 
 from .._errors import CheckpointError
 from .description import decode, encode
-from .state import SAFETENSORS_DTYPES, Bytes, Chunk, Entry, Part, State
+from .state import SAFETENSORS_DTYPES, Bytes, Chunk, Entry, Part, State, leaf_name
 
 _DESCRIPTION, _CHECKSUMS = "gpureplay.checkpoint.description", "gpureplay.checkpoint.checksums"
 _SIGNATURE = b'{"__metadata__":{"gpureplay.checkpoint.'
@@ -74,7 +74,7 @@ def write_state(file: BinaryIO, state: State, chunks: Iterable[Chunk]) -> None:
 
 
 class FileState(State):
-    """The read that reaches a tensor's end verifies its checksum."""
+    """The read that reaches a tensor's end verifies its checksum. After that it can be read in any order."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -106,14 +106,17 @@ class FileState(State):
             self._file.seek(self._offsets[name] + start * entry.item_bytes)
             if self._file.readinto(data.reshape(-1).data) != data.size:  # type: ignore[attr-defined]
                 raise CheckpointError("it was cut short while it was read")
-            self._checksums[name] = zlib.crc32(data.data, self._checksums[name])
-            if stop == part.length:
-                self._verify(name)
+            if name in self._checksums:
+                self._checksums[name] = zlib.crc32(data.data, self._checksums[name])
+                if stop == part.length:
+                    self._verify(name)
         return items
 
     def _verify(self, name: str) -> None:
         if _hex(self._checksums[name]) != self._expected[name]:
-            raise CheckpointError(f"it is damaged: tensor {name!r} fails its checksum")
+            leaves = {leaf_name(index): f", in {leaf.name}" for index, leaf in enumerate(self.description.leaves)}
+            raise CheckpointError(f"it is damaged: tensor {name!r} fails its checksum{leaves.get(name, '')}")
+        del self._checksums[name]
 
 
 def _read_header(file: BinaryIO, size: int) -> tuple[dict[str, Any], str, dict[str, Any]]:

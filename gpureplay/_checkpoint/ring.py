@@ -1,4 +1,4 @@
-"""Translates between a saved state and a ring. The only checkpoint code that knows slots and marks."""
+"""Translates between a saved state and a ring, whose slots and marks no other checkpoint code knows."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -35,12 +35,12 @@ from .state import Bytes, Chunk, Part, Runs, State, as_bytes, leaf_name
 Integers = NDArray[np.int64]
 
 
-def _row_slots(ring: Ring, env: Integers, t: Integers) -> Tensor:
+def row_slots(ring: Ring, env: Integers, t: Integers) -> Tensor:
     layout = ring.layout
     return torch.from_numpy(env * layout.strides[0] + t % layout.rows * layout.strides[1]).to(ring.device)
 
 
-def _frame_slots(ring: Ring, env: Integers, position: Integers) -> Tensor:
+def frame_slots(ring: Ring, env: Integers, position: Integers) -> Tensor:
     layout = ring.layout
     assert layout.frames is not None
     return torch.from_numpy(position % layout.frames.length * layout.envs + env).to(ring.device)
@@ -54,7 +54,7 @@ def _records(store: Tensor) -> NDArray[Any] | None:
     return array.view(f"V{array[0].nbytes}")[:, 0]
 
 
-def _take(store: Tensor, slots: Tensor) -> Bytes:
+def take(store: Tensor, slots: Tensor) -> Bytes:
     if not store.numel():
         return np.empty((len(slots), 0), np.uint8)
     if (records := _records(store)) is None:
@@ -63,7 +63,7 @@ def _take(store: Tensor, slots: Tensor) -> Bytes:
     return items.reshape(len(slots), -1)
 
 
-def _put(store: Tensor, slots: Tensor, items: NDArray[Any]) -> None:
+def put(store: Tensor, slots: Tensor, items: NDArray[Any]) -> None:
     if not store.numel():
         return
     if (records := _records(store)) is None:
@@ -81,8 +81,8 @@ class RingState(State):
         self._tails, counts = cursors[TAIL], cursors[HEAD] - cursors[TAIL]
         self._oldest_frames = frames = np.zeros_like(counts)
         if ring.layout.frames:
-            oldest_rows = _row_slots(ring, np.arange(len(counts)), self._tails)
-            self._oldest_frames = _take(ring.stacks, oldest_rows).view(np.int64)[:, 0]
+            oldest_rows = row_slots(ring, np.arange(len(counts)), self._tails)
+            self._oldest_frames = take(ring.stacks, oldest_rows).view(np.int64)[:, 0]
             frames = np.where(counts > 0, cursors[FRAME_HEAD] - self._oldest_frames, 0)
         self._rows, self._frames = Runs(counts), Runs(frames)
         self._envs = {
@@ -113,10 +113,10 @@ class RingState(State):
             return {name: as_bytes(torch.from_numpy(self._envs[name][start:stop])) for name in part.entries}
         if part.name == "frames":
             env, place = self._frames.locate(start, stop)
-            slots = _frame_slots(self._ring, env, self._oldest_frames[env] + place)
-            return {name: _take(self._stores[name], slots) for name in part.entries}
+            slots = frame_slots(self._ring, env, self._oldest_frames[env] + place)
+            return {name: take(self._stores[name], slots) for name in part.entries}
         env, place = self._rows.locate(start, stop)
-        slots = _row_slots(self._ring, env, self._tails[env] + place)
+        slots = row_slots(self._ring, env, self._tails[env] + place)
         bookkeeping, leaves = self._bookkeeping(env, slots), self._leaves(part, slots)
         return {
             name: as_bytes(torch.from_numpy(bookkeeping[name])) if name in bookkeeping else leaves[name]
@@ -127,7 +127,7 @@ class RingState(State):
         """Leaves that share a record are cut from one copy of it, so that memory is visited once."""
         stores = {name: self._stores[name] for name in part.entries if name in self._stores}
         packed = {name: store for name, store in stores.items() if 0 < store.shape[1] < store.stride(0)}
-        leaves = {name: _take(store, slots) for name, store in stores.items() if name not in packed}
+        leaves = {name: take(store, slots) for name, store in stores.items() if name not in packed}
         if packed:
             memory, count = self._ring.table.memory, self._ring.layout.slots
             [size] = {store.stride(0) for store in packed.values()}  # records lie at the start of host memory
@@ -139,12 +139,12 @@ class RingState(State):
 
     def _bookkeeping(self, env: Integers, slots: Tensor) -> dict[str, NDArray[Any]]:
         ring = self._ring
-        marks = _take(ring.marks, slots).view(np.int64)[:, 0]
+        marks = take(ring.marks, slots).view(np.int64)[:, 0]
         bookkeeping = {"rows.first": marks & FIRST != 0, "rows.step": marks >> STEP_SHIFT}
         if ring.layout.prioritized:
-            bookkeeping["rows.priority"] = _take(ring.priorities, slots)
+            bookkeeping["rows.priority"] = take(ring.priorities, slots)
         if ring.layout.frames:
-            stacks = _take(ring.stacks, slots).view(np.int64)
+            stacks = take(ring.stacks, slots).view(np.int64)
             shift = self._frames.bounds[env] - self._oldest_frames[env]
             bookkeeping["rows.obs_at"], bookkeeping["rows.next_obs_at"] = stacks[:, 0] + shift, stacks[:, 1] + shift
         return bookkeeping
@@ -207,19 +207,19 @@ class Filler:
     def _put_rows(self, chunk: Chunk) -> None:
         ring, saved = self._ring, self._description.layout
         env, place = self._rows.locate(chunk.start, chunk.stop)
-        slots = _row_slots(ring, env, self.cursors[TAIL][env] + place)
+        slots = row_slots(ring, env, self.cursors[TAIL][env] + place)
         terminated = raised(chunk, saved, saved.terminated)
-        _put(ring.marks, slots, self._marks(chunk, "rows.first", "rows.step") | terminated * TERMINAL)
+        put(ring.marks, slots, self._marks(chunk, "rows.first", "rows.step") | terminated * TERMINAL)
         follows_no_flag = (place[1:] > 0) & ~(terminated | raised(chunk, saved, saved.truncated))[:-1]
         self._has_breaks |= bool(chunk.numbers("rows.first", np.uint8)[1:][follows_no_flag].any())
         if saved.prioritized:
-            _put(ring.priorities, slots, chunk.numbers("rows.priority", np.float32))
+            put(ring.priorities, slots, chunk.numbers("rows.priority", np.float32))
         if saved.frames:
             names = ("rows.obs_at", "rows.next_obs_at" if saved.frames.has_next else "rows.obs_at")
-            _put(ring.stacks, slots, np.stack([chunk.numbers(name) - self._frames.bounds[env] for name in names], 1))
+            put(ring.stacks, slots, np.stack([chunk.numbers(name) - self._frames.bounds[env] for name in names], 1))
         self._put_leaves(chunk, slots)
         if saved.discount == len(self._stores):
-            _put(ring.table.stores[ring.layout.discount], slots, self._float32_discounts(chunk))
+            put(ring.table.stores[ring.layout.discount], slots, self._float32_discounts(chunk))
 
     def _float32_discounts(self, chunk: Chunk) -> Bytes:
         path = self._description.settings.role("discount")
@@ -227,9 +227,9 @@ class Filler:
         return as_bytes(torch.from_numpy(chunk.numbers(leaf_name(index), np.uint8)).view(leaf.dtype).float())
 
     def _put_frames(self, chunk: Chunk) -> None:
-        self._put_leaves(chunk, _frame_slots(self._ring, *self._frames.locate(chunk.start, chunk.stop)))
+        self._put_leaves(chunk, frame_slots(self._ring, *self._frames.locate(chunk.start, chunk.stop)))
 
     def _put_leaves(self, chunk: Chunk, slots: Tensor) -> None:
         for name, items in chunk.data.items():
             if name in self._stores:
-                _put(self._stores[name], slots, items)
+                put(self._stores[name], slots, items)

@@ -141,7 +141,7 @@ class State(ABC):
 
     @abstractmethod
     def read(self, part: Part, start: int, stop: int) -> dict[str, Bytes]:
-        """Items [start, stop) of each of the part's tensors. Parts are read in order, from start to end."""
+        """Items [start, stop) of each of the part's tensors. The first pass reads all parts in order."""
 
     def _require_names(self, names: Iterable[Any]) -> None:
         if odd := sorted(self.entries.keys() ^ set(names), key=str):

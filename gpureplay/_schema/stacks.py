@@ -1,4 +1,4 @@
-"""Finds stacks of frames that are not oldest first on the leading axis, which `Frames` would store whole."""
+"""Finds stacks of frames that are not oldest first on the leading axis, or that would be stacked twice."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +39,7 @@ def warn_of_misplaced_stacks(
 ) -> None:
     """For a first write, to `envs` envs. Host values show how frames move; of others there is only the shape."""
     frames = layout.frames
-    if frames is None or not frames.stacked or frames.stack == 1:
+    if frames is None or frames.stack == 1:
         return
     successors = {column.frames_of: index for index, column in enumerate(layout.columns) if column.lane == NEXT_FRAMES}
     for index, leaf in enumerate(leaves):
@@ -51,7 +51,15 @@ def warn_of_misplaced_stacks(
         else:
             after = None if before is None else before[envs:]
         pairs = [] if before is None or after is None else list(zip(before, after, strict=False))[:_ROWS]
-        if problem := _problem([pair for pair in pairs if not np.array_equal(*pair)], leaf.shape, frames.stack):
+        pairs = [pair for pair in pairs if not np.array_equal(*pair)]
+        if not frames.stacked:
+            if leaf.shape[:1] == (frames.stack,) and _mostly_slide(pairs, leaf.shape, 0, frames.stack):
+                warn(
+                    f"{leaf.name}, of shape {leaf.shape}, is a stack of frames already, and Frames(stacked=False) "
+                    "stacks it again; pass stacked=True"
+                )
+                return
+        elif problem := _problem(pairs, leaf.shape, frames.stack):
             warn(
                 f"{leaf.name}, of shape {leaf.shape}, {problem}. As it is, Frames({frames.stack}) stores every stack "
                 f"whole, and the buffer holds about 1/{frames.stack} of its capacity"
@@ -72,11 +80,7 @@ def _problem(pairs: list[tuple[Any, Any]], shape: tuple[int, ...], stack: int) -
         return None
 
     def mostly(axis: int, backwards: bool) -> bool:
-        if shape[axis] % stack or np.prod(shape) // stack * (stack - 1) < _LEAST_OVERLAP:
-            return False
-        # A stack whose frames are all alike fits too many explanations.
-        telling = [pair for pair in pairs if not _slides(pair[1], pair[1], axis, stack)]
-        return 2 * sum(_slides(*(pair[::-1] if backwards else pair), axis, stack) for pair in telling) > len(pairs)
+        return _mostly_slide(pairs, shape, axis, stack, backwards)
 
     likely = likely_axis(shape, stack)
     others = sorted(range(1, len(shape)), key=lambda axis: (axis != likely, -axis))
@@ -96,6 +100,16 @@ def _problem(pairs: list[tuple[Any, Any]], shape: tuple[int, ...], stack: int) -
     if pairs and is_image and shape[0] >= _LEAST_HEIGHT:
         return "seems to be one frame, since nothing moves along its leading axis; pass Frames(..., stacked=False)"
     return None
+
+
+def _mostly_slide(
+    pairs: list[tuple[Any, Any]], shape: tuple[int, ...], axis: int, stack: int, backwards: bool = False
+) -> bool:
+    if shape[axis] % stack or np.prod(shape) // stack * (stack - 1) < _LEAST_OVERLAP:
+        return False
+    # A stack whose frames are all alike fits too many explanations.
+    telling = [pair for pair in pairs if not _slides(pair[1], pair[1], axis, stack)]
+    return 2 * sum(_slides(*(pair[::-1] if backwards else pair), axis, stack) for pair in telling) > len(pairs)
 
 
 def _named(axis: int, shape: tuple[int, ...]) -> str:

@@ -162,6 +162,11 @@ class Layout:
         return min(1 << 18, (1 << 28) // max(row_bytes, 1))
 
     @cached_property
+    def row_bytes(self) -> int:
+        """Of one row as it is read."""
+        return sum(math.prod(column.out_shape) * column.dtype.itemsize for column in self.columns)
+
+    @cached_property
     def has_tree(self) -> bool:
         """Drawability is mass, so windows need the tree even without priorities."""
         return self.prioritized or self.boundary != NO_WINDOWS

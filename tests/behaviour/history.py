@@ -1,15 +1,18 @@
 """Makes the same calls on a buffer and on the model, and compares all that comes back."""
 
 import contextlib
+import json
+import warnings
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from gpureplay import Prioritized
 from tests.behaviour.actor import Actor, Schema, random_like
-from tests.behaviour.helpers import assert_close, assert_nothing_to_draw, assert_same, records_a_fault
+from tests.behaviour.helpers import assert_close, assert_nothing_to_draw, assert_same, on_host, records_a_fault
 from tests.behaviour.image_model import assert_same_numbers, expected_images
 from tests.behaviour.model import ReplayModel, SequenceModel, leaves, paths, pick, stack, tree_map
 
@@ -101,6 +104,58 @@ class History:
             self.buffer.end_episodes(self._held(rng, mask), env=env)
             self.model.end_episodes(mask, env=env)
         self._write(rng, "add", step(None), None, axis, env=env)
+
+    def take_episodes(self, rng):
+        """Those of a short history of another buffer, for which there may be too little room."""
+        sizes = {"rows": int(rng.choice([5, 6])), "num_envs": int(rng.choice([1, 3]))}
+        other = History(self.target, replace(self.setup, **sizes, unrest=0.2))
+        other.extend(rng)
+        other.add(rng)
+        self.move_in(other, other.buffer if rng.random() < 0.5 else other.buffer.episodes())
+
+    def move_in(self, other, source):
+        """The model learns from the buffer where each row went, by its random action. Returns the rows that stay."""
+
+        def tag(action):
+            return b"".join(np.asarray(on_host(leaf)).tobytes() for leaf in leaves(action))
+
+        model, episodes = self.model, other.model.episodes()
+        rows = {tag(row.values["action"]): row for stream in other.model.streams for row in stream.rows}
+        has_priorities = other.setup.priority and not isinstance(source, Iterator)
+        added, default = [stream.rows_added for stream in model.streams], model.largest_priority
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.buffer.extend_episodes(source)
+        state, kept, place = self.buffer.state_dict(), [], 0  # which also checks what kernels take on trust
+        for episode in self.buffer.episodes(["action"]):
+            first_id, count = int(episode.ids[0]), len(episode.ids)
+            if first_id // self.envs >= added[first_id % self.envs]:
+                action = tree_map(on_host, episode["action"])
+                piece = [rows[tag(pick(tree_map(torch.Tensor.numpy, action), t))] for t in range(count)]
+                whole = [row.id for row in episodes[piece[0].id]]
+                assert [row.id for row in piece] == whole[whole.index(piece[0].id) :][:count]
+                begun = int(state["rows.step"][place] if self.setup.windows else not state["rows.first"][place])
+                assert not begun or first_id // self.envs > added[first_id % self.envs]
+                model.adopt(first_id, piece, [row.priority if has_priorities else default for row in piece], begun)
+                kept += piece
+            place += count
+        assert len({row.id for row in kept}) == len(kept)
+        lost = len(rows) - len(kept)
+        counted = f"so {lost} of the source's {len(rows)} "
+        assert [counted in str(each.message) for each in caught] == [True] * (lost > 0)
+        if self.setup.priority and has_priorities:
+            model.largest_priority = json.loads(state["description"])["largest_priority"]
+            least, most = (max([default, *(row.priority for row in some)]) for some in (kept, rows.values()))
+            assert least <= model.largest_priority <= most
+        self.ids_given = max([self.ids_given, *(stream.rows[-1].id + 1 for stream in model.streams if stream.rows)])
+        return kept
+
+    def read_episodes(self, rng):
+        by_id = self.model.episodes()
+        expected = [by_id[row.id] for stream in self.model.streams for row in stream.rows if by_id[row.id][0] is row]
+        for episode, rows in zip(self.buffer.episodes(), expected, strict=True):
+            assert episode.ids.tolist() == [row.id for row in rows]
+            assert_same(episode, stack([row.values for row in rows]))
 
     def keep_newest(self, rng):
         count = int(rng.integers(self.setup.rows + 2))
@@ -205,12 +260,12 @@ class History:
     def sample_uniformly(self, rng):
         """With replacement, and then every row or window once."""
         live, options = self.model.ids(), self._options(rng)
-        for size, replace in [(4, True), (len(live), False)] if live else []:
-            batch = self.buffer.sample(size, uniform=True, replace=replace, **options)
+        for size, replaces in [(4, True), (len(live), False)] if live else []:
+            batch = self.buffer.sample(size, uniform=True, replace=replaces, **options)
             self.has_drawn = True
             self.random_reads += 1
             ids = batch.ids.tolist()
-            assert set(ids) <= set(live) if replace else sorted(ids) == live
+            assert set(ids) <= set(live) if replaces else sorted(ids) == live
             self._compare(batch, ids, options)
             assert batch.weights.tolist() == [1] * size
 

@@ -135,6 +135,23 @@ class Model:
             if self.streams[each].rows and (mask is None or mask[index]):
                 self.streams[each].rows[-1].broken = True
 
+    def adopt(self, first_id, rows, priorities, begun):
+        """Appends another model's rows between two breaks, from this id on. `begun` rows before them are evicted."""
+        envs = len(self.streams)
+        stream, start, before = self.streams[first_id % envs], first_id // envs, None
+        self.zeros = self.zeros or tree_map(np.zeros_like, rows[0].values)
+        self.end_episodes(env=first_id % envs)
+        if start > stream.rows_added:
+            stream.rows, stream.rows_added = [], start
+        for at, (given, priority) in enumerate(zip(rows, priorities, strict=True)):
+            row = Row(first_id + at * envs, given.values, priority, given.flagged, False, begun + at, begun + at)
+            stream.rows = [*stream.rows, row][-self.rows_per_env :]
+            stream.rows_added += 1
+            if self.frames:
+                self._spend_frames(stream, row, before)
+            before = row.values
+        self.end_episodes(env=first_id % envs)
+
     def keep_newest(self, count):
         for stream in self.streams:
             stream.rows = stream.rows[max(len(stream.rows) - count, 0) :]

@@ -18,6 +18,7 @@ EVERY_CALL = [
     *("extend", "end_episodes", "overflow", "update_priorities", "update", "add", "sample", "read_chosen", "audit"),
     *("look_up_episodes", "sample_uniformly", "write_some_envs", "keep_newest", "sample", "look_up_episodes"),
     *("clear", "extend", "sample_among", "sample_uniformly"),
+    *("take_episodes", "read_episodes", "sample"),
 ]
 CALLS = st.lists(
     st.tuples(st.sampled_from([*EVERY_CALL, "add", "add", "get", "sample"]), st.integers(0, 2**16)),

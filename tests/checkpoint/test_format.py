@@ -15,7 +15,7 @@ import safetensors
 import torch
 
 from gpureplay import Field, Frames, Keys, ReplayBuffer, SequenceBuffer
-from gpureplay._buffer import saving
+from gpureplay._buffer import progress
 from gpureplay._checkpoint import checks, ring
 from tests.behaviour.helpers import assert_same, everything, filled, numbered, transitions
 from tests.behaviour.test_saving import ROUTES, assert_same_state
@@ -227,6 +227,6 @@ def test_a_long_save_or_load_shows_progress_only_on_a_terminal(terminal, path, m
     monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)  # or its thread would outlive the test
     reloaded(counting(3), path)
     assert not screen.getvalue()
-    monkeypatch.setattr(saving, "_PROGRESS_BYTES", 1)
+    monkeypatch.setattr(progress, "_PROGRESS_BYTES", 1)
     assert len(reloaded(counting(3), path)) == 3
     assert [word in screen.getvalue() for word in ("saving", "loading")] == [terminal] * 2

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -98,6 +99,10 @@ class PreparedRead(ABC):
     @abstractmethod
     def allocate(self) -> Output:
         """Uninitialized memory for a batch."""
+
+    @abstractmethod
+    def allocate_around(self, fields: Mapping[int, Tensor]) -> Output:
+        """As `allocate`, with these places of the form in the given tensors: contiguous, and aligned to 16 bytes."""
 
     @abstractmethod
     def run(self, output: Output, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:

@@ -286,7 +286,7 @@ class Ring(ABC):
         self.needs_rebuild = True
         self._next_marks.fill_(FIRST)
         self.cursors[TAIL : FLOOR + 1].copy_(self.cursors[HEAD])
-        self._recount()
+        self.recount()
         self._empty_trees()
         self.needs_rebuild = False
 
@@ -297,7 +297,7 @@ class Ring(ABC):
         dropped = self.layout.rows - count if self.defers_faults else max(0, int(leaving.max()))
         self.needs_rebuild = True
         self.cursors[TAIL : FLOOR + 1].copy_(tails.where(leaving > 0, self.cursors[TAIL : FLOOR + 1]))
-        self._recount()
+        self.recount()
         if self.layout.has_tree:
             self.refresh(0, self.every_env, dropped)
         self.needs_rebuild = False
@@ -305,7 +305,7 @@ class Ring(ABC):
     def rebuild(self) -> None:
         """Recompute all derived state: LIVE_SUM, EVEN_ROWS, the trees and the index of episodes."""
         self.needs_rebuild = True
-        self._recount()
+        self.recount()
         self._empty_trees()
         if self.layout.has_tree:
             self.refresh(self.layout.rows, self.every_env)
@@ -313,7 +313,7 @@ class Ring(ABC):
             self._episode_index.indexed.zero_()
         self.needs_rebuild = False
 
-    def _recount(self) -> None:
+    def recount(self) -> None:
         counts = self.cursors[HEAD] - self.cursors[TAIL]
         self.cursors[LIVE_SUM].copy_(counts.cumsum(0))
         self.header[EVEN_ROWS].copy_(counts[0] * (counts == counts[0]).all())

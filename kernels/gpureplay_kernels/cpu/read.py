@@ -3,6 +3,7 @@
 import ctypes
 import math
 import struct
+from collections.abc import Mapping
 from functools import cache
 from itertools import starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -125,6 +126,19 @@ class CpuRead(PreparedRead):
         output.block = block = np.empty(self._block_bytes, _UINT8)
         # Several times quicker than block.ctypes.data.
         output.address = ctypes.addressof(ctypes.c_char.from_buffer(block))  # type: ignore[arg-type]
+        return output
+
+    def allocate_around(self, fields: Mapping[int, Tensor]) -> CpuOutput:
+        output = CpuOutput()
+        output.form, output.sizes, output.places, output.made = self.form, self._sizes, self._places, {}
+        output.tensors = [
+            fields[place] if place in fields else torch.from_numpy(self._empty(*array)).view(dtype)
+            for place, (array, dtype) in enumerate(zip(self._arrays, self.form.dtypes, strict=True))
+        ]
+        output.addresses = [*map(_address, output.tensors)]
+        output.pointers = self._pack_pointers(*output.addresses)
+        output.block = np.empty(self._block_bytes, _UINT8)
+        output.address = output.block.ctypes.data
         return output
 
     def run(self, output: CpuOutput, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:  # type: ignore[override]

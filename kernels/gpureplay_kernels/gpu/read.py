@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -81,6 +81,16 @@ class GpuRead(PreparedRead):
         output = GpuOutput()
         output.form, output.sizes = self.form, self._sizes
         output.tensors = [*map(self._empty_here if direct else self._empty, self._shapes, self._strides, self._dtypes)]
+        output.addresses = [*map(_address, output.tensors)]
+        return output
+
+    def allocate_around(self, fields: Mapping[int, Tensor]) -> GpuOutput:
+        output = GpuOutput()
+        output.form, output.sizes = self.form, self._sizes
+        output.tensors = [
+            fields[place] if place in fields else self._empty(shape, None, dtype)
+            for place, (shape, dtype) in enumerate(zip(self._shapes, self._dtypes, strict=True))
+        ]
         output.addresses = [*map(_address, output.tensors)]
         return output
 

@@ -1,0 +1,164 @@
+"""Draws from several buffers into one batch."""
+
+import functools
+import math
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpureplay_kernels.compat.torch import between_graphs
+from gpureplay_kernels.warn import Warned
+
+from ._batch import Batch
+from ._buffer.assembly import Assembly
+from ._buffer.handle import Handle
+from ._buffer.reading import read_in_full
+from ._errors import EmptyBufferError
+from ._inputs.arguments import one_a_row, real_number
+from ._replay import ReplayBuffer
+from ._schema.names import as_paths
+from ._schema.nesting import label
+from ._sequence import SequenceBuffer
+
+Buffer = ReplayBuffer | SequenceBuffer
+
+
+@functools.lru_cache(256)
+def _row_counts(shares: tuple[float, ...], rows: int) -> list[int]:
+    """By largest remainder. Of equal remainders, the earlier buffer's comes first."""
+    parts = [Fraction(str(share)) for share in shares]  # in decimal, as the user wrote them
+    exact = [part * rows / sum(parts) for part in parts]
+    counts = [math.floor(each) for each in exact]
+    for index in sorted(range(len(exact)), key=lambda index: counts[index] - exact[index])[: rows - sum(counts)]:
+        counts[index] += 1
+    return counts
+
+
+class Mix:
+    """Several buffers with the same fields and device, drawn from in set shares. Write to each buffer itself.
+
+    Args:
+        buffers: All `ReplayBuffer`s, or all `SequenceBuffer`s of one length. Their other options may differ.
+        shares: For each buffer, its part of a batch, in any unit. It can be set later, and 0 leaves a buffer out.
+
+    >>> online, demonstrations = ReplayBuffer(100), ReplayBuffer(100)
+    >>> online.add({"obs": 1.0})
+    >>> demonstrations.add({"obs": 2.0})
+    >>> batch = Mix([online, demonstrations], [0.75, 0.25]).sample(4)
+    >>> batch["obs"].tolist(), batch.source.tolist()
+    ([1.0, 1.0, 1.0, 2.0], [0, 0, 0, 1])
+    """
+
+    def __init__(self, buffers: Iterable[Buffer], shares: Iterable[float]) -> None:
+        self._buffers = tuple(buffers) if isinstance(buffers, Iterable) else ()
+        if not self._buffers or not all(isinstance(buffer, Buffer) for buffer in self._buffers):
+            raise TypeError(f"buffers must be a list of ReplayBuffers or of SequenceBuffers, got {buffers!r}")
+        self._handles = [Handle(buffer) for buffer in self._buffers]
+        for index, handle in enumerate(self._handles):
+            for what, own in self._handles[0].kind().items():
+                if (other := handle.kind()[what]) != own:
+                    raise ValueError(f"buffers must have one {what}, got {own} at 0, and {other} at {index}")
+        self.shares = shares
+        self._maker, self._warned, self._compared = self._handles[0].maker_for(self), Warned(), False
+        self._compare_fields()
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self._buffers
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        return self._shares
+
+    @shares.setter
+    def shares(self, shares: Iterable[float]) -> None:
+        if isinstance(shares, Tensor):
+            shares = shares.tolist()
+        if not isinstance(shares, Iterable) or len(shares := list(shares)) != len(self._buffers):
+            raise ValueError(f"shares must have a number for each of the {len(self._buffers)} buffers, got {shares!r}")
+        checked = tuple(real_number(f"shares[{index}]", share, 0) for index, share in enumerate(shares))
+        if not any(checked):
+            raise ValueError("shares must not all be 0")
+        self._shares = checked
+
+    def sample(self, batch_size: int | tuple[int, ...], **options: Any) -> Batch:
+        """Draw from each buffer by its own priorities and seed. The last batch axis holds their rows, in their order.
+
+        `batch.source` is each row's place in `buffers`, and `batch.ids` its id there. The options are those of the
+        buffers' `sample`, and `among` may also be a list with ids or None for each buffer.
+
+        Raises:
+            EmptyBufferError: A buffer that is to give rows has none to draw.
+        """
+        if torch.compiler.is_dynamo_compiling():
+            return read_in_full(self._sample, batch_size, options)
+        return self._sample(batch_size, options)
+
+    @between_graphs
+    def _sample(self, batch_size: Any, options: dict[str, Any]) -> Batch:
+        if not self._compared:
+            self._compare_fields()
+        axes = self._handles[0].batch_axes(batch_size)
+        assembly, among = Assembly(axes, self._maker, options.pop("out", None)), self._among(options.pop("among", None))
+        if not isinstance(options.get("fields"), str | None):  # an iterator would serve one buffer
+            options["fields"] = as_paths("fields", options["fields"])
+        start = 0
+        for source, count in enumerate(_row_counts(self._shares, axes[-1])):
+            if not count:
+                continue
+            own = options if among[source] is None else options | {"among": among[source]}
+            try:
+                self._handles[source].sample_into(assembly, slice(start, start + count), source, own)
+            except EmptyBufferError as error:
+                raise EmptyBufferError(f"in buffers[{source}], {error}; a share of 0 leaves a buffer out") from None
+            start += count
+        return assembly.batch
+
+    def _among(self, among: Any) -> Any:
+        count = len(self._buffers)
+        if among is None:
+            return [None] * count
+        items = among if isinstance(among, list | tuple) else ()
+        if not any(ids is None or isinstance(ids, list | range) or getattr(ids, "ndim", 0) for ids in items):
+            return [among] * count
+        if len(among) != count:
+            raise ValueError(f"among must have ids or None for each of the {count} buffers, got {len(among)} items")
+        return among
+
+    def _compare_fields(self) -> None:
+        """Of the buffers that have been written to."""
+        written = [(index, fields) for index, handle in enumerate(self._handles) if (fields := handle.batch_fields())]
+        for index, fields in written[1:]:
+            first, own = written[0]
+            for path in sorted(own.keys() | fields.keys(), key=repr):
+                if own.get(path) != fields.get(path):
+                    raise ValueError(
+                        f"buffers must have the same fields, but {label(path)} is {own.get(path, 'missing')} in "
+                        f"buffers[{first}], and {fields.get(path, 'missing')} in buffers[{index}]"
+                    )
+        self._compared = len(written) == len(self._buffers)
+
+    @between_graphs
+    def update_priorities(self, batch: Batch, priorities: Any) -> None:
+        """Set each row's priority in the buffer that it came from, if that has priorities."""
+        if not isinstance(batch, Batch) or not hasattr(batch, "source"):
+            raise TypeError(
+                f"update_priorities needs the batch that Mix.sample returned, whose `source` tells each row's buffer, "
+                f"got {'a batch of one buffer' if isinstance(batch, Batch) else type(batch).__name__}"
+            )
+        device = self._buffers[0].device
+        ids, sources = batch.ids.to(device).reshape(-1), batch.source.to(device).reshape(-1)
+        values = one_a_row("priorities", priorities, tuple(batch.ids.shape), torch.float32, device, self._warned)
+        for source, (buffer, handle) in enumerate(zip(self._buffers, self._handles, strict=True)):
+            if handle.is_prioritized:
+                own = sources == source
+                buffer.update_priorities(ids.where(own, -1), values.view(-1).where(own, 0))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._buffers, self._shares)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self._buffers)!r}, {list(self._shares)!r})"

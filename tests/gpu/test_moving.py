@@ -1,0 +1,49 @@
+"""Episodes between a card and the host, and mixed batches in a graph."""
+
+import pytest
+import torch
+
+import gpureplay
+from bench.graphs import capture
+from gpureplay import Frames, Mix, Prioritized
+from tests.gpu.helpers import BATCH, STACK, Loop, every_kind, rows
+from tests.gpu.test_waits import no_waits, pytestmark  # noqa: F401
+
+
+@pytest.mark.parametrize("offload", [None, ["obs", "next_obs"]])
+def test_episodes_move_to_the_card_and_back(target, offload):
+    source = Loop(target, "frames").buffer
+    options = {"frames": Frames(STACK, spare=4.0), "priority": Prioritized()}
+    host, card = gpureplay.ReplayBuffer(99, device="cpu", **options), target.replay(99, offload=offload, **options)
+    host.extend_episodes(source)
+    card.extend_episodes(host)
+    batch = card.sample(200)
+    torch.testing.assert_close({name: leaf.cpu() for name, leaf in batch.items()}, rows(batch["action"].cpu()))
+    assert len(card) == len(source)
+    assert torch.equal(card.priorities(batch.ids), source.priorities(batch["action"]))
+
+
+@every_kind
+@pytest.mark.parametrize("size", [BATCH, (3, BATCH)], ids=["flat", "slices"])
+def test_a_mix_is_captured_and_never_waits(target, kind, size):
+    loops = [Loop(target, kind) for _ in range(2)]
+    mix = Mix([loop.buffer for loop in loops], [3, 1])
+    out = mix.sample(size)
+
+    def turn():
+        mix.update_priorities(mix.sample(size, out=out), out.source + 7.0)
+
+    replay, seen = capture(turn, target.device), set()
+    for _ in range(3):
+        replay()
+        ids = out.ids.cpu()
+        firsts = out["action"].cpu()[..., 0] if kind == "windows" else out["action"].cpu()
+        assert torch.equal(firsts, ids)
+        assert torch.equal(out["obs"].cpu(), rows(out["action"].cpu())["obs"])
+        if kind != "plain":
+            assert (loops[1].buffer.priorities(out.ids[..., -BATCH // 4 :]) == 8).all()
+        seen.add(tuple(ids.view(-1).tolist()))
+    assert len(seen) == 3
+    with no_waits(target):
+        turn()
+        mix.sample(size)
