@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from bench import first_call, machine
+from bench import actors, first_call, machine
 from bench.contenders import CONTENDERS
 from bench.report import markdown
 from bench.run import run_group
 from bench.workloads import GROUPS, OURS, Setup, cases_of
 
-FIRST_CALL = "first-call"
+FIRST_CALL, ACTORS = "first-call", "actors"
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     add = parser.add_argument
-    workloads = [FIRST_CALL, *GROUPS]  # the longest last, in case a run is cut short
+    workloads = [FIRST_CALL, *GROUPS, ACTORS]  # the longest last, in case a run is cut short
     peers = [name for name in CONTENDERS if name != OURS]
     add("--workloads", nargs="+", choices=workloads, default=workloads, metavar="NAME", help="%(choices)s")
     add("--peers", nargs="*", choices=peers, default=peers, metavar="NAME", help="%(choices)s")
@@ -52,7 +52,7 @@ def _setup(args: argparse.Namespace) -> Setup:
 
 
 def _applies(name: str, args: argparse.Namespace) -> bool:
-    return name == FIRST_CALL or bool(cases_of(GROUPS[name], _setup(args)))
+    return name in (FIRST_CALL, ACTORS) or bool(cases_of(GROUPS[name], _setup(args)))
 
 
 def _with_progress(names: list[str]) -> Iterator[str]:
@@ -81,6 +81,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in args.workloads if args.no_progress else _with_progress(args.workloads):
         if name == FIRST_CALL:
             results["first_call"] = first_call.measure(setup)
+        elif name == ACTORS:
+            results["actors"] = actors.measure(setup, args.rounds)
         else:
             results["groups"][name] = run_group(name, [OURS, *args.peers], setup, args.rounds)
         machine.write_json(out, results)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from bench.actors import FEED, PIPES
 from bench.contenders import CONTENDERS
 from bench.verdicts import fastest_library, speedup
 from bench.workloads import (
@@ -37,6 +38,7 @@ def markdown(results: Record) -> str:
         "Share of a training step": _training([case for _, case in cases if _trains(case)]),
         "Growth with capacity": _growth(groups, results["settings"]["gpu_plan"]),
         "Bytes a transition": _storage(compared),
+        "Actors": _actors(results.get("actors", [])),
         "First call": _first_call(results.get("first_call")),
         "Absent or failed": _remarks(_absences(groups)),
         "Where a contender does less, or differently": _remarks(_notes(groups)),
@@ -181,6 +183,17 @@ def _storage(groups: Record) -> str:
     for title, group in groups.items():  # groups that share a workload share a row
         rows.setdefault(tuple(cell(name, group["storage"].get(name)) for name in names), title)
     return _table(["Workload", *names], ([title, *cells] for cells, title in rows.items()))
+
+
+def _actors(loads: list[Record]) -> str:
+    rows = []
+    for load in loads:
+        timings, target = load["timings"], load["target"]
+        ratio, rate = speedup(timings, FEED, PIPES), 1e6 * load["rows"] / timings[FEED]["median_us"]
+        verdict = f"{target:g}x: {VERDICT[ratio >= target]}" if target else ""
+        times = _time(timings[FEED]), _time(timings[PIPES])
+        rows.append([load["name"], str(load["rows"]), *times, _times(ratio), f"{rate:,.0f}", verdict])
+    return _table(["Row", "Rows a call", FEED, "Pipes", "Over pipes", "Rows a second", "Target"], rows)
 
 
 def _first_call(seconds: Record | None) -> str:

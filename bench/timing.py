@@ -38,5 +38,9 @@ class Timer:
             gc.enable()
 
     def summary(self) -> dict[str, float]:
-        low, median, high = (1e6 * q for q in statistics.quantiles(self.seconds, n=4, method="inclusive"))
-        return {"median_us": median, "q1_us": low, "q3_us": high, "calls_a_round": self.count}
+        return summary(self.seconds, self.count)
+
+
+def summary(seconds: list[float], calls_a_round: int) -> dict[str, float]:
+    low, median, high = (1e6 * q for q in statistics.quantiles(seconds, n=4, method="inclusive"))
+    return {"median_us": median, "q1_us": low, "q3_us": high, "calls_a_round": calls_a_round}

@@ -3,6 +3,7 @@
 from . import _moved  # noqa: F401 - for released pickles
 from ._batch import Batch
 from ._errors import BufferFault, CheckpointError, EmptyBufferError
+from ._feed import Feed
 from ._mix import Mix
 from ._options import Field, Frames, Keys, Prioritized
 from ._pool import SlotPool
@@ -15,6 +16,7 @@ __all__ = [
     "BufferFault",
     "CheckpointError",
     "EmptyBufferError",
+    "Feed",
     "Field",
     "Frames",
     "Hindsight",

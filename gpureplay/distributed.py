@@ -1,4 +1,4 @@
-"""One buffer across the ranks of a `torch.distributed` group."""
+"""One buffer across the ranks of a `torch.distributed` group, and the writer by which a rank feeds another's."""
 
 import math
 from typing import Any
@@ -14,12 +14,17 @@ from ._batch import Batch
 from ._buffer.handle import Handle
 from ._buffer.reading import read_in_full
 from ._errors import EmptyBufferError
-from ._inputs.arguments import scalar
+from ._feed.ranks import RankLink
+from ._feed.waiting import with_time_to_answer
+from ._feed.wire import Wire
+from ._feed.writer import FeedWriter
+from ._inputs.arguments import scalar, whole_number
 from ._replay import ReplayBuffer
 from ._schema.names import as_paths
+from ._schema.settings import Settings
 from ._sequence import SequenceBuffer
 
-__all__ = ["Sharded"]
+__all__ = ["Sharded", "Writer"]
 
 # The ranks' stats are float64 [ranks, 3]. Each rank fills in its own row, and a sum shares them.
 _MASS, _SMALLEST, _HAS_SCHEMA = range(3)
@@ -167,3 +172,32 @@ def _wire_device(device: torch.device, group: dist.ProcessGroup | None) -> torch
     """Where the group can reduce a tensor: the buffer's device if possible. NCCL takes only GPU tensors."""
     served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     return device if device.type in served else torch.empty(0, device=served[0]).device
+
+
+class Writer(FeedWriter):
+    """This rank's writer to the `Feed` of another, which calls `feed.accept` for it before or after.
+
+    It has the calls of `feed.writer(...)`. Close it before the group is destroyed.
+
+    Args:
+        learner: The global rank that has the feed.
+        group: A process group of both ranks that can send from host memory, or None for the default one.
+    """
+
+    def __init__(self, learner: int = 0, group: dist.ProcessGroup | None = None) -> None:
+        super().__init__()
+        self._rank_link = RankLink(Wire("learner", whole_number("learner", learner, 0), group))
+
+    def _connect(self, deadline: float) -> RankLink:
+        self._rank_link.await_greeting(with_time_to_answer(deadline))
+        return self._rank_link
+
+    def _outline(self) -> tuple[Settings, tuple[int, ...]]:
+        link = self._connect(math.inf)
+        return link.settings, link.env_axis
+
+    def _close_unused(self, deadline: float) -> None:
+        self._rank_link.close(deadline)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Writer belongs to its rank's process, and cannot be copied or pickled")

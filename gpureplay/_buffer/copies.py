@@ -8,9 +8,9 @@ import weakref
 from torch.utils.data import get_worker_info
 
 LOST_WRITE = (
-    "this process has only a copy of its parent's buffer, so the parent never sees what is written here. Send the "
-    "steps to the parent and add them there, or use SlotPool(shared=True); Feed, which does that for a buffer, is not "
-    "in this release. To write to a private copy on purpose, take copy.deepcopy(buffer) first"
+    "this process has only a copy of its parent's buffer, so the parent never sees what is written here. In "
+    "the parent, make a Feed(buffer), and give this process its feed.writer(env=...) instead. "
+    "To write to a private copy on purpose, take copy.deepcopy(buffer) first"
 )
 
 _origins: "set[weakref.ref[Origin]]" = set()

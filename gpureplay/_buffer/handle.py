@@ -2,24 +2,29 @@
 
 import itertools
 import json
+import math
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpureplay_kernels.contract import Read, Ring
-from gpureplay_kernels.layout import DRAW, FAULTS, NOTHING_TO_DRAW, SMALLEST
+from gpureplay_kernels.contract import Read, Ring, Source
+from gpureplay_kernels.layout import DRAW, FAULTS, HEAD, NOTHING_TO_DRAW, SMALLEST
 
 from .._batch import Batch, Maker
+from .._checkpoint.description import Description
 from .._errors import EmptyBufferError
 from .._inputs.arguments import as_seed
 from .._options import Path
 from .._schema.as_json import decode_nest, encode_nest
 from .._schema.leaf import Leaf
 from .._schema.schema import Schema
+from .._schema.settings import Settings
 from .assembly import Assembly, Section
 from .reading import Reading
+from .writing import Writing
 
 _GATHERED_BYTES = 1 << 18  # from this size, a read of its own is quicker than a second copy
 
@@ -171,3 +176,66 @@ class Handle:
             assert ring is not None
             ring.enter()
             ring.header[FAULTS].bitwise_or_(happened * NOTHING_TO_DRAW)
+
+
+class WritingHandle(Handle):
+    """For a wrapper whose rows were checked and encoded elsewhere."""
+
+    def __init__(self, buffer: Reading) -> None:
+        super().__init__(buffer)
+        assert isinstance(buffer, Writing)
+        self._writing: Writing = buffer
+
+    @property
+    def settings(self) -> Settings:
+        return self._buffer._settings
+
+    def description(self) -> Description:
+        """The options and the schema, with none of the state."""
+        schema = self._buffer._schema
+        return Description(self.settings, 0, *(() if schema is None else (schema.nest, tuple(schema.leaves))))
+
+    def chosen_envs(self, env: Any) -> tuple[range, tuple[int, ...]]:
+        """The envs that `env=` stands for, and the axis that their inputs have, if any."""
+        return self._writing._chosen_envs(env)
+
+    def count_entries(self, batch_size: Any) -> int:
+        usual = type(batch_size) is int and 0 < batch_size < 2**16
+        return batch_size if usual else math.prod(self._buffer._batch_axes(batch_size))
+
+    def refuse_nesting(self) -> None:
+        """Call before waiting for a thread that needs the lock."""
+        self._buffer._refuse_nesting()
+
+    def write(
+        self, envs: range, sources: Sequence[Source], steps: int, mask: Tensor | None, priorities: Tensor | None
+    ) -> bool:
+        """The rest of `extend(env=envs)`, after its checks. Gives whether there is something for `report_faults`."""
+        buffer = self._writing
+        with buffer._lock, buffer._changing():
+            assert buffer._ring is not None
+            buffer._ring.enter()
+            return bool(buffer._write_chunks(buffer._ring, steps, envs, sources, mask, priorities, None))
+
+    def report_faults(self) -> None:
+        with self._buffer._lock:
+            self._buffer._waited_ring()
+
+    def end_episodes(self, envs: range, mask: Any) -> None:
+        self._writing.end_episodes(mask.reshape(-1), env=envs)
+
+    def break_streams(self, envs: range) -> None:
+        """Unlike `end_episodes`, it is no sign that the user ends episodes without a flag."""
+        with self._buffer._lock, self._buffer._changing():
+            if (ring := self._buffer._ring) is not None:
+                ring.enter()
+                ring.end_episodes(None, envs)
+
+    def next_ids(self, envs: range) -> list[int]:
+        """Of each env's next row. Waits for the device."""
+        with self._buffer._lock:
+            ring = self._buffer._ring
+            assert ring is not None
+            ring.enter()
+            heads = ring.cursors[HEAD, envs.start : envs.stop].tolist()
+            return [head * ring.layout.envs + env for env, head in zip(envs, heads, strict=True)]

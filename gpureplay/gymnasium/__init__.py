@@ -13,33 +13,36 @@ except ModuleNotFoundError as error:
 
 from gpureplay_kernels.warn import warn
 
-from .._replay import ReplayBuffer
-from .._sequence import SequenceBuffer
+from .._feed.writer import FeedWriter
 from . import _envs
-from ._recorder import Recorder
+from ._recorder import Destination, Recorder
 
 __all__ = ["Record"]
 
 
 @overload
-def Record(env: gymnasium.Env[Any, Any], buffer: ReplayBuffer | SequenceBuffer) -> gymnasium.Env[Any, Any]: ...
+def Record(env: gymnasium.Env[Any, Any], buffer: Destination) -> gymnasium.Env[Any, Any]: ...
 @overload
-def Record(env: VectorEnv, buffer: ReplayBuffer | SequenceBuffer) -> VectorEnv: ...
-def Record(env: Any, buffer: ReplayBuffer | SequenceBuffer) -> Any:
+def Record(env: VectorEnv, buffer: Destination) -> VectorEnv: ...
+def Record(env: Any, buffer: Destination) -> Any:
     """Wrap `env` so that each real transition is added to `buffer`, under its `Keys` names and "action".
 
     In every autoreset mode, `next_obs` is the observation that the action led to, and a step that only
     resets an env is left out. A `reset` that cuts an episode short calls `end_episodes`. The buffer needs
-    the `num_envs` of a vector env, or None for a single env. Isaac Lab's envs count as vector envs.
+    the `num_envs` of a vector env, or None for a single env. Isaac Lab's envs count as vector envs. `buffer` may
+    also be a `Feed`'s writer: of one env for a single env, and of a range for a vector env.
 
+    >>> from gpureplay import ReplayBuffer
     >>> buffer = ReplayBuffer(1000, num_envs=2)
     >>> envs = Record(gymnasium.make_vec("CartPole-v1", 2), buffer)
     >>> _ = envs.reset(seed=0), envs.step(envs.action_space.sample())
     >>> len(buffer)
     2
     """
-    if not isinstance(buffer, ReplayBuffer | SequenceBuffer):
-        raise TypeError(f"buffer must be a gpureplay.ReplayBuffer or SequenceBuffer, got {type(buffer)}")
+    if not isinstance(buffer, Destination):
+        raise TypeError(
+            f"buffer must be a gpureplay.ReplayBuffer or SequenceBuffer, or a Feed's writer, got {type(buffer)}"
+        )
     if not isinstance(env, gymnasium.Env | VectorEnv):
         raise TypeError(f"env must be a gymnasium.Env or a gymnasium.vector.VectorEnv, got {type(env)}")
     num_envs = _envs.num_envs_of(env)
@@ -53,6 +56,9 @@ def Record(env: Any, buffer: ReplayBuffer | SequenceBuffer) -> Any:
                 "first, such as ManiSkillVectorEnv. If it returns no env axis, make the buffer with num_envs=None"
             )
         kind = "a single env" if num_envs is None else f"a vector env of {num_envs}"
+        if isinstance(buffer, FeedWriter):
+            wanted = "env=i" if num_envs is None else f"env=range(i, i + {num_envs})"
+            raise ValueError(f"{kind} needs a writer made with {wanted}, got one with num_envs={buffer.num_envs}")
         raise ValueError(f"{kind} needs a buffer made with num_envs={num_envs}, got num_envs={buffer.num_envs}")
     if isinstance(env, VectorEnv):
         return _RecordVector(env, buffer)
@@ -62,7 +68,7 @@ def Record(env: Any, buffer: ReplayBuffer | SequenceBuffer) -> Any:
 class _RecordSingle(gymnasium.Wrapper[Any, Any, Any, Any]):
     """A step after an episode's end is left out: it is the reset of `wrappers.Autoreset`, or undefined."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any], buffer: ReplayBuffer | SequenceBuffer) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], buffer: Destination) -> None:
         super().__init__(env)
         self._recorder = Recorder(buffer, env.observation_space, env.action_space)
 
@@ -74,7 +80,7 @@ class _RecordSingle(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class _RecordVector(VectorWrapper):
-    def __init__(self, env: VectorEnv, buffer: ReplayBuffer | SequenceBuffer) -> None:
+    def __init__(self, env: VectorEnv, buffer: Destination) -> None:
         super().__init__(env)
         base = env.unwrapped
         if getattr(base, "batch_size", env.num_envs) != env.num_envs:
@@ -100,7 +106,7 @@ class _RecordVector(VectorWrapper):
 class _RecordBatched(gymnasium.Wrapper[Any, Any, Any, Any]):
     """For a `gymnasium.Env` that steps many envs. Its values give the nesting: its spaces often leave parts out."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any], buffer: ReplayBuffer | SequenceBuffer) -> None:
+    def __init__(self, env: gymnasium.Env[Any, Any], buffer: Destination) -> None:
         super().__init__(env)
         self._recorder = Recorder(buffer, None, None, same_step=_resets_in_the_same_step(env))
 

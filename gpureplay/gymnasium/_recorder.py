@@ -10,10 +10,13 @@ from torch import Tensor
 
 from .._buffer.adapting import WarnsOnce
 from .._buffer.handle import Handle
+from .._feed.writer import FeedWriter, settings_of
 from .._options import ROLES, Path
 from .._replay import ReplayBuffer
 from .._sequence import SequenceBuffer
 from ._spaces import Values, beside, flags
+
+Destination = ReplayBuffer | SequenceBuffer | FeedWriter
 
 _NO_FINAL_OBS = (
     "an episode ended in SAME_STEP mode, but there is no info['final_obs']. Put Record inside wrappers that change "
@@ -33,7 +36,7 @@ class Recorder(WarnsOnce):
 
     def __init__(
         self,
-        buffer: ReplayBuffer | SequenceBuffer,
+        buffer: Destination,
         observation_space: spaces.Space[Any] | None,
         action_space: spaces.Space[Any] | None,
         same_step: bool = False,
@@ -136,11 +139,12 @@ class Recorder(WarnsOnce):
         return step
 
 
-def _paths(buffer: ReplayBuffer | SequenceBuffer) -> dict[str, Path]:
+def _paths(buffer: Destination) -> dict[str, Path]:
     """Where each value goes in a step."""
     paths: dict[str, Path] = {"action": ("action",)}
+    roles = settings_of(buffer) if isinstance(buffer, FeedWriter) else Handle(buffer)
     for role in ROLES:
-        path = Handle(buffer).role(role)
+        path = roles.role(role)
         if path is None:
             continue
         for other, taken in paths.items():

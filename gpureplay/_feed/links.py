@@ -1,0 +1,246 @@
+"""A writer's way to the hub: straight in from a thread of the learner, or else through a queue."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from .._checkpoint.description import Description, decode
+from .._inputs.arrays import CPU
+from .hub import Hub, Lane, Message
+from .packer import Chunk
+from .queue import Queue, Shape, part_of
+from .waiting import LONGEST_SLEEP, with_time_to_answer
+
+_HELD = "the write timed out, and added nothing: samples_per_insert holds it back until the learner draws more"
+_REFUSALS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (ValueError, TypeError, MemoryError)}
+
+
+class Link(ABC):
+    """Calls take turns. They raise `RuntimeError` once the lane has ended, and `TimeoutError` at their deadline."""
+
+    device: torch.device  # where chunks are packed
+
+    @abstractmethod
+    def schema(self, proposal: str | None, deadline: float) -> Description:
+        """As `Hub.schema`. Chunks can be sent once the result has leaves."""
+
+    @abstractmethod
+    def send(self, chunk: Chunk, deadline: float) -> None: ...
+
+    @abstractmethod
+    def send_break(self, mask: Any, deadline: float) -> None: ...
+
+    @abstractmethod
+    def flush(self, deadline: float) -> None: ...
+
+    @abstractmethod
+    def next_ids(self, deadline: float) -> list[int]:
+        """Flush, and give the id that each env's next row will have."""
+
+    @abstractmethod
+    def close(self, deadline: float) -> None: ...
+
+
+def described(reply: Message) -> Description:
+    if "refusal" in reply:
+        raise _REFUSALS.get(reply["type"], RuntimeError)(reply["refusal"])
+    return decode(reply["description"])
+
+
+class DirectLink(Link):
+    """The caller's thread writes to the buffer, so rows on the GPU stay there."""
+
+    def __init__(self, hub: Hub, lane: Lane) -> None:
+        self._hub, self._lane, self.device = hub, lane, hub.device
+
+    def _require_open(self) -> None:
+        if self._lane.ended is not None:
+            raise RuntimeError(self._lane.ended) from self._hub.failure
+
+    def schema(self, proposal: str | None, deadline: float) -> Description:
+        with self._hub.lock:
+            self._require_open()
+            return described(self._hub.schema(proposal))
+
+    def send(self, chunk: Chunk, deadline: float) -> None:
+        hub, lane = self._hub, self._lane
+
+        def store_if_admitted() -> bool:
+            self._require_open()
+            if hub.is_asking(lane):
+                return False
+            hub.store(lane, chunk)
+            return True
+
+        try:
+            with hub.lock:
+                self._require_open()
+                if hub.limit.ratio is None:
+                    return hub.store(lane, chunk)
+                hub.handle.refuse_nesting()
+                hub.ask(lane, chunk.rows)
+            if not hub.sleepers.wait_for(store_if_admitted, deadline):
+                raise TimeoutError(_HELD)
+        except BaseException:
+            with hub.lock:
+                hub.withdraw(lane)
+            raise
+
+    def send_break(self, mask: Any, deadline: float) -> None:
+        with self._hub.lock:
+            self._require_open()
+            self._hub.store_break(self._lane, mask)
+
+    def flush(self, deadline: float) -> None:
+        self._require_open()
+
+    def next_ids(self, deadline: float) -> list[int]:
+        return self._hub.handle.next_ids(self._lane.envs)
+
+    def close(self, deadline: float) -> None:
+        self._hub.end(self._lane, "the writer is closed")
+
+
+class QueuedLink(Link):
+    """Rows go into a queue, which the hub empties every few milliseconds and before it answers a request.
+
+    Requests are numbered, and a reply to any but the latest is ignored. So a wait can be given up at any point.
+    """
+
+    device = CPU
+
+    def __init__(self) -> None:
+        self._queue: Queue | None = None
+        self._ended: str | None = None  # why
+        self._number = 0
+        self._credit = 0.0  # rows that may be queued without asking
+        self._next_look = 0.0  # when to look again whether the learner still runs
+        self._limited = False
+
+    @abstractmethod
+    def _post(self, message: Message, deadline: float) -> None:
+        """Send it, unless the deadline comes first or the learner has gone."""
+
+    @abstractmethod
+    def _receive(self, deadline: float) -> Message | None:
+        """The next reply, which is {"ended": why} if there will be no more, or None at the deadline."""
+
+    @abstractmethod
+    def _make_queue(self, shape: Shape, deadline: float) -> Queue: ...
+
+    @abstractmethod
+    def _hang_up(self) -> None:
+        """Without waiting. What is queued is still stored."""
+
+    def greeted(self, greeting: Message) -> None:
+        self.env_axis: tuple[int, ...] = tuple(greeting["env_axis"])
+        self.settings = described(greeting).settings
+        self._limited = greeting["limited"]
+        self._credit = 0 if self._limited else math.inf
+
+    def _reply(self, deadline: float) -> Message | None:
+        while self._ended is None:
+            if (reply := self._receive(deadline)) is None or reply.get("number") == self._number:
+                return reply
+            self._ended = reply.get("ended")
+        raise RuntimeError(self._ended)
+
+    def _begin(self, kind: str, deadline: float, **details: Any) -> None:
+        self._number += 1
+        credit = int(self._credit) if self._limited else 0
+        self._post({"kind": kind, "number": self._number, "credit": credit, **details}, deadline)
+
+    def _request(self, kind: str, deadline: float, late: str, **details: Any) -> Message:
+        self._begin(kind, deadline, **details)
+        if (reply := self._reply(deadline)) is None:
+            raise TimeoutError(f"{late}: the learner's process is stopped, or busy with the buffer")
+        return reply
+
+    def schema(self, proposal: str | None, deadline: float) -> Description:
+        deadline = with_time_to_answer(deadline)
+        description = described(self._request("schema", deadline, "the call timed out", proposal=proposal))
+        if description.leaves and self._queue is None:
+            self._queue = self._make_queue(Shape(description.layout.columns, self.env_axis), deadline)
+        return description
+
+    def _look(self, queue: Queue) -> None:
+        """Raise if the lane has ended."""
+        now = time.monotonic()
+        self._reply(with_time_to_answer(now) if queue.ended else now)
+        self._next_look = now + LONGEST_SLEEP
+
+    def _room_for(self, slots: int, deadline: float) -> Queue:
+        queue = self._queue
+        assert queue is not None
+        if queue.ended or self._ended is not None or time.monotonic() > self._next_look:
+            self._look(queue)
+        if len(queue) + slots > queue.capacity:
+            self._request("drain", deadline, "the write timed out on a full queue, and added nothing")
+        return queue
+
+    def send(self, chunk: Chunk, deadline: float) -> None:
+        assert self._queue is not None
+        if chunk.steps > self._queue.capacity:
+            return self._send_in_parts(chunk, self._queue.capacity, deadline)
+        queue = self._room_for(chunk.steps, deadline)
+        if chunk.rows > self._credit:
+            self._ask(chunk.rows, deadline)
+        queue.put(chunk)
+        self._credit -= chunk.rows
+        # Others may be waiting for the last of its credit; and it will itself for room, once the queue is full.
+        if self._credit < chunk.rows or 0 <= len(queue) - queue.capacity // 2 < chunk.steps:
+            self._post({"kind": "nudge"}, 0)
+
+    def _send_in_parts(self, chunk: Chunk, size: int, deadline: float) -> None:
+        start = 0
+        try:
+            if chunk.rows > self._credit:
+                self._ask(chunk.rows, deadline)
+            for start in range(0, chunk.steps, size):
+                self.send(part_of(chunk, start, min(start + size, chunk.steps)), deadline)
+        except TimeoutError:
+            if not start:
+                raise
+            raise TimeoutError(
+                f"the write timed out after the first {start:,} of its {chunk.steps:,} steps, which stay. It is longer "
+                f"than the queue of {size:,}, and the learner's process is stopped, or busy with the buffer"
+            ) from None
+
+    def _ask(self, rows: int, deadline: float) -> None:
+        self._credit = 0
+        try:
+            reply = self._request("ask", with_time_to_answer(deadline), "the write timed out", rows=rows)
+            if "held" in reply and (reply := self._reply(deadline) or {}) == {}:
+                raise TimeoutError(_HELD)
+            self._credit = reply["credit"]
+        except BaseException:
+            self._begin("drain", 0)  # withdraws the request
+            raise
+
+    def send_break(self, mask: Any, deadline: float) -> None:
+        self._room_for(1, deadline).put_break(mask)
+
+    def _flush(self, kind: str, deadline: float) -> Message:
+        if self._limited:
+            self._credit = 0
+        return self._request(kind, deadline, "timed out before the rows were stored, as they still will be")
+
+    def flush(self, deadline: float) -> None:
+        self._flush("drain", deadline)
+
+    def next_ids(self, deadline: float) -> list[int]:
+        return list(self._flush("ids", deadline)["ids"])
+
+    def close(self, deadline: float) -> None:
+        """A lane that has ended is an error only if that has cost rows, and no call has said so."""
+        known = self._ended is not None
+        try:
+            self._flush("close", deadline)
+        except RuntimeError:
+            if not known and self._queue is not None and len(self._queue):
+                raise
+        finally:
+            self._hang_up()

@@ -1,0 +1,169 @@
+"""The writer that `Feed.writer` returns, for a thread or another process of the same machine."""
+
+import mmap
+import os
+import select
+import shutil
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._schema.settings import Settings
+from . import sockets
+from .hub import Hub, Message
+from .links import DirectLink, Link, QueuedLink
+from .queue import Queue, Shape
+from .seats import Seat, Seats
+from .waiting import SHORTEST_ANSWER, next_sleep, with_time_to_answer
+from .writer import FeedWriter
+
+SHARED_MEMORY = "/dev/shm"
+_SHARE = 16  # a queue takes at most this fraction of what is free there
+_GONE = "the feed is closed, or the learner's process has ended"
+_IN_USE = "another process is using a copy of this writer, and two would mix their streams: give each actor its own"
+
+
+class Home(NamedTuple):
+    """What only the learner's own copy of a writer has."""
+
+    feed: object  # which closes when it is dropped
+    hub: Hub
+    seats: Seats
+    seat: Seat
+
+
+class LocalWriter(FeedWriter):
+    """A copy holds only an address and a token, and connects at its first call."""
+
+    def __init__(
+        self, settings: Settings, env_axis: tuple[int, ...], address: str | None, token: str, home: Home | None = None
+    ) -> None:
+        super().__init__()
+        self._settings, self._env_axis, self._address, self._token = settings, env_axis, address, token
+        self._home = home
+        _writers.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._closed:
+            raise RuntimeError("the writer is closed, so it cannot be sent anywhere")
+        if self._home is not None:
+            self._home.seat.original = None
+        return LocalWriter, (self._settings, self._env_axis, self._address, self._token)
+
+    def __repr__(self) -> str:
+        return f"<writer of a Feed, num_envs={self.num_envs}{', closed' * self._closed}>"
+
+    def _outline(self) -> tuple[Settings, tuple[int, ...]]:
+        return self._settings, self._env_axis
+
+    def _connect(self, deadline: float) -> Link:
+        if self._home is None:
+            if self._address is None:
+                raise RuntimeError("a writer in another process needs Linux; here, use it on a thread, or use ranks")
+            return ProcessLink(self._address, self._token, deadline)
+        _, hub, seats, seat = self._home
+        hub.sleepers.wait_for(lambda: not seat.used_elsewhere, time.monotonic() + SHORTEST_ANSWER)
+        with hub.lock:
+            if seats.find(self._token).used_elsewhere:
+                raise RuntimeError(_IN_USE)
+            seat.thread = threading.current_thread()
+            return DirectLink(hub, seats.occupy(seat))
+
+    def _close_unused(self, deadline: float) -> None:
+        if self._home is not None:
+            self._home.seat.original = None
+
+    def _become_a_copy(self) -> None:
+        closed, self._home = self._closed, None
+        FeedWriter.__init__(self)
+        self._closed = closed
+
+
+_writers: "weakref.WeakSet[LocalWriter]" = weakref.WeakSet()
+
+
+def _become_copies() -> None:
+    for writer in list(_writers):
+        writer._become_a_copy()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_become_copies)
+
+
+class ProcessLink(QueuedLink):
+    """The queue is shared memory, and a socket carries the requests."""
+
+    def __init__(self, address: str, token: str, deadline: float) -> None:
+        super().__init__()
+        self._connection, self._next_message = sockets.make(), sockets.Receiver()
+        self._close = weakref.finalize(self, self._connection.close)
+        self._close.atexit = False
+        try:
+            self.greeted(self._greeting(address, token, with_time_to_answer(deadline)))
+        except BaseException:
+            self._close()
+            raise
+
+    def _greeting(self, address: str, token: str, deadline: float) -> Message:
+        try:
+            self._connection.settimeout(SHORTEST_ANSWER)
+            self._connection.connect(address)
+            self._connection.setblocking(False)
+        except ConnectionError:
+            raise RuntimeError(f"{_GONE}, or is on another machine") from None
+        patience = time.monotonic() + SHORTEST_ANSWER  # for a copy that is about to end
+        while "busy" in (reply := self._request("hello", deadline, "the call timed out", token=token)):
+            if time.monotonic() > patience:
+                raise RuntimeError(_IN_USE)
+            time.sleep(0.01)
+        return reply
+
+    def _wait(self, event: int, deadline: float) -> bool:
+        """False once the deadline has passed."""
+        if seconds := next_sleep(deadline):
+            poll = select.poll()
+            poll.register(self._connection, event)
+            poll.poll(1000 * seconds)
+        return bool(seconds)
+
+    def _post(self, message: Message, deadline: float) -> None:
+        self._send(message, (), deadline)
+
+    def _send(self, message: Message, descriptors: Sequence[int], deadline: float) -> bool:
+        while not sockets.send(self._connection, message, descriptors):
+            if not self._wait(select.POLLOUT, deadline):
+                return False
+        return True
+
+    def _receive(self, deadline: float) -> Message | None:
+        try:
+            while (message := self._next_message(self._connection)) is None:
+                if not self._wait(select.POLLIN, deadline):
+                    break
+        except EOFError:
+            return {"ended": _GONE}
+        return message
+
+    def _make_queue(self, shape: Shape, deadline: float) -> Queue:
+        """In a file without a name, which ends with its last user. Its pages are reserved, so touching them is safe."""
+        capacity = shape.capacity(shutil.disk_usage(SHARED_MEMORY).free // _SHARE)
+        size = shape.nbytes(capacity)
+        with tempfile.TemporaryFile(dir=SHARED_MEMORY, buffering=0) as file:
+            try:
+                os.posix_fallocate(file.fileno(), 0, size)
+            except OSError as error:
+                raise MemoryError(
+                    f"the writer's queue needs {size:,} bytes of {SHARED_MEMORY}: {error.strerror}. Free some, or make "
+                    "it larger, as with docker run --shm-size"
+                ) from None
+            queue = Queue(mmap.mmap(file.fileno(), size), shape, capacity)
+            if not self._send({"kind": "queue", "capacity": capacity}, [file.fileno()], deadline):
+                raise TimeoutError("the call timed out: the learner's process is stopped")
+        return queue
+
+    def _hang_up(self) -> None:
+        self._close()

@@ -1,0 +1,197 @@
+"""A writer on another rank of a `torch.distributed` group.
+
+A thread on each side talks, strictly in turns: the actor's sends what its queue holds and its latest request, and the
+learner's stores that and sends its replies. The actor's speaks several times a second, so the learner's always gets a
+turn to say that the feed is closed, and both can end.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.util import Finalize
+from queue import Empty, SimpleQueue
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .hub import Hub, Lane, Message
+from .links import QueuedLink
+from .queue import MOST_STEPS, Queue, Shape
+from .waiting import LONGEST_SLEEP, SHORTEST_ANSWER, next_sleep
+from .wire import NO_BYTES, Wire
+
+_PERIOD = 0.01  # seconds for which rows gather before they are sent
+_HOLD = 0.02  # seconds for which the learner keeps its turn, in case a write that it holds back is admitted
+
+# Two threads must never talk to one rank. These are the ones that do, by group and rank.
+_relays: dict[tuple[object, int], "Relay"] = {}
+_pumps: dict[tuple[object, int], "Pump"] = {}
+_accepting = threading.Lock()
+
+
+def _all_of(messages: "SimpleQueue[Message]", seconds: float) -> list[Message]:
+    """It waits this long for the first."""
+    found = []
+    with contextlib.suppress(Empty):
+        found.append(messages.get(timeout=seconds))
+        while True:
+            found.append(messages.get_nowait())
+    return found
+
+
+class Relay:
+    """The learner's side, for one writer of one rank."""
+
+    _hub: Hub
+    _lane: Lane
+
+    def __init__(self, wire: Wire) -> None:
+        self.wire = wire
+        self.greeted = False  # until then, it can be given another lane
+        self._replies: SimpleQueue[Message] = SimpleQueue()
+        self._shape: Shape | None = None
+
+    @staticmethod
+    def accept(wire: Wire, hub: Hub, open_lane: Callable[[Callable[[Message], None]], Lane]) -> "Relay":
+        """A relay that still waits for its writer cannot be stopped, so one that a closed feed has left is used."""
+        key = wire.group, wire.rank
+        if (earlier := _relays.get(key)) is not None and earlier.greeted:
+            earlier.wire.over.wait(SHORTEST_ANSWER)
+        with _accepting:
+            earlier = _relays.get(key)
+            if earlier is not None and (earlier.greeted or earlier._lane.ended is None):
+                raise ValueError(f"rank {wire.rank} is accepted already: its writer must be closed first")
+            relay = earlier or Relay(wire)
+            relay._hub, relay._lane = hub, open_lane(relay._replies.put)
+            if earlier is None:
+                _relays[key] = relay
+                wire.start("gpureplay-feed-rank", relay._talk, relay._end)
+            return relay
+
+    def _end(self, reason: str) -> None:
+        with _accepting:
+            _relays.pop((self.wire.group, self.wire.rank), None)
+        self._hub.end(self._lane, reason)
+
+    def _talk(self) -> str:
+        self.wire.receive()
+        with _accepting:
+            self.greeted, hub, lane = True, self._hub, self._lane
+        self._replies.put({"number": 0, **hub.greeting(lane)})
+        held, stored = False, True
+        while True:
+            lane.heard = time.monotonic()
+            if replies := _all_of(self._replies, _HOLD if held else 0):
+                held = "held" in replies[-1]
+            ended = lane.ended
+            self.wire.send({"replies": replies, "stored": stored, "ended": ended, "held": held})
+            if ended is not None:
+                return ended
+            turn, payload = self.wire.receive()
+            with hub.lock:
+                stored = lane.ended is None
+                try:
+                    if stored and turn["slots"]:
+                        hub.drain(lane, self._as_queue(payload, turn["slots"]))
+                    if turn["request"] is not None:
+                        held = False
+                        hub.answer(lane, turn["request"])
+                except Exception as error:
+                    stored = False
+                    hub.close(error)
+
+    def _as_queue(self, payload: NDArray[np.uint8], slots: int) -> Queue:
+        shape = self._shape = self._shape or self._hub.queue_shape(self._lane)
+        if not 0 < slots <= MOST_STEPS or len(payload) != shape.nbytes(slots):
+            raise ValueError(f"rank {self.wire.rank} sent rows that do not fit the buffer's schema")
+        return Queue(payload, shape, slots)
+
+
+class Pump:
+    """The actor's side. Rows leave its queue once the learner has stored them."""
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire, self._key = wire, (wire.group, wire.rank)
+        if (earlier := _pumps.get(self._key)) is not None and not earlier._wire.over.wait(SHORTEST_ANSWER):
+            raise ValueError(f"this rank has a Writer to rank {wire.rank} already, which must be closed first")
+        self.queue: Queue | None = None
+        self.requests: SimpleQueue[Message] = SimpleQueue()
+        self.replies: SimpleQueue[Message] = SimpleQueue()
+        _pumps[self._key] = self
+        wire.start("gpureplay-writer", self._talk, self._end)
+
+    def _end(self, reason: str) -> None:
+        _pumps.pop(self._key, None)
+        self.replies.put({"ended": reason})
+        if self.queue is not None:
+            self.queue.end()
+
+    def _talk(self) -> str:
+        wire, slots = self._wire, 0
+        wire.send({})
+        while True:
+            turn, _ = wire.receive()
+            if self.queue is not None and turn["stored"]:
+                self.queue.discard(slots)
+            for reply in turn["replies"]:
+                self.replies.put(reply)
+            if turn["ended"] is not None:
+                return str(turn["ended"])
+            request = self._gather(0 if turn["held"] else LONGEST_SLEEP)
+            slots, payload = 0, NO_BYTES
+            if self.queue is not None and (slots := len(self.queue)):
+                self.queue.copy_to(payload := wire.room(self.queue.shape.nbytes(slots)), slots)
+            wire.send({"slots": slots, "request": request}, payload)
+
+    def _gather(self, seconds: float) -> Message | None:
+        """Wait, for at most `seconds`, until there is something to send. Gives the latest request."""
+        deadline = time.monotonic() + seconds
+        while not (messages := _all_of(self.requests, min(seconds, _PERIOD))):
+            if time.monotonic() >= deadline or (self.queue is not None and len(self.queue)):
+                break
+        return next((message for message in reversed(messages) if message["kind"] != "nudge"), None)
+
+    def finish(self) -> None:
+        """Send the last rows, if the learner takes them soon. A thread inside Gloo can crash the interpreter's exit."""
+        self.requests.put({"kind": "close", "number": -1, "credit": 0})
+        self._wire.over.wait(SHORTEST_ANSWER)
+
+
+class RankLink(QueuedLink):
+    def __init__(self, wire: Wire) -> None:
+        super().__init__()
+        self._pump = Pump(wire)
+        self._finish = Finalize(self, self._pump.finish, exitpriority=10)
+        self._greeted = False
+
+    def await_greeting(self, deadline: float) -> None:
+        if not self._greeted:
+            if (greeting := self._reply(deadline)) is None:
+                raise TimeoutError("the call timed out: the learner has not called feed.accept for this rank")
+            self.greeted(greeting)
+            self._greeted = True
+
+    def _post(self, message: Message, deadline: float) -> None:
+        if self._ended is None:
+            self._pump.requests.put(message)
+
+    def _receive(self, deadline: float) -> Message | None:
+        while True:
+            seconds = next_sleep(deadline)
+            with contextlib.suppress(Empty):
+                return self._pump.replies.get(timeout=seconds)
+            if not seconds:
+                return None
+
+    def _make_queue(self, shape: Shape, deadline: float) -> Queue:
+        capacity = shape.capacity()
+        queue = self._pump.queue = Queue(np.zeros(shape.nbytes(capacity), np.uint8), shape, capacity)
+        return queue
+
+    def _hang_up(self) -> None:
+        """The request to close is on its way, and the conversation ends with the reply."""
+
+    def close(self, deadline: float) -> None:
+        super().close(deadline)
+        self._finish()

@@ -1,0 +1,82 @@
+"""Short JSON messages between the processes of one Linux machine.
+
+The sockets have abstract names, so no file is left behind. The kernel closes them when a process ends, however
+it ends, which is how each side learns of the other's death.
+"""
+
+import array
+import contextlib
+import json
+import mmap
+import os
+import socket
+import weakref
+from collections.abc import Callable, Sequence
+
+from .._buffer.locks import fork_safe_lock
+from .hub import Message
+
+_MOST_BYTES = 1 << 20  # of a message; the longest describe a schema
+_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_making = fork_safe_lock()  # take no other lock with it
+
+
+def _close_inherited() -> None:
+    """A forked child's copy would hide its parent's death."""
+    for inherited in list(_sockets):
+        inherited.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
+
+
+def _new() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def make(maker: Callable[[], socket.socket] = _new) -> socket.socket:
+    """One that never blocks, and stays in this process."""
+    with _making:
+        made = maker()
+        _sockets.add(made)
+    made.setblocking(False)
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MOST_BYTES)
+    return made
+
+
+def send(connection: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> bool:
+    """False if there is no room for it yet. A peer that has gone shows in `receive`."""
+    data = json.dumps(message).encode()
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
+    try:
+        with contextlib.suppress(ConnectionError):
+            connection.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+    except BlockingIOError:
+        return False
+    return True
+
+
+class Receiver:
+    """For one thread."""
+
+    def __init__(self) -> None:
+        self._room = memoryview(mmap.mmap(-1, _MOST_BYTES, mmap.MAP_PRIVATE))  # only the pages in use cost memory
+
+    def __call__(self, connection: socket.socket) -> Message | None:
+        """The next message, or None if there is none yet. A descriptor that came with it is its "descriptor".
+
+        Raises:
+            EOFError: The peer has gone, and all that it sent has been received.
+        """
+        try:
+            size, extras, _, _ = connection.recvmsg_into([self._room], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+        except BlockingIOError:
+            return None
+        except ConnectionResetError:  # it left messages of ours unread. This is said once, ahead of its own.
+            return self(connection)
+        if not size:
+            raise EOFError
+        message = dict(json.loads(self._room[:size].tobytes()))
+        message["descriptor"] = array.array("i", extras[0][2])[0] if extras else None
+        return message

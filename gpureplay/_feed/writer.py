@@ -1,0 +1,168 @@
+"""The calls of a feed's writer, wherever it runs."""
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from gpureplay_kernels.compat.torch import between_graphs
+
+from .._errors import nested_call
+from .._schema.nesting import Step
+from .._schema.settings import Settings
+from .links import Link
+from .packer import Chunk, Packer
+from .waiting import deadline_of
+
+
+class FeedWriter(ABC):
+    """Owns the streams of some envs of a feed's buffer. Also a context manager, which closes it.
+
+    Every call takes a `timeout` in seconds, and raises `TimeoutError` after it. Once the feed is closed or the
+    learner has died, calls raise `RuntimeError`.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._in_call = self._closed = False
+        self._link: Link | None = None
+        self._packer: Packer | None = None
+
+    @abstractmethod
+    def _connect(self, deadline: float) -> Link: ...
+
+    @abstractmethod
+    def _outline(self) -> tuple[Settings, tuple[int, ...]]:
+        """The buffer's options, and the axis that this writer's envs have in its inputs."""
+
+    def _close_unused(self, deadline: float) -> None:  # noqa: B027
+        """`close`, before any other call has connected."""
+
+    @property
+    def num_envs(self) -> int | None:
+        """The size of the env axis of its inputs, or None if they have none."""
+        return next(iter(self._outline()[1]), None)
+
+    @between_graphs
+    def add(
+        self,
+        step: Step,
+        *,
+        mask: Any = None,
+        priorities: Any = None,
+        return_ids: bool = False,
+        timeout: float | None = None,
+    ) -> Tensor | None:
+        """As the buffer's `add(env=...)`. The inputs may be changed as soon as it returns.
+
+        Bad input raises here, and changes nothing. `return_ids` flushes.
+        """
+        return self._call(self._write, timeout, step, False, mask, priorities, return_ids)
+
+    @between_graphs
+    def extend(
+        self,
+        steps: Step,
+        *,
+        mask: Any = None,
+        priorities: Any = None,
+        return_ids: bool = False,
+        timeout: float | None = None,
+    ) -> Tensor | None:
+        """As `add`, from leaves [T, ...]."""
+        return self._call(self._write, timeout, steps, True, mask, priorities, return_ids)
+
+    @between_graphs
+    def end_episodes(self, mask: Any = None, *, timeout: float | None = None) -> None:
+        """Break the streams of its envs, or of those in `mask`, after the rows written so far."""
+        self._call(self._end_episodes, timeout, mask)
+
+    @between_graphs
+    def flush(self, timeout: float | None = None) -> None:
+        """Return once every row written so far can be drawn."""
+        self._call(lambda link, packer, deadline: link.flush(deadline), timeout)
+
+    @between_graphs
+    def close(self, timeout: float | None = None) -> None:
+        """Flush, and give up its envs. It is closed even if that times out, and the rows still arrive."""
+        deadline = deadline_of(timeout)
+        with self._lock:
+            self._refuse_nesting()
+            if not self._closed:
+                self._closed = True
+                link, self._link = self._link, None
+                (self._close_unused if link is None else link.close)(deadline)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _refuse_nesting(self) -> None:
+        if self._in_call:
+            raise nested_call("writer", "Let the handler set a flag that your loop acts on")
+
+    def _call(self, method: Callable[..., Tensor | None], timeout: Any, *arguments: Any) -> Tensor | None:
+        deadline = math.inf if timeout is None else deadline_of(timeout)
+        with self._lock:
+            if self._in_call or self._closed:
+                self._refuse_nesting()
+                raise RuntimeError("the writer is closed")
+            try:
+                self._in_call = True
+                if self._link is None:
+                    self._link = self._connect(deadline)
+                if self._packer is None:
+                    self._packer = Packer(*self._outline(), self._link.device)
+                return method(self._link, self._packer, deadline, *arguments)
+            finally:
+                self._in_call = False
+
+    def _write(
+        self,
+        link: Link,
+        packer: Packer,
+        deadline: float,
+        step: Step,
+        timed: bool,
+        mask: Any,
+        priorities: Any,
+        ids: bool,
+    ) -> Tensor | None:
+        if not packer.has_schema:
+            description = link.schema(None, deadline)
+            if not description.leaves:
+                description = link.schema(packer.propose(step, timed, mask, priorities), deadline)
+            packer.adopt(description)
+        chunk = packer.pack(step, timed, mask, priorities)
+        if chunk.rows:
+            link.send(chunk, deadline)
+        return self._ids(chunk, timed, link.next_ids(deadline)).to(link.device) if ids else None
+
+    def _ids(self, chunk: Chunk, timed: bool, next_ids: list[int]) -> Tensor:
+        """Of the chunk that was written last."""
+        settings, env_axis = self._outline()
+        shape = chunk.steps, len(next_ids)
+        kept = np.ones(shape, bool) if chunk.mask is None else torch.as_tensor(chunk.mask).cpu().numpy().reshape(shape)
+        from_here_on = kept[::-1].cumsum(0)[::-1]
+        ids = np.where(kept, np.array(next_ids) - from_here_on * settings.envs, -1)
+        return torch.from_numpy(ids).reshape((chunk.steps, *env_axis) if timed else env_axis)
+
+    def _end_episodes(self, link: Link, packer: Packer, deadline: float, mask: Any) -> None:
+        env_axis = self._outline()[1]
+        mask = np.ones(env_axis, bool) if mask is None else packer.mask(mask, env_axis)
+        # Its streams begin with a break, so there is nothing to break before its first row.
+        if packer.has_schema and (isinstance(mask, Tensor) or np.count_nonzero(mask)):
+            link.send_break(mask, deadline)
+
+
+def settings_of(writer: FeedWriter) -> Settings:
+    """The options of the buffer that it feeds."""
+    return writer._outline()[0]
