@@ -1,4 +1,4 @@
-"""Times save and load beside a plain write and read of as many bytes, and measures their extra host memory.
+"""Times save, load and extend_episodes beside a plain write and read, and measures their extra host memory.
 
 python -m bench.checkpoint --gigabytes 10
 """
@@ -25,6 +25,7 @@ from gpureplay import Frames, Prioritized, ReplayBuffer
 
 BLOCK_BYTES = 8 << 20
 ENVS = 8
+STACKS = Frames(4, spare=0)  # spare frames would stay untouched, and hide as much extra memory
 
 
 def frames(size: int, device: str) -> ReplayBuffer:
@@ -34,8 +35,7 @@ def frames(size: int, device: str) -> ReplayBuffer:
     reel = rng.integers(256, size=(steps, ENVS, 84, 84), dtype=np.uint8)
     obs = np.stack([np.roll(reel, -shift, 0) for shift in range(4)], axis=2)
     block = {"obs": obs, "next_obs": np.roll(obs, -1, 0), "action": rng.integers(18, size=(steps, ENVS))}
-    stacks = Frames(4, spare=0)  # spare frames would stay untouched, and hide as much extra memory
-    buffer = ReplayBuffer(size // 7077, num_envs=ENVS, device=device, frames=stacks, priority=Prioritized())
+    buffer = ReplayBuffer(size // 7077, num_envs=ENVS, device=device, frames=STACKS, priority=Prioritized())
     return _filled(buffer, block, steps)
 
 
@@ -107,6 +107,7 @@ def compare(workload: str, size: int, device: str, folder: Path) -> str:
     path = folder / "buffer"
     buffer = WORKLOADS[workload](size, device)
     rows, save = len(buffer), measure(partial(buffer.save, path))
+    frames_of = STACKS if workload == "frames" else None
     del buffer
     size = path.stat().st_size
     evict(path)
@@ -114,14 +115,21 @@ def compare(workload: str, size: int, device: str, folder: Path) -> str:
     assert len(buffer) == rows
     load_peak -= buffer.nbytes if buffer.device.type == "cpu" else 0
     del buffer
+    evict(path)
+    other = ReplayBuffer(rows + rows // 50, num_envs=ENVS - 3, device=device, frames=frames_of, priority=Prioritized())
+    moved = measure(partial(other.extend_episodes, path))
+    assert len(other) == rows
+    moved_peak = moved.peak_bytes - (other.nbytes * rows // other.capacity if other.device.type == "cpu" else 0)
+    moved_seconds = moved.seconds
+    del other, moved
     path.unlink()
 
     write = measure(partial(plain_write, path, size))
     evict(path)
     read_seconds = measure(partial(np.fromfile, path, np.uint8)).seconds
     path.unlink()
-    times = (f"{seconds:.1f} s" for seconds in (save.seconds, write.seconds, load_seconds, read_seconds))
-    peaks = (f"{max(peak, 0) / 1e6:.0f} MB" for peak in (save.peak_bytes, load_peak))
+    times = (f"{seconds:.1f} s" for seconds in (save.seconds, write.seconds, load_seconds, moved_seconds, read_seconds))
+    peaks = (f"{max(peak, 0) / 1e6:.0f} MB" for peak in (save.peak_bytes, load_peak, moved_peak))
     return "| " + " | ".join([workload, f"{rows:,}", f"{size / 1e9:.1f} GB", *times, *peaks]) + " |"
 
 
@@ -134,8 +142,8 @@ def main() -> None:
     options = parser.parse_args()
     machine = describe(torch.device(options.device))
     print(f"{machine['device']}, {machine['cores']} cores, {machine['system']}, torch {torch.__version__}\n")
-    print("| Buffer | Rows | File | save | Plain write | load | Plain read | Extra memory, save | Extra memory, load |")
-    print("|---" * 9 + "|")
+    print("| Buffer | Rows | File | save | Plain write | load | extend_episodes | Plain read", end=" ")
+    print("| Extra memory: save | load | extend_episodes |\n" + "|---" * 11 + "|")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for workload in options.workloads:
             print(compare(workload, int(options.gigabytes * 1e9), options.device, Path(folder)), flush=True)

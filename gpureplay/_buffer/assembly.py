@@ -52,13 +52,18 @@ class Assembly:
 
     def take_attributes(self, part: Batch, index: Index, source: int) -> None:
         """Each section's follow its rows at once, so an error in a later read leaves no row with another's id."""
-        batch = self.batch
-        wholes = {name: batch._own_ids(name) if name == "goal_ids" else getattr(batch, name) for name in part._names}
+        batch, whole, own = self.batch, self.batch._output, part._output
+        assert whole is not None and own is not None
+        goals = batch._own_ids("goal_ids") if "goal_ids" in part._names else None
         sources = batch._own_ids("source")
         with torch.inference_mode():  # the one mode in which torch overwrites every kind of tensor
-            for name, whole in wholes.items():
-                ahead = (slice(None),) * self._time_axes if name in ("mask", "first") else ()
-                whole[ahead + index].copy_(getattr(part, name))
+            for name in part._names:
+                if name != "goal_ids":
+                    held = "steps" if name == "lengths" else name
+                    ahead = (slice(None),) * self._time_axes if name in ("mask", "first") else ()
+                    whole.attribute_memory(held)[ahead + index] = own.attribute_memory(held)
+            if goals is not None:
+                goals[index] = part.goal_ids
             sources[index].fill_(source)
 
 
@@ -82,6 +87,6 @@ class Section(Batch):
         return output
 
     def finish(self) -> None:
-        with torch.inference_mode():
-            for view, values in self._copies:
+        for view, values in self._copies:
+            with torch.inference_mode():
                 view.copy_(values)

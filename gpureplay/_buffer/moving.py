@@ -21,8 +21,9 @@ from .._checkpoint.ring import row_slots, take
 from .._checkpoint.state import DictState, State
 from .._errors import refusing
 from .._moving.appender import Appender
-from .._moving.arrays import EpisodeArrays, FlatArrays
+from .._moving.arrays import FlatArrays
 from .._moving.block import Block
+from .._moving.episodes import EpisodeArrays
 from .._moving.states import SavedEpisodes
 from .._options import Name
 from .._schema import nesting

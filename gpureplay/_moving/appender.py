@@ -1,14 +1,15 @@
-"""Writes blocks to a ring. It needs no kernel: the host plans slots and marks, as it does for a checkpoint."""
+"""Writes blocks to a ring. The host plans slots and marks, as it does for a checkpoint."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from gpureplay_kernels.contract import Ring
+from gpureplay_kernels.contract import NUMPY_DTYPES, Ring, Source
 from gpureplay_kernels.layout import FIRST, FRAME_HEAD, HEAD, LARGEST, NEXT_MARK, NO_WINDOWS, STEP_SHIFT, TAIL, TERMINAL
 
 from .._checkpoint.ring import Integers, frame_slots, put, row_slots, take
+from .._checkpoint.state import Bytes
 from .block import Block, raised
 from .room import Pieces, Room
 
@@ -39,6 +40,15 @@ def _queued(envs: Integers, counts: Integers, heads: Integers) -> Integers:
     starts[order] = heads[envs[order]] + before - before[np.searchsorted(envs[order], envs[order])]
     np.add.at(heads, envs, counts)
     return starts
+
+
+def _as_source(ring: Ring, index: int, data: Bytes | None) -> Source | None:
+    if data is None or not data.size:
+        return None
+    column, flat = ring.layout.columns[index], np.ascontiguousarray(data).reshape(-1)
+    if column.stored in NUMPY_DTYPES:
+        return flat.view(NUMPY_DTYPES[column.stored]).reshape(len(data), *column.shape)
+    return torch.from_numpy(flat.copy()).to(ring.device).view(column.stored).view(len(data), *column.shape)
 
 
 def _first_frames(ring: Ring, envs: Integers, t: Integers) -> Integers:
@@ -130,8 +140,10 @@ class Appender:
         between[[TAIL, NEXT_MARK]] = new[[TAIL, NEXT_MARK]]
         ring.cursors.copy_(torch.from_numpy(between))
         put(ring.marks, slots, marks)
-        for index, data in block.columns.items():
-            put(ring.table.stores[index], slots, data)
+        if block.columns:
+            ring.table.scatter(
+                slots, [_as_source(ring, at, block.columns.get(at)) for at in range(len(layout.columns))]
+            )
         if stacks is not None:
             put(ring.stacks, slots, stacks.at + np.repeat(positions - begins, counts)[:, None])
             sources = _ranges(begins, lengths)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gpureplay_kernels.warn import warn
 
+from .. import _replay
 from .._batch import Batch
 from .._inputs.arguments import real_number
 from .._read_options import Hindsight
@@ -76,11 +77,39 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         """Append one step of every env."""
         if not self.copy_info_dict:
             return super().add(obs, next_obs, action, reward, done, infos)
+        if self._just_loaded:
+            self._follow_envs_of(obs, done)
         if not isinstance(infos, list | tuple | np.ndarray) or len(infos) != self.n_envs:
             raise ValueError(f"copy_info_dict=True needs infos to be a list with a dict for each of {self.n_envs} envs")
         copies = copy.deepcopy(infos)  # first, since it can fail
         super().add(obs, next_obs, action, reward, done, infos)
         self._infos.update(zip(self._slots(self._buffer.ids(newest=1)), copies, strict=True))
+
+    def set_env(self, env: VecEnv) -> None:
+        """`load_replay_buffer` calls this. The rows stay if the env has another number of copies."""
+        super().set_env(env)
+        self.set_n_envs(env.num_envs)
+
+    def _move_rows(self, new: _replay.ReplayBuffer) -> None:
+        if not self._infos:
+            return super()._move_rows(new)
+        rewards: list[Tensor] = []
+        slots: list[Tensor] = []
+
+        def with_slots(episode: Batch) -> Batch:
+            """Infos go by slot. So each row travels with its old slot, in the bits of its reward."""
+            rewards.append(episode["reward"])
+            slots.append(episode.ids % self._buffer.capacity)
+            episode["reward"] = slots[-1].int().view(torch.float32)[:, None]
+            return episode
+
+        new.extend_episodes(map(with_slots, self._buffer.episodes()))
+        by_slot = rewards[0].new_empty(self._buffer.capacity, 1).index_copy_(0, torch.cat(slots), torch.cat(rewards))
+        ids = new.ids()
+        old_slots = new.get(ids, fields=["reward"])["reward"].view(torch.int32).view(-1)
+        new.update(ids, {"reward": by_slot[old_slots]})
+        pairs = zip((ids % new.capacity).tolist(), old_slots.tolist(), strict=True)
+        self._infos = {slot: self._infos[old] for slot, old in pairs if old in self._infos}
 
     def _slots(self, ids: Tensor) -> list[int]:
         return (ids % self._buffer.capacity).tolist()

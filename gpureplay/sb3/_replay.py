@@ -1,5 +1,6 @@
 """The buffer that stands in for Stable-Baselines3's own."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -8,6 +9,7 @@ import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 from stable_baselines3.common import buffers
+from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
@@ -48,6 +50,7 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
     """
 
     _images: dict[Name, Image] | None = None
+    _just_loaded = False  # SB3 tells a loaded buffer nothing, so the first step shows how many envs the model has
 
     def __init__(
         self,
@@ -76,7 +79,7 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
             raise ValueError("the policy must act on the stacks it learns from: use VecFrameStack and stacked=True")
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self._observations = Observations(observation_space, n_envs)
+        self._expect_steps(observation_space, action_space, n_envs)
         self._frames = Frames(1) if frames is None and optimize_memory_usage else frames
         self._storage_device, self._backend = storage_device, backend
         self._images = shifted_images(observation_space, shift)
@@ -94,12 +97,15 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         )
         # This sets `device`. The direct parent would allocate NumPy storage too.
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
+        self._stacking_unchecked = frames is not None and frames.stack > 1
+
+    def _expect_steps(self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any], n_envs: int) -> None:
+        self._observations = Observations(observation_space, n_envs)
         action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype  # as SB3 stores it
-        self._action = Format("the action", (n_envs, self.action_dim), action_dtype)
+        self._action = Format("the action", (n_envs, get_action_dim(action_space)), action_dtype)
         self._reward = Format("the reward", (n_envs, 1), np.dtype(np.float32))
         self._done = Format("done", (n_envs, 1), np.dtype(bool))
         self._no_dones = np.zeros((n_envs, 1), np.float32)
-        self._stacking_unchecked = frames is not None and frames.stack > 1
         # The bytes of the last next_obs, and that step's `done`. Kept only for n-step returns.
         self._previous: tuple[list[bytes], NDArray[np.bool_]] | None = None
 
@@ -127,6 +133,8 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
         """Append one step of every env."""
+        if self._just_loaded:
+            self._follow_envs_of(obs, done)
         cast = self._cast
         obs, next_obs = self._observations.conform(obs, cast), self._observations.conform(next_obs, cast)
         ended = self._done.conform(done, cast)
@@ -152,6 +160,43 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         self.pos += 1
         if self.pos == self.buffer_size:
             self.pos, self.full = 0, True
+
+    def set_n_envs(self, n_envs: int) -> None:
+        """Take steps of so many envs from now on. The rows stay, and every episode that is under way ends."""
+        if (n_envs := whole_number("n_envs", n_envs, 1)) == self.n_envs:
+            return
+        old, rows = self._buffer, -(-self._buffer.capacity // n_envs)
+        new = _replay.ReplayBuffer(
+            rows * n_envs,
+            num_envs=n_envs,
+            device=old.device,
+            frames=self._frames,
+            keys=_KEYS,
+            backend=old.backend,
+            seed=int(np.random.randint(2**62, dtype=np.int64)),
+            offload=old._offloaded_paths,
+        )
+        self._move_rows(new)
+        self._buffer, self.n_envs, self.buffer_size = new, n_envs, rows
+        steps = -(-len(new) // n_envs)
+        self.pos, self.full = steps % rows, steps == rows
+        self._expect_steps(self.observation_space, self.action_space, n_envs)
+
+    def _move_rows(self, new: _replay.ReplayBuffer) -> None:
+        new.extend_episodes(self._buffer)
+
+    def _follow_envs_of(self, obs: Any, done: Any) -> None:
+        if (n_envs := math.prod(np.shape(done))) != self.n_envs:
+            try:
+                Observations(self.observation_space, n_envs).conform(obs, self._cast)
+            except ValueError:
+                return  # `add` names the cause
+            self.set_n_envs(n_envs)
+        self._just_loaded = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        getattr(super(), "__setstate__", vars(self).update)(state)
+        self._just_loaded = True
 
     def _check_infos(self, infos: Any) -> None:
         """At every step, so that a mistake shows before the first ending."""

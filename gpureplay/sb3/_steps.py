@@ -35,7 +35,8 @@ class Format(NamedTuple):
             return array[None]
         raise ValueError(
             f"{self.name} must have shape {self.shape}, got {array.shape}: the buffer was made for "
-            f"n_envs={self.shape[0]}, and needs an env with that many copies and the same spaces"
+            f"n_envs={self.shape[0]}, and needs an env with that many copies and the same spaces. "
+            "For another number of copies, call model.replay_buffer.set_n_envs(model.n_envs), which keeps the rows"
         )
 
 

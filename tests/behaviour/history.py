@@ -121,7 +121,7 @@ class History:
 
         model, episodes = self.model, other.model.episodes()
         rows = {tag(row.values["action"]): row for stream in other.model.streams for row in stream.rows}
-        has_priorities = other.setup.priority and not isinstance(source, Iterator)
+        has_priorities = other.setup.priority and not isinstance(source, Iterator | list)
         added, default = [stream.rows_added for stream in model.streams], model.largest_priority
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -98,11 +98,12 @@ def test_windows_are_mixed_too(target, monkeypatch, size, time_major):
 @not_interpreted
 @pytest.mark.parametrize("size", [32, (2, 32)], ids=["flat", "slices"])
 def test_kernels_write_images_straight_to_the_batch(target, monkeypatch, size):
-    buffers = [filled(target.replay(4), {"obs": np.full((4, 3, 80, 80), k, np.uint8)}) for k in (1, 2)]
+    rows = [{"obs": np.full((4, 3, 80, 80), k, np.uint8), "state": np.ones((2, 4, 1))} for k in (1, 2)]
+    buffers = [filled(target.replay(4, fields=FIELDS), each) for each in rows]
     copied, copy = [], torch.Tensor.copy_
-    monkeypatch.setattr(torch.Tensor, "copy_", lambda to, values: copied.append(values.nbytes) or copy(to, values))
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda to, values: copied.append(values.dtype) or copy(to, values))
     batch = Mix(buffers, [1, 1]).sample(size, images={"obs": Image(shift=2, dtype=torch.float32)})
-    assert 0 < max(copied) <= 8 * 32
+    assert set(copied) == {torch.float64}  # the state, whose sections are not one run of memory
     assert (batch["obs"] == batch.source[..., None, None, None] + 1).all()
 
 

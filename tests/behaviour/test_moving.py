@@ -169,6 +169,23 @@ def test_episodes_as_users_hold_them_give_the_same_rows(target):
         assert_same(episode, forms[0])
 
 
+@pytest.mark.parametrize("form", [list, iter], ids=["list", "iterator"])
+@pytest.mark.parametrize("as_tensors", [False, True])
+def test_episodes_whose_lengths_cancel_out_or_whose_dtypes_differ_are_not_run_together(target, form, as_tensors):
+    def episodes(*pairs):
+        held = target.tensor if as_tensors else np.array
+        return form([{"x": held(x), "more": (held(y),)} for x, y in pairs])
+
+    buffer, large = target.replay(9), 2**60 + 1
+    buffer.extend_episodes(episodes(([1], [large]), ([2, 3], [True, False])))
+    with pytest.raises(TypeError, match="episode 1"):
+        buffer.extend_episodes(episodes(([4], [large]), ([5], [0.5])))
+    with pytest.raises(ValueError, match=r"episode 0: field \('more', 0\)"):
+        buffer.extend_episodes(episodes(([6], [7, 7]), ([8, 8], [9])))
+    assert by_env(buffer) == [[[1], [2, 3], [4]]]
+    assert everything(buffer)["more"][0].tolist() == [large, 1, 0, large]
+
+
 def test_a_generator_may_reuse_its_arrays(target):
     def episodes(x):
         for _ in range(3):
@@ -239,11 +256,12 @@ SPOILED = {
 
 
 @pytest.mark.parametrize(("fields", "error", "message"), SPOILED.values(), ids=SPOILED)
-def test_a_bad_episode_is_named_and_only_those_before_it_stay(target, block_rows, fields, error, message):
+@pytest.mark.parametrize("form", [list, iter], ids=["list", "iterator"])
+def test_a_bad_episode_is_named_and_only_those_before_it_stay(target, block_rows, form, fields, error, message):
     buffer = target.replay(40, fields={"x": Field(store=torch.int8)})
     good = [{"y": episode["x"], **episode} for episode in runs(2, 3)]
     with pytest.raises(error, match=f"cannot add episode 2: .*{message}"):
-        buffer.extend_episodes([*good, {"y": np.arange(9), **fields}, *good])
+        buffer.extend_episodes(form([*good, {"y": np.arange(9), **fields}, *good]))
     assert by_env(buffer) == [[[0, 1], [2, 3, 4]]]
 
 

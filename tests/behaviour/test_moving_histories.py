@@ -44,6 +44,8 @@ def as_source(buffer, route, folder):
     if route == "path":
         buffer.save(path := Path(folder, "saved"))
         return path
+    if route == "list":  # of plain dicts, unless only a Batch can tell that it holds stacks
+        return [each if "stacked=False" in repr(buffer) else dict(each) for each in buffer.episodes()]
     return buffer if route == "buffer" else getattr(buffer, route)()
 
 
@@ -66,7 +68,7 @@ def test_moved_rows_keep_their_fields_stacks_priorities_and_episodes(target, sha
     @given(
         pair=moves(),
         calls=st.lists(st.tuples(st.sampled_from(WRITES), st.integers(0, 2**16)), min_size=1, max_size=4),
-        route=st.sampled_from(["buffer", "path", "episodes", "state_dict"]),
+        route=st.sampled_from(["buffer", "path", "episodes", "state_dict", "list"]),
         block_rows=st.sampled_from([3, 1, 1 << 16]),
         is_used=st.booleans(),
     )

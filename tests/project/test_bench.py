@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bench import ROOT, gpu_check, machine
+from bench import ROOT, gpu_check, machine, moving
 from bench.__main__ import main
 from bench.calls import make_call
 from bench.contenders import LIBRARIES, build, variants
@@ -271,3 +271,11 @@ def test_a_sanitizer_wraps_its_stage_or_is_skipped_by_name(tmp_path, monkeypatch
 def test_a_stage_that_overruns_is_stopped():
     stage = gpu_check.Benchmarks("endless", timeout_s=0.01)
     assert gpu_check.run_stage(stage, rehearse=True)["status"] == "timed out"
+
+
+def test_the_moving_benchmark_records_a_ratio_for_each_pair(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    moving.main(["--tiny", "--rounds=2", "--device=cpu", f"--out={tmp_path / 'results'}"])
+    pairs = json.loads((tmp_path / "results").read_text())["pairs"]
+    assert len(pairs) == capsys.readouterr().out.count("\n") - 2 == 9
+    assert all(pair["ratio"] == pair["call"]["median_us"] / pair["baseline"]["median_us"] for pair in pairs)

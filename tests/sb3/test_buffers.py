@@ -241,7 +241,7 @@ def test_bad_options_say_what_to_do(make, space, options, message):
 
 def test_a_step_from_another_env_is_refused(make):
     buffer = make(10, SPACES["image"], n_envs=2)
-    with pytest.raises(ValueError, match="made for n_envs=2"):
+    with pytest.raises(ValueError, match=r"made for n_envs=2.*set_n_envs\(model.n_envs\)"):
         buffer.add(*next(stream(SPACES["image"], 3, 1)))
     with pytest.raises(ValueError, match=r"shape \(2, 2, 3, 3\), got \(2, 3, 3, 2\)"):
         buffer.add(*next(stream(spaces.Box(0, 255, (3, 3, 2), np.uint8), 2, 1)))

@@ -169,6 +169,17 @@ def test_infos_stay_with_their_rows_through_wraps_resets_and_pickles(model):
     assert len(buffer._infos) == 21
 
 
+@pytest.mark.parametrize("copy_info_dict", [False, True])
+def test_loading_into_a_model_with_another_number_of_envs_keeps_rows_goals_and_infos(model, tmp_path, copy_info_dict):
+    first = model(goals(3), buffer={"copy_info_dict": copy_info_dict}).learn(3 * CYCLE)
+    first.save_replay_buffer(tmp_path / "buffer")
+    other = model(goals(2))
+    other.load_replay_buffer(tmp_path / "buffer")
+    assert other.replay_buffer.n_envs == 2
+    assert set(counted_rows(other, 20_000)) == set(counted_rows(first, 20_000))
+    assert other.learn(2).replay_buffer.size() == 16
+
+
 def test_the_ratio_and_the_strategy_can_change_between_draws(model):
     learner = model(goals(1)).learn(3)
     assert goals_of_rows(learner) == {1: {1, 2, 3}, 2: {2, 3}, 3: {3}}

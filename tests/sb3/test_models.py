@@ -1,6 +1,5 @@
 """The adapter inside Stable-Baselines3's algorithms."""
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -123,12 +122,31 @@ def test_save_and_load(model, tmp_path, target):
     assert (obs[-3:], next_obs[-3:]) == ([10, 11, 5000], [12, 12, 5001])
 
 
-def test_loading_into_a_model_with_more_envs_says_so(model, tmp_path):
-    model(DQN, gymnasium.make("CartPole-v1")).save_replay_buffer(tmp_path / "buffer")
-    other = model(DQN, make_vec_env("CartPole-v1", 2))
+def counters(count, start=0):
+    return DummyVecEnv([lambda index=index: Counter(start + index, lengths=(4, 7)) for index in range(count)])
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 2), (3, 1), (2, 5)])
+@pytest.mark.parametrize("frames", [None, Frames(1)])
+def test_loading_into_a_model_with_another_number_of_envs_keeps_the_rows(model, tmp_path, before, after, frames):
+    options = {"buffer": {"n_steps": 3, "gamma": 0.5, "frames": frames}}
+    first = model(TD3, counters(before), **options).learn(18)
+    first.save_replay_buffer(tmp_path / "buffer")
+    other = model(TD3, counters(after, start=10), **options)
     other.load_replay_buffer(tmp_path / "buffer")
-    with pytest.raises(ValueError, match="made for n_envs=1"):
+    rows, alone = distinct_rows(other.learn(10)), model(TD3, counters(after, start=10), **options).learn(10)
+    assert (other.replay_buffer.n_envs, len(rows)) == (after, 28)
+    torch.testing.assert_close(rows, torch.cat([distinct_rows(first), distinct_rows(alone)]))
+
+
+def test_a_buffer_that_was_not_just_loaded_says_how_to_change_its_envs(model):
+    first, other = model(TD3, counters(1), buffer_size=7).learn(9), model(TD3, counters(2))
+    other.replay_buffer, rows = first.replay_buffer, distinct_rows(first)
+    with pytest.raises(ValueError, match=r"made for n_envs=1.*model\.replay_buffer\.set_n_envs\(model\.n_envs\)"):
         other.learn(2)
+    other.replay_buffer.set_n_envs(other.n_envs)
+    torch.testing.assert_close(distinct_rows(other), rows)
+    assert other.learn(2).replay_buffer.size() == 4
 
 
 def test_the_pendulum_comparison_prints_its_table(capsys, monkeypatch):

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,6 +74,10 @@ class Output(ABC):
 
     def traced_attribute(self, name: str) -> Tensor:
         """The same values, by steps that torch.compile can follow."""
+        return self.attribute(name)
+
+    def attribute_memory(self, name: str) -> Any:
+        """The same memory as a tensor or a NumPy array, whichever is quicker to index and assign to."""
         return self.attribute(name)
 
     def intact(self) -> bool:

@@ -78,6 +78,10 @@ class CpuOutput(Output):
         self.sizes = [*self.sizes, stop - start]
         return tensor
 
+    def attribute_memory(self, name: str) -> Any:
+        start, _, shape, dtype = self.places[name]
+        return np.ndarray(shape, NUMPY_DTYPES[dtype], self.block, start)
+
     def traced_attribute(self, name: str) -> Tensor:
         start, stop, shape, dtype = self.places[name]
         data = torch.from_numpy(self.block)[start:stop]
