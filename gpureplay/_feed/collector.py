@@ -66,7 +66,8 @@ class Collector:
         try:
             while not self._stopping and hub.closed is None:
                 self._serve_a_while()
-            for peer in self._peers.values():
+            for peer in list(self._peers.values()):
+                self._serve(peer)  # its queue may be news
                 if peer.queue is not None:
                     peer.queue.end()
             self._drain_all()
@@ -120,7 +121,7 @@ class Collector:
         except EOFError:
             self._drain(peer)
             return self._drop(peer, "the writer's process has ended")
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             if peer.lane is not None:
                 raise
             return self._drop(peer, "this is no writer's greeting")

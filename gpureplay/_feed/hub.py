@@ -121,7 +121,7 @@ class Hub:
                 lane.tell({"number": number, "credit": rows})
             self._credited.add(lane)
             lane.credit, lane.due = rows, time.monotonic() + SHORTEST_ANSWER
-            del self._asking[lane]
+            self._asking.pop(lane, None)  # a signal handler may have closed the feed
             self.sleepers.wake()
 
     # Storing. These need the lock.

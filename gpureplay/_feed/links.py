@@ -169,7 +169,8 @@ class QueuedLink(Link):
     def _look(self, queue: Queue) -> None:
         """Raise if the lane has ended."""
         now = time.monotonic()
-        self._reply(with_time_to_answer(now) if queue.ended else now)
+        while self._reply(with_time_to_answer(now) if queue.ended else now) is not None:
+            pass  # to a request that was given up
         self._next_look = now + LONGEST_SLEEP
 
     def _room_for(self, slots: int, deadline: float) -> Queue:
@@ -188,8 +189,8 @@ class QueuedLink(Link):
         queue = self._room_for(chunk.steps, deadline)
         if chunk.rows > self._credit:
             self._ask(chunk.rows, deadline)
-        queue.put(chunk)
         self._credit -= chunk.rows
+        queue.put(chunk)
         # Others may be waiting for the last of its credit; and it will itself for room, once the queue is full.
         if self._credit < chunk.rows or 0 <= len(queue) - queue.capacity // 2 < chunk.steps:
             self._post({"kind": "nudge"}, 0)
@@ -213,9 +214,9 @@ class QueuedLink(Link):
         self._credit = 0
         try:
             reply = self._request("ask", with_time_to_answer(deadline), "the write timed out", rows=rows)
-            if "held" in reply and (reply := self._reply(deadline) or {}) == {}:
+            if (grant := self._reply(deadline) if "held" in reply else reply) is None:
                 raise TimeoutError(_HELD)
-            self._credit = reply["credit"]
+            self._credit = grant["credit"]
         except BaseException:
             self._begin("drain", 0)  # withdraws the request
             raise

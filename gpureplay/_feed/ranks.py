@@ -193,5 +193,6 @@ class RankLink(QueuedLink):
         """The request to close is on its way, and the conversation ends with the reply."""
 
     def close(self, deadline: float) -> None:
-        super().close(deadline)
+        if self._greeted:  # or it has no rows to wait for
+            super().close(deadline)
         self._finish()

@@ -1,5 +1,6 @@
 """The calls of a feed's writer, wherever it runs."""
 
+import contextlib
 import math
 import threading
 from abc import ABC, abstractmethod
@@ -18,7 +19,7 @@ from .._schema.nesting import Step
 from .._schema.settings import Settings
 from .links import Link
 from .packer import Chunk, Packer
-from .waiting import deadline_of
+from .waiting import SHORTEST_ANSWER, deadline_of
 
 
 class FeedWriter(ABC):
@@ -102,8 +103,11 @@ class FeedWriter(ABC):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            return self.close()
+        with contextlib.suppress(TimeoutError, RuntimeError):  # the error under way is neither held up nor hidden
+            self.close(SHORTEST_ANSWER)
 
     def _refuse_nesting(self) -> None:
         if self._in_call:

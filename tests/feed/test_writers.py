@@ -3,6 +3,7 @@
 import collections
 import gc
 import pickle
+import socket
 from unittest import mock
 
 import numpy as np
@@ -320,6 +321,48 @@ def test_closing_the_feed_keeps_what_was_written_and_refuses_the_rest(target, wa
     writer.close()
     with pytest.raises(RuntimeError, match="the writer is closed"):
         writer.add({"obs": 4})
+
+
+@needs_linux
+def test_a_first_write_just_before_the_feed_closes_is_kept(target):
+    for _ in range(100):
+        with Feed(target.replay(8)) as feed:
+            writer = writer_of(feed, "queued")
+            writer.add({"obs": 1})
+        assert feed.inserted == 1
+
+
+@needs_linux
+def test_an_error_leaves_a_with_block_while_the_learner_does_not_answer(target):
+    with Feed(buffer := target.replay(8)) as feed:
+        writer = writer_of(feed, "queued")
+        writer.add({"obs": 1})
+        with buffer._lock, pytest.raises(ZeroDivisionError), writer:
+            writer.add({"obs": 1 / 0})
+    assert feed.inserted == 1
+
+
+@needs_linux
+@pytest.mark.parametrize("greeting", [b"hello", b"[1]", b"[" * 100_000, b'{"token": "guess"}'], ids=len)
+def test_a_connection_without_a_token_is_dropped_and_harms_nobody(target, greeting):
+    with Feed(target.replay(8)) as feed, writer_of(feed, "queued") as writer:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stranger:
+            stranger.connect(writer._address)
+            stranger.send(greeting)
+            assert b"ended" in stranger.recv(999) and not stranger.recv(999)
+        writer.add({"obs": 1})
+    assert feed.inserted == 1
+
+
+def test_without_linux_threads_work_and_processes_are_refused(target, monkeypatch):
+    with Feed(target.replay(8, num_envs=2)) as feed:
+        with monkeypatch.context() as patched:
+            patched.setattr("sys.platform", "win32")
+            here, elsewhere = writer_of(feed, "direct", 0), writer_of(feed, "queued", 1)
+        here.add({"obs": 1})
+        with pytest.raises(RuntimeError, match="needs Linux"):
+            elsewhere.add({"obs": 1})
+        assert feed.inserted == 1 and not threads_named("gpureplay-feed")
 
 
 @needs_linux

@@ -216,6 +216,15 @@ def test_a_training_step_reports_the_buffers_share(tmp_path, capsys):
     assert "Share of a training step" in capsys.readouterr().out
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="writers in other processes need Linux")
+def test_actors_are_timed_through_a_feed_and_through_pipes(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("bench.actors.ACTORS", 2)
+    assert run_suite(tmp_path, "actors") == 0
+    loads = json.loads((tmp_path / "run.json").read_text())["actors"]
+    assert [(load["rows"], set(load["timings"])) for load in loads] == [(n, {"Feed", "pipes"}) for n in (40, 40, 1, 1)]
+    assert capsys.readouterr().out.count("| 3x: ") == 2
+
+
 def test_our_own_failure_fails_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr("bench.contenders.ours.Ours.sampler", lambda *args: 1 / 0)
     assert run_suite(tmp_path, "control", "--no-chart", "--peers") == 1

@@ -38,7 +38,7 @@ def test_the_hindsight_example_runs():
     assert batch["reward"].tolist() == [0 if row == 9 else -1 for row in batch.ids.tolist()]
 
 
-@pytest.mark.parametrize("module", ["_mix", "_options", "_read_options", "_replay", "_sequence", "_pool"])
+@pytest.mark.parametrize("module", ["_feed", "_mix", "_options", "_read_options", "_replay", "_sequence", "_pool"])
 def test_docstring_examples(module):
     results = doctest.testmod(importlib.import_module(f"gpureplay.{module}"))
     assert results.attempted and not results.failed
