@@ -145,6 +145,7 @@ class Feed:
         if os.getpid() != self._process:
             raise RuntimeError("a Feed belongs to the process that made it: give an actor feed.writer(env=...) instead")
         self._hub.require_open()
+        self._hub.refuse_capture()
         self._handle.refuse_nesting()
 
     def writer(self, env: int | range | None = None) -> FeedWriter:

@@ -29,6 +29,11 @@ class _Peer:
     def tell(self, message: Message) -> None:
         sockets.send(self.connection, message)
 
+    def has_hung_up(self) -> bool:
+        poll = select.poll()
+        poll.register(self.connection, select.POLLHUP)
+        return bool(poll.poll(0))
+
 
 class Collector:
     """Only its thread touches the queues, so Ctrl-C cannot come between a write and the note of it."""
@@ -142,6 +147,7 @@ class Collector:
             if seat.used_elsewhere:
                 return peer.tell({"number": message["number"], "busy": True})
             peer.lane = self._seats.occupy(seat, peer.tell)
+            peer.lane.has_hung_up = peer.has_hung_up
             peer.tell({"number": message["number"], **self._hub.greeting(peer.lane)})
 
     def _attach(self, peer: _Peer, lane: Lane, message: Message) -> None:

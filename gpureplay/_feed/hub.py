@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpureplay_kernels.streams import capturing
+
 from .._batch import Batch
 from .._buffer.handle import WritingHandle
 from .._checkpoint.description import encode
@@ -18,10 +20,10 @@ from .._inputs.arrays import to_device
 from .limit import RateLimit
 from .packer import Chunk
 from .queue import Queue, Shape
-from .waiting import LONGEST_SLEEP, SHORTEST_ANSWER, Sleepers
+from .waiting import LONGEST_SLEEP, SHORTEST_ANSWER, Sleepers, next_sleep, turn
 
 Message = dict[str, Any]  # as JSON holds it
-CLOSED = "the feed is closed"
+CLOSED, WRITER_CLOSED = "the feed is closed", "the writer is closed"
 
 
 @dataclass(eq=False)
@@ -31,6 +33,7 @@ class Lane:
     envs: range
     env_axis: tuple[int, ...]
     tell: Callable[[Message], None] | None = None  # sends to the writer without waiting; None for a thread
+    has_hung_up: Callable[[], bool] = lambda: False  # whether its process has ended; ask only before `ended`
     ended: str | None = None  # why
     credit: int = 0  # rows that are admitted, and not yet stored
     due: float = 0  # until then, a write that was admitted counts as on its way
@@ -59,6 +62,12 @@ class Hub:
     def require_open(self) -> None:
         if self.closed is not None:
             raise RuntimeError(self.closed) from self.failure
+
+    def refuse_capture(self) -> None:
+        if capturing(self.device):
+            raise RuntimeError(
+                "a Feed counts rows and waits on the host, so its calls cannot be captured in a CUDA graph"
+            )
 
     def open(self, lane: Lane) -> Lane:
         with self.lock:
@@ -195,7 +204,7 @@ class Hub:
         else:
             lane.tell(reply)
         if kind == "close":
-            self.end(lane, "the writer is closed")
+            self.end(lane, WRITER_CLOSED)
 
     # Drawing.
 
@@ -220,7 +229,7 @@ class Hub:
                 if thread in self._drawing:
                     with self.lock:
                         self._end_draw(thread)
-            self._starve(inserted, min(deadline, time.monotonic() + LONGEST_SLEEP))
+            self._starve(inserted, deadline)
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"sample timed out: {reason}")
 
@@ -246,10 +255,10 @@ class Hub:
 
     def _starve(self, inserted: int, deadline: float) -> None:
         """After a draw that found nothing among `inserted` rows: let more in, whatever the limit, and wait for them."""
-        with self.lock:
+        with turn(self.lock, deadline):
             self.limit.starved = self.limit.inserted == inserted
             self._hunger()
-        self.sleepers.wait_for(lambda: self.limit.inserted != inserted or self.closed, deadline)
+        self.sleepers.linger(lambda: self.limit.inserted != inserted or self.closed, next_sleep(deadline))
 
     def _why_no_draw(self, entries: int) -> str:
         limit = self.limit

@@ -1,5 +1,6 @@
 """A writer's way to the hub: straight in from a thread of the learner, or else through a queue."""
 
+import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
@@ -9,10 +10,10 @@ import torch
 
 from .._checkpoint.description import Description, decode
 from .._inputs.arrays import CPU
-from .hub import Hub, Lane, Message
+from .hub import WRITER_CLOSED, Hub, Lane, Message
 from .packer import Chunk
 from .queue import Queue, Shape, part_of
-from .waiting import LONGEST_SLEEP, with_time_to_answer
+from .waiting import LONGEST_SLEEP, next_sleep, turn, with_time_to_answer
 
 _HELD = "the write timed out, and added nothing: samples_per_insert holds it back until the learner draws more"
 _REFUSALS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (ValueError, TypeError, MemoryError)}
@@ -22,6 +23,7 @@ class Link(ABC):
     """Calls take turns. They raise `RuntimeError` once the lane has ended, and `TimeoutError` at their deadline."""
 
     device: torch.device  # where chunks are packed
+    closing = False  # set by another thread, to end a write that the limit holds back
 
     @abstractmethod
     def schema(self, proposal: str | None, deadline: float) -> Description:
@@ -59,9 +61,10 @@ class DirectLink(Link):
     def _require_open(self) -> None:
         if self._lane.ended is not None:
             raise RuntimeError(self._lane.ended) from self._hub.failure
+        self._hub.refuse_capture()
 
     def schema(self, proposal: str | None, deadline: float) -> Description:
-        with self._hub.lock:
+        with turn(self._hub.lock, deadline):
             self._require_open()
             return described(self._hub.schema(proposal))
 
@@ -70,27 +73,32 @@ class DirectLink(Link):
 
         def store_if_admitted() -> bool:
             self._require_open()
-            if hub.is_asking(lane):
-                return False
-            hub.store(lane, chunk)
-            return True
+            if not hub.is_asking(lane):
+                hub.store(lane, chunk)
+                return True
+            if self.closing:
+                raise RuntimeError(WRITER_CLOSED)
+            return False
 
+        asked = False
         try:
-            with hub.lock:
+            with turn(hub.lock, deadline):
                 self._require_open()
                 if hub.limit.ratio is None:
                     return hub.store(lane, chunk)
                 hub.handle.refuse_nesting()
+                asked = True
                 hub.ask(lane, chunk.rows)
             if not hub.sleepers.wait_for(store_if_admitted, deadline):
                 raise TimeoutError(_HELD)
         except BaseException:
-            with hub.lock:
-                hub.withdraw(lane)
+            if asked:  # a request that stays is as a stopped actor's, which blocks nobody
+                with contextlib.suppress(TimeoutError), turn(hub.lock, deadline):
+                    hub.withdraw(lane)
             raise
 
     def send_break(self, mask: Any, deadline: float) -> None:
-        with self._hub.lock:
+        with turn(self._hub.lock, deadline):
             self._require_open()
             self._hub.store_break(self._lane, mask)
 
@@ -101,7 +109,9 @@ class DirectLink(Link):
         return self._hub.handle.next_ids(self._lane.envs)
 
     def close(self, deadline: float) -> None:
-        self._hub.end(self._lane, "the writer is closed")
+        self._lane.ended = self._lane.ended or WRITER_CLOSED  # frees its envs; the hub's other notes can stay
+        with contextlib.suppress(TimeoutError), turn(self._hub.lock, deadline):
+            self._hub.end(self._lane, WRITER_CLOSED)
 
 
 class QueuedLink(Link):
@@ -214,9 +224,14 @@ class QueuedLink(Link):
         self._credit = 0
         try:
             reply = self._request("ask", with_time_to_answer(deadline), "the write timed out", rows=rows)
-            if (grant := self._reply(deadline) if "held" in reply else reply) is None:
-                raise TimeoutError(_HELD)
-            self._credit = grant["credit"]
+            while "held" in reply:
+                if grant := self._reply(time.monotonic() + next_sleep(deadline)):
+                    reply = grant
+                elif self.closing:
+                    raise RuntimeError(WRITER_CLOSED)
+                elif time.monotonic() >= deadline:
+                    raise TimeoutError(_HELD)
+            self._credit = reply["credit"]
         except BaseException:
             self._begin("drain", 0)  # withdraws the request
             raise

@@ -17,7 +17,7 @@ from .hub import Hub, Message
 from .links import DirectLink, Link, QueuedLink
 from .queue import Queue, Shape
 from .seats import Seat, Seats
-from .waiting import SHORTEST_ANSWER, next_sleep, with_time_to_answer
+from .waiting import SHORTEST_ANSWER, next_sleep, turn, with_time_to_answer
 from .writer import FeedWriter
 
 SHARED_MEMORY = "/dev/shm"
@@ -65,8 +65,9 @@ class LocalWriter(FeedWriter):
                 raise RuntimeError("a writer in another process needs Linux; here, use it on a thread, or use ranks")
             return ProcessLink(self._address, self._token, deadline)
         _, hub, seats, seat = self._home
-        hub.sleepers.wait_for(lambda: not seat.used_elsewhere, time.monotonic() + SHORTEST_ANSWER)
-        with hub.lock:
+        if seat.used_elsewhere:  # by a copy that may be about to end
+            hub.sleepers.linger(lambda: not seat.used_elsewhere, SHORTEST_ANSWER)
+        with turn(hub.lock, deadline):
             if seats.find(self._token).used_elsewhere:
                 raise RuntimeError(_IN_USE)
             seat.thread = threading.current_thread()

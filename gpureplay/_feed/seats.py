@@ -1,5 +1,6 @@
 """Which writer owns which envs."""
 
+import math
 import os
 import secrets
 import threading
@@ -47,6 +48,11 @@ class Seat:
         return time.monotonic() < lane.heard + SILENCE
 
     @property
+    def is_leaving(self) -> bool:
+        """Needs the lock. Whether its process has ended, and the learner has yet to notice."""
+        return self.lane is not None and self.lane.ended is None and self.lane.has_hung_up()
+
+    @property
     def used_here(self) -> bool:
         """False where that cannot be known: an actor may be killed before the learner has ever heard from it."""
         if self.original is None or self.original() is None:
@@ -69,7 +75,8 @@ class Seats:
             return [s for s in self._by_token.values() if s.envs.start < envs.stop and envs.start < s.envs.stop]
 
         # The last rows of an actor that has just been killed come first.
-        hub.sleepers.wait_for(lambda: not any(s.used_elsewhere for s in rivals()), time.monotonic() + SHORTEST_ANSWER)
+        hub.sleepers.linger(lambda: not any(s.used_elsewhere for s in rivals()), SHORTEST_ANSWER)
+        hub.sleepers.wait_for(lambda: not any(s.is_leaving for s in rivals()), math.inf)
         with hub.lock:
             hub.require_open()
             for rival in rivals():

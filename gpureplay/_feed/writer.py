@@ -17,9 +17,12 @@ from gpureplay_kernels.compat.torch import between_graphs
 from .._errors import nested_call
 from .._schema.nesting import Step
 from .._schema.settings import Settings
+from .hub import WRITER_CLOSED
 from .links import Link
 from .packer import Chunk, Packer
-from .waiting import SHORTEST_ANSWER, deadline_of
+from .waiting import SHORTEST_ANSWER, deadline_of, turn
+
+_SHARED = "the call timed out: another thread is waiting in a call of this writer"
 
 
 class FeedWriter(ABC):
@@ -31,7 +34,7 @@ class FeedWriter(ABC):
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._in_call = self._closed = False
+        self._in_call = self._closed = self._released = False
         self._link: Link | None = None
         self._packer: Packer | None = None
 
@@ -91,12 +94,19 @@ class FeedWriter(ABC):
 
     @between_graphs
     def close(self, timeout: float | None = None) -> None:
-        """Flush, and give up its envs. It is closed even if that times out, and the rows still arrive."""
+        """Flush, and give up its envs. It is closed even if that times out, and the rows still arrive.
+
+        Another thread's write that the limit holds back raises `RuntimeError`.
+        """
         deadline = deadline_of(timeout)
-        with self._lock:
+        if self._lock._is_owned():  # type: ignore[attr-defined]
             self._refuse_nesting()
-            if not self._closed:
-                self._closed = True
+        self._closed = True
+        if (link := self._link) is not None:
+            link.closing = True
+        with turn(self._lock, deadline, _SHARED):
+            if not self._released:
+                self._released = True
                 link, self._link = self._link, None
                 (self._close_unused if link is None else link.close)(deadline)
 
@@ -115,14 +125,15 @@ class FeedWriter(ABC):
 
     def _call(self, method: Callable[..., Tensor | None], timeout: Any, *arguments: Any) -> Tensor | None:
         deadline = math.inf if timeout is None else deadline_of(timeout)
-        with self._lock:
+        with turn(self._lock, deadline, _SHARED):
             if self._in_call or self._closed:
                 self._refuse_nesting()
-                raise RuntimeError("the writer is closed")
+                raise RuntimeError(WRITER_CLOSED)
             try:
                 self._in_call = True
                 if self._link is None:
                     self._link = self._connect(deadline)
+                    self._link.closing = self._closed
                 if self._packer is None:
                     self._packer = Packer(*self._outline(), self._link.device)
                 return method(self._link, self._packer, deadline, *arguments)

@@ -8,7 +8,7 @@ import torch
 from gpureplay import Feed, Field, Frames, Prioritized
 from tests.concurrency import PATIENCE, run_together
 from tests.feed.helpers import needs_linux, running, succeeds, writer_of
-from tests.gpu.helpers import BATCH, ENVS, STACK, rows
+from tests.gpu.helpers import BATCH, ENVS, STACK, needs_a_gpu, rows
 from tests.gpu.test_waits import no_waits
 
 pytestmark = pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
@@ -86,3 +86,16 @@ def test_a_threads_write_and_a_draw_do_not_wait(target):
             writer.add(steps[2], priorities=priorities)
             batch = feed.sample(BATCH)
     assert_right(batch)
+
+
+def test_capture_is_refused(target):
+    needs_a_gpu(target)
+    step = rows_of(target.tensor(range(ENVS)))
+    with Feed(make(target)) as feed, feed.writer() as writer:
+        writer.add(step)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            step["half"].add_(1)  # torch warns of an empty graph
+            for call in (lambda: writer.add(step), lambda: feed.sample(BATCH)):
+                with pytest.raises(RuntimeError, match="cannot be captured"):
+                    call()
+    assert (feed.inserted, feed.sampled) == (ENVS, 0)
