@@ -13,13 +13,14 @@ from ._batch import DISCOUNTED, TRANSITION, Batch
 from ._buffer.epochs import Passing
 from ._buffer.hindsight import Relabeller
 from ._buffer.moving import Moving
-from ._buffer.reading import described, read_in_full
+from ._buffer.reading import described
 from ._buffer.upkeep import Upkeep
 from ._inputs.arguments import scalar, whole_number
 from ._options import Field, Frames, Keys, Name, Prioritized
 from ._read_options import Hindsight, Image
 from ._schema.selection import as_choice
 from ._schema.settings import check_settings
+from ._tracing import route
 
 
 class ReplayBuffer(Upkeep, Relabeller, Passing, Moving):
@@ -104,7 +105,7 @@ class ReplayBuffer(Upkeep, Relabeller, Passing, Moving):
         if torch.compiler.is_dynamo_compiling():
             options = {"n_step": n_step, "gamma": gamma, "beta": beta, "among": among, "out": out}
             options |= {"hindsight": hindsight, "uniform": uniform, "replace": replace}
-            return read_in_full(ReplayBuffer.sample, self, batch_size, fields=fields, images=images, **options)
+            return route()(ReplayBuffer.sample, self, batch_size=batch_size, fields=fields, images=images, **options)
         axes = (batch_size,) if type(batch_size) is int else self._batch_axes(batch_size)
         rate: Scalar = 0.0
         if gamma is not None or type(n_step) is not int or n_step != 1:
@@ -133,7 +134,7 @@ class ReplayBuffer(Upkeep, Relabeller, Passing, Moving):
         """
         if torch.compiler.is_dynamo_compiling():
             options = {"n_step": n_step, "gamma": gamma, "out": out}
-            return read_in_full(ReplayBuffer.get, self, ids, fields=fields, images=images, **options)
+            return route()(ReplayBuffer.get, self, ids=ids, fields=fields, images=images, **options)
         n_step, rate = self._horizon(n_step, gamma)
         return self._get(ids, as_choice(fields, images), rate, out, n_step=n_step, discounted=gamma is not None)
 

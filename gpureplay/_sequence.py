@@ -7,14 +7,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from gpureplay_kernels.compat.torch import between_graphs
+from gpureplay_kernels.compat.torch import traced_only_inline
 from gpureplay_kernels.layout import AMONG, CROSS, DRAW, EPISODE_STRIDE, INSIDE, PAD
 
 from ._batch import WINDOW, Batch
 from ._buffer.epochs import Passing
 from ._buffer.goals import Goals
 from ._buffer.moving import Moving
-from ._buffer.reading import described, read_in_full
+from ._buffer.reading import described
 from ._buffer.upkeep import Upkeep
 from ._inputs.arguments import whole_number
 from ._options import Field, Frames, Keys, Name, Prioritized
@@ -22,6 +22,7 @@ from ._read_options import Image
 from ._schema.nesting import Step
 from ._schema.selection import as_choice
 from ._schema.settings import check_settings
+from ._tracing import route
 
 BOUNDARIES = {"inside": INSIDE, "pad": PAD, "cross": CROSS}
 
@@ -98,7 +99,7 @@ class SequenceBuffer(Upkeep, Goals, Passing, Moving):
         if torch.compiler.is_dynamo_compiling():
             options = {"time_major": time_major, "beta": beta, "among": among, "out": out}
             options |= {"uniform": uniform, "replace": replace}
-            return read_in_full(SequenceBuffer.sample, self, batch_size, fields=fields, images=images, **options)
+            return route()(SequenceBuffer.sample, self, batch_size=batch_size, fields=fields, images=images, **options)
         axes = (batch_size,) if type(batch_size) is int else self._batch_axes(batch_size)
         read = described(DRAW if among is None else AMONG, axes, bool(time_major))
         if uniform or not replace:
@@ -118,16 +119,18 @@ class SequenceBuffer(Upkeep, Goals, Passing, Moving):
         """The given windows, with weight 1. One that is not drawable gives zeros, `mask` false and weight 0."""
         if torch.compiler.is_dynamo_compiling():
             options = {"time_major": time_major, "out": out}
-            return read_in_full(SequenceBuffer.get, self, ids, fields=fields, images=images, **options)
+            return route()(SequenceBuffer.get, self, ids=ids, fields=fields, images=images, **options)
         return self._get(ids, as_choice(fields, images), 0.0, out, time_major=bool(time_major))
 
-    @between_graphs
+    @traced_only_inline
     def update(self, ids: Any, values: Step, start: int = 0) -> None:
         """Overwrite some fields of the drawable windows among `ids`, but not their padding. The last duplicate wins.
 
         `values` is batch-major, and holds `K <= length - start` steps, for the steps from `start` on. Flags and frames
         cannot be changed.
         """
+        if torch.compiler.is_dynamo_compiling():
+            return route()(SequenceBuffer.update, self, ids=ids, values=values, start=start)
         self._overwrite_fields(ids, values, whole_number("start", start, 0, self._settings.length - 1))
 
     def _options(self) -> dict[str, Any]:

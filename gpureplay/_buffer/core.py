@@ -26,6 +26,7 @@ from .._schema.names import as_paths, offloaded_columns, with_offloaded
 from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .._schema.writer import Writer
+from .._tracing.identity import Kind, kind_of, new_token
 from .faults import describe_faults, warn_of_faults
 from .guard import Guarded
 
@@ -47,6 +48,7 @@ class Core(Guarded):
         *("_settings", "_device", "_backend", "_ring_type", "_seed", "_env_axis", "_offloaded_paths"),
         *("_ring", "_schema", "_step_writer", "_prepared", "_has_drawn", "_fitting_bytes", "_unchecked"),
         *("_has_breaks", "_vetted_steps", "_vetted_episodes", "_vetted_streams", "_maker", "__weakref__"),
+        *("_graph_token", "_batch_kind"),
     )
     _checkpoint_kind: ClassVar[str]  # as checkpoints name it
 
@@ -65,10 +67,12 @@ class Core(Guarded):
             seed = int(torch.randint(2**62, (), device="cpu"))
         self._seed = as_seed(seed)
         Guarded.__init__(self)
-        # All three are None until the first write.
+        # All four are None until the first write, but that a trace of it foresees the kind.
         self._ring: Ring | None = None
         self._schema: Schema | None = None
         self._step_writer: Writer | None = None
+        self._batch_kind: Kind | None = None
+        self._graph_token = new_token(self)
         self._prepared: dict[Read, PreparedRead] = {}
         self._env_axis = () if settings.num_envs is None else (settings.num_envs,)
         self._has_drawn = False
@@ -129,6 +133,7 @@ class Core(Guarded):
         """From here on the buffer has fields. The ring comes last, since calls go by it."""
         copied = self._settings.role("discount") if ring.layout.discount == len(schema.leaves) else None
         self._step_writer = Writer(schema, ring.staging, self._settings.envs, copied)
+        self._batch_kind = kind_of(schema, ring.layout)
         self._schema, self._ring = schema, ring
 
     def _reading(self, n_step: int) -> contextlib.AbstractContextManager[object]:

@@ -23,6 +23,7 @@ from .._schema import nesting
 from .._schema.names import as_paths
 from .._schema.schema import Schema
 from .._schema.selection import Choice, select
+from .._tracing import read_in_full as read_in_full  # for the wrappers
 from .assembly import Section
 from .core import Core
 from .prefetch import MOST_PREFETCH, Batches
@@ -31,19 +32,6 @@ KEPT_READS = 32
 # Finding a description again is quicker than making it. Its arguments must be checked already.
 described = functools.lru_cache(256)(Read)
 MOST_BATCH_AXES = 8
-
-
-@between_graphs
-def read_in_full(read: Callable[..., Batch], *arguments: Any, **options: Any) -> Batch:
-    """A read for torch.compile, which cannot trace the making of an attribute on first use.
-
-    Callers spell out `torch.compiler.is_dynamo_compiling()`: a function that never names torch is not traced.
-    They name their own class's method, since a subclass's override has already run.
-    """
-    batch = read(*arguments, **options)
-    for name in batch._names:
-        getattr(batch, name)
-    return batch
 
 
 class Reading(Core):

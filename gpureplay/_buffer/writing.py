@@ -7,8 +7,9 @@ from typing import Any, Literal, overload
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from gpureplay_kernels.compat.torch import between_graphs
+from gpureplay_kernels.compat.torch import traced_only_inline
 from gpureplay_kernels.contract import Ring, Source
 from gpureplay_kernels.layout import NO_WINDOWS
 
@@ -22,6 +23,7 @@ from .._schema.nesting import Step
 from .._schema.schema import count_steps
 from .._schema.stacks import warn_of_misplaced_stacks
 from .._schema.writer import Writer
+from .._tracing import route
 from . import streams
 from .core import Core
 
@@ -47,7 +49,7 @@ class Writing(Core):
     def add(
         self, step: Step, *, mask: Any = None, priorities: Any = None, env: Envs = None, return_ids: bool
     ) -> Tensor | None: ...
-    @between_graphs
+    @traced_only_inline
     def add(
         self, step: Step, *, mask: Any = None, priorities: Any = None, env: Envs = None, return_ids: bool = False
     ) -> Tensor | None:
@@ -57,6 +59,10 @@ class Writing(Core):
         largest so far. `env=i` writes to that env alone, with no env axis, and `env=range(a, b)` to those, with
         an axis of `b - a`. Bad input raises, and changes nothing.
         """
+        if is_dynamo_compiling():
+            return route()(
+                Writing.add, self, step=step, mask=mask, priorities=priorities, env=env, return_ids=return_ids
+            )
         with self._lock:
             ring, writer = self._ring, self._step_writer
             if (
@@ -106,7 +112,7 @@ class Writing(Core):
     def extend(
         self, steps: Step, *, mask: Any = None, priorities: Any = None, env: Envs = None, return_ids: bool
     ) -> Tensor | None: ...
-    @between_graphs
+    @traced_only_inline
     def extend(
         self, steps: Step, *, mask: Any = None, priorities: Any = None, env: Envs = None, return_ids: bool = False
     ) -> Tensor | None:
@@ -114,6 +120,10 @@ class Writing(Core):
 
         With `env=i` they are [T, ...], and with `env=range(a, b)` [T, b - a, ...].
         """
+        if is_dynamo_compiling():
+            return route()(
+                Writing.extend, self, steps=steps, mask=mask, priorities=priorities, env=env, return_ids=return_ids
+            )
         if type(steps) is Batch:
             self._vet_batch(steps)
         with self._lock, self._changing():
@@ -214,12 +224,14 @@ class Writing(Core):
         assert self._step_writer is not None
         return ring, self._step_writer
 
-    @between_graphs
+    @traced_only_inline
     def end_episodes(self, mask: Any = None, *, env: Envs = None) -> None:
         """Break the streams of the envs in `mask`, or of all: no stack or window reaches across.
 
         `env` limits it to one env or a range, for which `mask` is then shaped.
         """
+        if is_dynamo_compiling():
+            return route()(Writing.end_episodes, self, mask=mask, env=env)
         envs, env_axis = self._chosen_envs(env)
         if mask is not None:
             mask = one_a_row("mask", mask, env_axis, torch.bool, self._device, self._given_warnings)
@@ -229,12 +241,14 @@ class Writing(Core):
                 self._ring.enter()
                 self._ring.end_episodes(mask, None if env is None else envs)
 
-    @between_graphs
+    @traced_only_inline
     def update(self, ids: Any, values: Step) -> None:
         """Overwrite some fields of the live rows among `ids`. The last duplicate wins.
 
         `values` is shaped like a batch (batch-major, for windows). Flags and frames cannot be changed.
         """
+        if is_dynamo_compiling():
+            return route()(Writing.update, self, ids=ids, values=values)
         self._overwrite_fields(ids, values, 0)
 
     def _overwrite_fields(self, ids: Any, values: Step, start: int) -> None:
@@ -273,12 +287,14 @@ class Writing(Core):
                 return left if rest else steps
         return left
 
-    @between_graphs
+    @traced_only_inline
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the priorities of the live rows among `ids` to `|priorities|`. The last duplicate wins.
 
         A NaN or infinite priority is ignored, and recorded as a fault.
         """
+        if is_dynamo_compiling():
+            return route()(Writing.update_priorities, self, ids=ids, priorities=priorities)
         if self._settings.priority is None:
             self._require_priorities("update_priorities")
         device = self._device
@@ -310,9 +326,11 @@ class Writing(Core):
             if faults:
                 self._report_faults(ring)
 
-    @between_graphs
+    @traced_only_inline
     def priorities(self, ids: Any) -> Tensor:
         """float32, shaped like `ids`: the absolute priority of each id, or 0 if it is not live."""
+        if is_dynamo_compiling():
+            return route()(Writing.priorities, self, ids=ids)
         self._require_priorities("priorities")
         ids, axes = shaped_ids("ids", ids, self._device)
         with self._lock, self._alone():

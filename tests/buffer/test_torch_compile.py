@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from gpureplay import Prioritized
+from gpureplay import EmptyBufferError, Prioritized
 
 # The compiler trips its own deprecation warnings, and reads .grad of every tensor that crosses a break.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
@@ -43,3 +43,19 @@ def test_a_compiled_step_matches_eager_and_stops_compiling(target, refill):
             torch.testing.assert_close(next(compiled), expected)
     compiled_operations = {node.target for graph in compiler.graphs for node in graph.graph.nodes}
     assert {"sum", operator.matmul, "mean"} <= compiled_operations  # all that lies between the buffer's calls
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="an older compiler cannot trace a batch")
+def test_without_fullgraph_a_function_catches_errors_and_refills_the_batch_that_it_drew(target):
+    buffer = target.replay(1)
+
+    @torch.compile(backend="eager")
+    def step(x):
+        try:
+            batch = buffer.sample(2)
+        except EmptyBufferError:
+            batch = None
+        buffer.add({"x": x + 1})
+        return buffer.sample(2, out=batch)["x"] * len(buffer)
+
+    assert [step(target.tensor(float(x))).tolist() for x in range(3)] == [[1, 1], [2, 2], [3, 3]]

@@ -10,6 +10,8 @@ from torch.autograd.graph import increment_version
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+TAKES_OPERATORS = bool(torch.__version__ >= "2.11")  # whether a buffer's calls can be part of a compiled graph
+
 
 def _private(path: str, fallback: Function) -> Function:
     try:
@@ -45,14 +47,26 @@ def between_graphs(function: Function) -> Function:
     It marks `function` itself as `torch.compiler.disable` marks its wrapper. That decorator imports the compiler,
     which takes seconds, and adds a microsecond to every call.
     """
+    if not _skip_frames(function):
+        return cast(Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call, unused-ignore]
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def traced_only_inline(function: Function) -> Function:
+    """As `between_graphs`, but the trace of a caller does look inside, where the call may become an operator."""
+    return function if TAKES_OPERATORS and _skip_frames(function) else between_graphs(function)
+
+
+def _skip_frames(function: Callable[..., Any]) -> bool:
+    """Has the compiler leave it alone when it is really called, and all that it calls. False if torch cannot."""
     try:
         frames = attrgetter("_C._dynamo.eval_frame")(torch)
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     except (AttributeError, TypeError):
-        return cast(Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call, unused-ignore]
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return function
+        return False
+    return True
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

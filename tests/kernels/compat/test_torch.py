@@ -48,6 +48,32 @@ def test_buffers_run_between_graphs_if_the_compiler_ignores_our_mark(monkeypatch
     assert [step(torch.tensor(float(x))).tolist() for x in range(3)] == [[2, 2], [4, 4], [6, 6]]
 
 
+@pytest.mark.skipif(not compat.TAKES_OPERATORS, reason="operators need torch 2.11")
+def test_calls_stay_out_of_the_graph_if_the_compiler_does_not_tell_of_fullgraph(monkeypatch):
+    buffer = ReplayBuffer(4, device="cpu")
+
+    def compiled(fullgraph):
+        torch.compiler.reset()
+        return torch.compile(lambda x: buffer.add({"x": x + 1}), backend="eager", fullgraph=fullgraph)
+
+    compiled(fullgraph=True)(torch.tensor(0.0))
+    monkeypatch.setattr("gpureplay_kernels.compat.dynamo.torch", SimpleNamespace())
+    compiled(fullgraph=False)(torch.tensor(1.0))
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        compiled(fullgraph=True)(torch.tensor(2.0))
+    assert buffer.get(buffer.ids())["x"].tolist() == [1, 2]
+
+
+@pytest.mark.skipif(not compat.TAKES_OPERATORS, reason="operators need torch 2.11")
+def test_the_budget_for_activations(monkeypatch):
+    from gpureplay_kernels.compat import dynamo
+
+    with torch._functorch.config.patch(activation_memory_budget=0.5):
+        assert dynamo.recomputes_freely()
+        monkeypatch.setattr(dynamo, "torch", SimpleNamespace(is_grad_enabled=torch.is_grad_enabled))
+        assert not dynamo.recomputes_freely()
+
+
 def test_the_current_stream(monkeypatch):
     monkeypatch.delattr(torch._C, "_cuda_getCurrentRawStream", raising=False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=100 + index))

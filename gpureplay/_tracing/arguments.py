@@ -1,0 +1,90 @@
+"""Splits a call's arguments into operands, which may change from run to run, and a template of all the rest."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+
+from .._read_options import Image
+
+# Tuples of constants, each led by a tag that says what the others are.
+Template: TypeAlias = tuple[Any, ...]
+Filler: TypeAlias = Callable[[Sequence[Tensor], Sequence[int]], Any]
+
+_IMAGE_OPTIONS = tuple(field.name for field in dataclasses.fields(Image))
+
+
+def split(value: Any, tensors: list[Tensor], integers: list[int], fixed: bool = False) -> Template:
+    """Traced. Appends the operands in `value` to the lists. If it is `fixed`, each number makes a graph of its own."""
+    if isinstance(value, Tensor):
+        tensors.append(value.detach())
+        return "tensor", len(tensors) - 1
+    if isinstance(value, np.ndarray):  # the compiler holds NumPy's scalars as arrays too
+        tensors.append(torch.from_numpy(value))
+        return "array", len(tensors) - 1
+    if value is None or isinstance(value, (bool, str, complex, torch.dtype)):
+        return "constant", value
+    if isinstance(value, (int, float)):
+        if fixed or has_static_value(value):
+            return "constant", guard_scalar(value)
+        if isinstance(value, int):
+            integers.append(value)
+            return "int", len(integers) - 1
+        # Arithmetic with a tensor is the one use of a float that does not tie the graph to its value.
+        tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * value)
+        return "float", len(tensors) - 1
+
+    if isinstance(value, Mapping):
+        tag, keys, items = "dict", tuple(value.keys()), list(value.values())
+    elif isinstance(value, Image):
+        tag, keys, items = "image", _IMAGE_OPTIONS, [getattr(value, name) for name in _IMAGE_OPTIONS]
+    elif isinstance(value, range):
+        tag, keys, items = "range", (), [value.start, value.stop, value.step]
+    elif isinstance(value, tuple):
+        tag, keys, items = "tuple", (type(value),) if hasattr(value, "_fields") else (), list(value)
+    elif isinstance(value, (list, set, frozenset, type({}.keys()))):
+        tag, keys, items = "list", (), list(value)
+    else:
+        return "unknown", type(value).__name__
+    return tag, keys, tuple([split(item, tensors, integers, fixed) for item in items])
+
+
+def filler(template: Template) -> Filler:
+    """The function from the operands to the value that was split."""
+    tag, detail = template[:2]
+    if tag == "tensor":
+        return lambda tensors, integers: tensors[detail]
+    if tag == "array":
+        return lambda tensors, integers: tensors[detail].numpy(force=True)[()]
+    if tag == "float":
+        return lambda tensors, integers: tensors[detail].item()
+    if tag == "int":
+        return lambda tensors, integers: integers[detail]
+    if tag == "constant":
+        return lambda tensors, integers: detail
+    if tag == "unknown":
+        raise TypeError(
+            f"with fullgraph=True a buffer takes tensors, arrays, numbers and their containers, got {detail}"
+        )
+    parts, join = [*map(filler, template[2])], _JOINS[tag]
+    if _is_constant(template):
+        value = join(detail, [part((), ()) for part in parts])
+        return lambda tensors, integers: value
+    return lambda tensors, integers: join(detail, [part(tensors, integers) for part in parts])
+
+
+def _is_constant(template: Template) -> bool:
+    return template[0] == "constant" or (template[0] in _JOINS and all(map(_is_constant, template[2])))
+
+
+_JOINS: dict[str, Callable[[tuple[Any, ...], list[Any]], Any]] = {
+    "dict": lambda keys, items: dict(zip(keys, items, strict=True)),
+    "image": lambda keys, items: Image(**dict(zip(keys, items, strict=True))),
+    "range": lambda _, items: range(*items),
+    "tuple": lambda named, items: named[0](*items) if named else tuple(items),
+    "list": lambda _, items: items,
+}

@@ -1,0 +1,154 @@
+"""Turns a buffer's call into an operator's. The compiler traces all of this, but for the functions marked constant."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from gpureplay_kernels.compat.dynamo import recomputes_freely
+
+from .._batch import Batch, assemble
+from .._errors import EmptyBufferError
+from .._schema import nesting
+from .._schema.leaf import NUMBERS
+from . import operators, results
+from .arguments import Template, filler, split
+from .identity import buffer_of, kind_named, kind_of
+
+_SHAPING_OPTIONS = ("fields", "images", "time_major")  # these decide what a batch looks like
+
+# The compiler runs such a function once, as it traces, and keeps the result.
+_constant: Callable[[Any], Any] = torch.compiler.assume_constant_result
+
+
+class _Nests:
+    """Each read's nest, under its `call`. The compiler takes no container as a constant, and copies a dict early."""
+
+
+_nests = _Nests()
+
+
+def in_graph(method: Callable[..., Any], buffer: Any, /, **arguments: Any) -> Any:
+    for option in ("out", "hindsight"):
+        if arguments.get(option) is not None:
+            _refuse_option(option)
+    _refuse_recomputation()
+    tensors: list[Tensor] = []
+    integers: list[int] = []
+    parts = [split(value, tensors, integers, name in _SHAPING_OPTIONS) for name, value in arguments.items()]
+    template, name = ("dict", tuple(arguments), tuple(parts)), method.__name__
+
+    if name in ("sample", "get"):
+        axes = _axes_of_ids(arguments["ids"]) if name == "get" else _axes_of_draw(arguments["batch_size"])
+        names = buffer._batch_attribute_names[arguments.get("gamma") is not None]
+        kind = None if buffer._batch_kind is None else buffer._batch_kind.name
+        operator, call = _declare_read(method, template, kind, names)
+        made = getattr(torch.ops.gpureplay, operator)(buffer._graph_token, call, tensors, integers, axes)
+        return _batch(getattr(_nests, call), made, names)
+
+    if name in ("add", "extend") and _lacks_kind(buffer._graph_token):
+        lead = tuple([guard_scalar(size) for size in _axes_of_write(buffer, arguments)])
+        operands = tuple([(tuple([guard_scalar(size) for size in x.shape]), x.dtype) for x in tensors])
+        _foresee_fields(buffer._graph_token, parts[0], operands, len(integers), lead)
+
+    axes, returns = [], ""
+    if name == "priorities":
+        axes, returns = _axes_of_ids(arguments["ids"]), "priorities"
+    elif arguments.get("return_ids"):
+        axes, returns = _axes_of_write(buffer, arguments), "ids"
+    operator, call = _declare(method, template, returns, buffer._device)
+    return getattr(torch.ops.gpureplay, operator)(buffer._graph_token, call, tensors, integers, axes)
+
+
+def _batch(nest: nesting.Nest, made: tuple[Tensor, ...], names: tuple[str, ...]) -> Batch:
+    return assemble(nesting.fill(nest, made), dict(zip(names, made[-len(names) :], strict=True)))
+
+
+def _axes_of_draw(batch_size: Any) -> list[int]:
+    return [int(size) for size in (batch_size if isinstance(batch_size, (tuple, list)) else [batch_size])]
+
+
+def _axes_of_ids(ids: Any) -> list[int]:
+    """As `shaped_ids` has them: [N, 1] and one id stand for [N]."""
+    shape = _shape(ids)
+    return [1] if not shape else shape[:1] if shape[1:] == [1] else shape
+
+
+def _axes_of_write(buffer: Any, arguments: dict[str, Any]) -> list[int]:
+    """[T], for `extend`, and then the env axis if there is one."""
+    env = arguments["env"]
+    envs = list(buffer._env_axis) if env is None else [env.stop - env.start] if isinstance(env, range) else []
+    if "steps" not in arguments:
+        return envs
+    leaves: list[Any] = []
+    nesting.outline(arguments["steps"], leaves)
+    for path, value in [*leaves, (None, arguments["mask"]), (None, arguments["priorities"])]:
+        if value is not None and not isinstance(value, NUMBERS) and (shape := _shape(value)):
+            return [shape[0 if envs or path is None else buffer._settings.field(path).batch_dim], *envs]
+    return [0, *envs]  # the call itself refuses such steps
+
+
+def _shape(value: Any) -> list[int]:
+    if isinstance(value, (list, tuple, range)):
+        return [len(value), *(_shape(value[0]) if len(value) else [])]
+    return [] if isinstance(value, (int, float, complex)) else list(value.shape)
+
+
+@_constant
+def _refuse_option(option: str) -> None:
+    raise ValueError(
+        f"{option}= cannot be part of a graph: make this call outside the function, or drop fullgraph=True"
+    )
+
+
+@_constant
+def _refuse_recomputation() -> None:
+    if recomputes_freely():
+        raise ValueError(
+            "with an activation_memory_budget below 1 the backward pass could call the buffer again: "
+            "make the call outside the function, or drop fullgraph=True"
+        )
+
+
+@_constant
+def _lacks_kind(token: Tensor) -> bool:
+    """The graph must not be guarded on this, or it would be compiled again after its first run."""
+    return buffer_of(token)._batch_kind is None
+
+
+@_constant
+def _foresee_fields(
+    token: Tensor, step: Template, operands: tuple[Any, ...], integer_count: int, lead: tuple[int, ...]
+) -> None:
+    """Sets the kind that the first write will give the buffer, for the reads that follow it in the graph."""
+    buffer = buffer_of(token)
+    tensors = [torch.zeros((), dtype=dtype, device="cpu").expand(shape) for shape, dtype in operands]
+    with contextlib.suppress(TypeError, ValueError):  # which the write itself raises, when the graph runs
+        schema = buffer._settings.first_schema(filler(step)(tensors, [0] * integer_count), lead, buffer._device)
+        buffer._batch_kind = kind_of(schema, buffer._settings.layout(schema.leaves))
+
+
+@_constant
+def _declare(method: Callable[..., Any], template: Template, returns: str, device: torch.device) -> tuple[str, str]:
+    made = {"": [], "ids": [results.IDS], "priorities": [results.FLOATS]}[returns]
+    return operators.declare(method, template, made, device)
+
+
+@_constant
+def _declare_read(
+    method: Callable[..., Any], template: Template, kind_name: str | None, names: tuple[str, ...]
+) -> tuple[str, str]:
+    if kind_name is None:
+        raise EmptyBufferError(
+            "with fullgraph=True a read needs the buffer's fields, and no row has been added yet: "
+            "add one first, in the compiled function or before its first call"
+        )
+    kind, given = kind_named(kind_name), dict(zip(template[1], template[2], strict=True))
+    fields, images, time_major = (filler(given[name])((), ()) if name in given else None for name in _SHAPING_OPTIONS)
+    nest, made = results.of_read(kind, fields, images, bool(time_major), names)
+    operator, call = operators.declare(method, template, made, kind.schema.device, kind.name)
+    setattr(_nests, call, nest)
+    return operator, call
