@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.extending import register_jitable
 
 
 def _known(**options: bool) -> dict[str, bool]:
@@ -28,7 +29,8 @@ _HELPER_OPTIONS = _KERNEL_OPTIONS | _known(no_cpython_wrapper=True)
 
 
 def jit_helper(function: Callable[..., Any], inline: bool) -> Any:
-    return numba.njit(**_HELPER_OPTIONS, **_known(forceinline=inline))(function)
+    """Unlike `njit`, this does not compile a copy for each constant that it is called with."""
+    return register_jitable(**_HELPER_OPTIONS, **_known(forceinline=inline))(function)
 
 
 def jit_kernel(function: Callable[..., Any], digest: str) -> Any:
@@ -44,6 +46,23 @@ def jit_kernel(function: Callable[..., Any], digest: str) -> Any:
     with contextlib.suppress(AttributeError):
         dispatcher._cache = _Cache(dispatcher._cache, function.__qualname__)
     return dispatcher
+
+
+def jit_callback(function: Callable[..., Any], digest: str, signature: Any) -> Any:
+    """A C function, which has an `address` for as long as it lives. It is kept on disk as a kernel is."""
+    function.__qualname__ = f"{function.__name__}_{digest}"
+    options = {name: value for name, value in _KERNEL_OPTIONS.items() if name != "no_cfunc_wrapper"}
+    try:
+        from numba.core.ccallback import CFunc
+
+        callback: Any = CFunc(function, (signature.args, signature.return_type), {}, options)
+        callback.enable_caching()
+        callback._cache = _Cache(callback._cache, function.__qualname__)
+        compile_or_load = callback.compile
+    except (ImportError, AttributeError, TypeError, RuntimeError, OSError):
+        return numba.cfunc(signature, **options)(function)
+    compile_or_load()
+    return callback
 
 
 def entry_point(dispatcher: Any, *kinds: type) -> Any:

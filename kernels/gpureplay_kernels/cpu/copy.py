@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from ..layout import FLOAT32, LAST_ROW, LOOKUP, OBS_FRAMES, SIGNED, VERBATIM
+from ..layout import FLOAT32, LAST_ROW, LOOKUP, OBS_FRAMES, SIGNED
 from .native import (
+    Option,
     acquire_gil,
     atomic_add,
     atomic_load,
     atomic_swap,
+    call,
     call_record_copy,
     float32s,
     float64s,
@@ -16,7 +18,9 @@ from .native import (
     int32s,
     int64s,
     kernel,
+    least,
     memcpy,
+    most,
     prefetch,
     quotient,
     release_gil,
@@ -70,12 +74,12 @@ def _decode(column: Any, target: int, source: int) -> None:
 
 
 @inlined
-def stored_piece(table: Any, column: Any, slot: int, piece: int) -> int:
+def stored_piece(table: Any, column: Any, slot: int, piece: int) -> Any:
     """A stack's frames stride over the envs, and wrap."""
     if column.lane < OBS_FRAMES:
-        return int(column.store + slot * column.pitch + piece * column.width)
+        return column.store + slot * column.pitch + piece * column.width
     slot += piece * table.frame_step
-    return int(column.store + (slot if slot < table.frame_slots else slot - table.frame_slots) * column.pitch)
+    return column.store + (slot if slot < table.frame_slots else slot - table.frame_slots) * column.pitch
 
 
 @inlined
@@ -98,106 +102,121 @@ def _move_piece(target: int, source: int, size: int, upcoming: int, streaming: b
 
 
 @inlined
-def _gather_column(table: Any, column: Any, io_columns: int, start: int, stop: int) -> None:
+def _output_piece(table: Any, column: Any, io_columns: int, row: int, piece: int) -> Any:
+    place = piece * table.rows + row if column.piece_major else row * column.pieces + piece
+    return io_columns + place * column.out_width
+
+
+@Option
+def gather_column(table_address: int, index: int, start: int, stop: int) -> int:
+    table = table_at(table_address)
+    column, io_columns = column_of(table, index), int64s(table.io_columns)[index]
     slots, pieces, out_width = int64s(table.plan + 8 * column.lane * table.rows), column.pieces, column.out_width
     streaming = table.streaming and out_width >= STREAMING_PIECE_BYTES
     for row in range(start, stop):
         for piece in range(pieces):
-            upcoming = stored_piece(table, column, slots[min(row + 1, table.rows - 1)], piece)
-            target = io_columns + (piece * table.rows + row if column.piece_major else row * pieces + piece) * out_width
+            upcoming = stored_piece(table, column, slots[least(row + 1, table.rows - 1)], piece)
+            target = _output_piece(table, column, io_columns, row, piece)
             if slots[row] < 0:
                 zero(target, out_width)
-            elif column.decode == VERBATIM:
-                _move_piece(target, stored_piece(table, column, slots[row], piece), out_width, upcoming, streaming)
             else:
-                prefetch(upcoming)
+                _move_piece(target, stored_piece(table, column, slots[row], piece), out_width, upcoming, streaming)
+    return 0
+
+
+@Option
+def decode_column(table_address: int, index: int, start: int, stop: int) -> int:
+    table = table_at(table_address)
+    column, io_columns = column_of(table, index), int64s(table.io_columns)[index]
+    slots = int64s(table.plan + 8 * column.lane * table.rows)
+    for row in range(start, stop):
+        for piece in range(column.pieces):
+            target = _output_piece(table, column, io_columns, row, piece)
+            prefetch(stored_piece(table, column, slots[least(row + 1, table.rows - 1)], piece))
+            if slots[row] < 0:
+                zero(target, column.out_width)
+            else:
                 _decode(column, target, stored_piece(table, column, slots[row], piece))
+    return 0
 
 
-@inlined
-def _scatter_column(table: Any, column: Any, io_columns: int, start: int, stop: int) -> None:
+@Option
+def scatter_column(table_address: int, index: int, start: int, stop: int) -> int:
+    table = table_at(table_address)
+    column, io_columns = column_of(table, index), int64s(table.io_columns)[index]
     slots, width = int64s(table.plan), column.width * column.pieces
     for row in range(start, stop):
         if slots[row] >= 0:
             memcpy(column.store + slots[row] * column.pitch, io_columns + row * width, width)
+    return 0
 
 
 @helper
-def _copy_share(table: Any, share: int) -> None:
+def _copy_share(table_address: int, share: int) -> None:
     """All columns of a few rows, so that what they have in common is read from memory once."""
+    table = table_at(table_address)
     start = share * table.share
-    stop, loop = min(start + table.share, table.rows), table.pack if table.inward else table.unpack
+    stop, loop = least(start + table.share, table.rows), table.pack if table.inward else table.unpack
     if loop:
         lasts = table.plan + 8 * LAST_ROW * table.rows
         call_record_copy(loop, table.records, table.io_columns, table.plan, lasts, start, stop)
     for index in range(table.count):
-        column, io_columns = column_of(table, index), int64s(table.io_columns)[index]
-        if column.generated or not io_columns:
-            continue
-        if not table.inward:
-            _gather_column(table, column, io_columns, start, stop)
-        elif column.lane < OBS_FRAMES:
-            _scatter_column(table, column, io_columns, start, stop)
+        column = column_of(table, index)
+        option = column.scatter if table.inward else column.gather
+        if option and int64s(table.io_columns)[index]:
+            call(option, (table_address, index, start, stop))
 
 
 @inlined
-def _shares(table: Any) -> int:
-    return int(quotient(table.rows + table.share - 1, table.share))
-
-
-@helper
-def _copy_shares(table: Any) -> None:
-    """Claim and copy shares until none is left. The caller of `copy` waits for every claimed share."""
-    left = atomic_add(table.job + JOB_UNCLAIMED, -1)
-    while left > 0:
-        _copy_share(table, _shares(table) - left)
-        atomic_add(table.job + JOB_UNFINISHED, -1)
-        left = atomic_add(table.job + JOB_UNCLAIMED, -1)
-
-
-@helper
-def begin(table: Any, rows: int, row_bytes: int) -> int:
+def begin(table: Any, rows: int, row_bytes: int) -> Any:
     """Start a call on `rows` rows. A large one lets other threads run, and help."""
-    table.share, table.streaming = max(1, quotient(SHARE_BYTES, row_bytes)), rows * row_bytes >= STREAMING_BYTES
+    table.share, table.streaming = most(1, quotient(SHARE_BYTES, row_bytes)), rows * row_bytes >= STREAMING_BYTES
     if rows * row_bytes < GIL_FREE_BYTES:
         return 0
     atomic_swap(table.job + JOB_OPEN, 1)
-    return int(release_gil())
+    return release_gil()
 
 
-@helper
+@Option
+def copy(table_address: int, plan: int, rows: int, inward: int) -> int:
+    """Claim and copy shares until none is left, and wait for those that helpers have claimed.
+
+    A helper calls it with no plan.
+    """
+    table = table_at(table_address)
+    if plan:
+        table.plan, table.rows, table.inward = plan, rows, inward
+        shares = quotient(rows + table.share - 1, table.share)
+        if not atomic_load(table.job + JOB_OPEN):
+            for share in range(shares):
+                _copy_share(table_address, share)
+            return 0
+        atomic_swap(table.job + JOB_UNFINISHED, shares)
+        atomic_swap(table.job + JOB_UNCLAIMED, shares)
+    left = atomic_add(table.job + JOB_UNCLAIMED, -1)
+    while left > 0:
+        _copy_share(table_address, quotient(table.rows + table.share - 1, table.share) - left)
+        atomic_add(table.job + JOB_UNFINISHED, -1)
+        left = atomic_add(table.job + JOB_UNCLAIMED, -1)
+    if plan:
+        atomic_swap(table.job + JOB_OPEN, 0)
+        while atomic_load(table.job + JOB_UNFINISHED):
+            pass
+    return 0
+
+
+@inlined
 def end(table: Any, thread: int) -> None:
     if thread:
         atomic_swap(table.job + JOB_OPEN, 0)
         acquire_gil(thread)
 
 
-@helper
-def _copy(table: Any) -> None:
-    shares = _shares(table)
-    if not atomic_load(table.job + JOB_OPEN):
-        for share in range(shares):
-            _copy_share(table, share)
-        return
-    atomic_swap(table.job + JOB_UNFINISHED, shares)
-    atomic_swap(table.job + JOB_UNCLAIMED, shares)
-    _copy_shares(table)
-    atomic_swap(table.job + JOB_OPEN, 0)
-    while atomic_load(table.job + JOB_UNFINISHED):
-        pass
-
-
-@inlined
-def copy(table: Any, plan: int, rows: int, inward: bool) -> None:
-    table.plan, table.rows, table.inward = plan, rows, inward
-    _copy(table)
-
-
 @kernel
 def transfer(table_address: int, slots: int, rows: int, inward: bool) -> None:
     table = table_at(table_address)
     thread = begin(table, rows, table.row_bytes)
-    copy(table, slots, rows, inward)
+    call(table.copy, (table_address, slots, rows, inward))
     end(table, thread)
 
 
@@ -208,6 +227,6 @@ def assist(table_address: int) -> None:
     thread = release_gil()
     while atomic_load(table.job + JOB_OPEN):
         if atomic_load(table.job + JOB_UNCLAIMED) > 0:
-            _copy_shares(table)
+            call(table.copy, (table_address, 0, 0, 0))
             break
     acquire_gil(thread)

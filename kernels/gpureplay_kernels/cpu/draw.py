@@ -1,4 +1,4 @@
-"""The read kernel: choose rows, resolve each into a plan, and gather."""
+"""Random numbers, and the ways in which a read chooses its entries."""
 
 import math
 from typing import Any
@@ -7,40 +7,36 @@ import numpy as np
 
 from ..layout import (
     AMONG,
-    CROSS,
-    DRAW,
     DRAWS,
     EVEN_ROWS,
-    FAULTS,
-    FIRST,
-    FIRST_ROW,
-    GET,
     GOLDEN,
     HEAD,
-    INSIDE,
-    LAST_ROW,
     LIVE_SUM,
     MIX_A,
     MIX_B,
-    NEXT_FRAMES,
     NO_WINDOWS,
     NOTHING_TO_DRAW,
-    OBS_FRAMES,
-    PAD,
     READ_LANES,
     SCRAMBLE_ODD,
     SCRAMBLE_ROUNDS,
     SEED,
     SHUFFLE_ROUNDS,
     SMALLEST,
-    STEP_SHIFT,
     TAIL,
-    TERMINAL,
 )
-from .copy import begin, column_of, copy, end
-from .native import float32s, float64s, helper, inlined, int64s, kernel, prefetch, quotient, remainder, uint8s
-from .records import read_at, ring_at, table_at
-from .rows import cursor, drawable, slot_of, split_id
+from .native import (
+    Option,
+    float32s,
+    float64s,
+    helper,
+    inlined,
+    int64s,
+    least,
+    quotient,
+    remainder,
+)
+from .records import read_at, ring_at
+from .rows import cursor, drawable, split_id
 from .tree import group_least, group_sum, search
 
 # The attributes of a batch are one block. These are byte offsets, in units of the batch's count; `first`
@@ -69,14 +65,14 @@ def random_word(key: Any, index: int) -> Any:
 
 
 @inlined
-def random_unit(key: Any, index: int) -> float:
+def random_unit(key: Any, index: int) -> Any:
     """Uniform in [0, 1)."""
-    return float(np.int64(random_word(key, index) >> np.uint64(11)) * 2.0**-53)
+    return np.int64(random_word(key, index) >> np.uint64(11)) * 2.0**-53
 
 
 @inlined
-def random_below(key: Any, index: int, bound: int) -> int:
-    return min(int(random_unit(key, index) * bound), bound - 1)
+def random_below(key: Any, index: int, bound: int) -> Any:
+    return least(np.int64(random_unit(key, index) * bound), bound - 1)
 
 
 @helper
@@ -93,31 +89,37 @@ def _draw_ranks(key: Any, ranks: Any, count: int, total: int, distinct: int) -> 
 
 
 @inlined
-def _entries(ring: Any, count: int, which: int) -> int:
-    return int(ring.scratch + 8 * count * (READ_LANES * ring.length + which))
+def entry_array(ring: Any, count: int, which: int) -> Any:
+    return ring.scratch + 8 * count * (READ_LANES * ring.length + which)
 
 
 @inlined
-def _draw_uniform(ring: Any, key: Any, count: int, distinct: int) -> None:
-    envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
+def _rows_of_ranks(ring: Any, count: int, attributes: int) -> None:
+    """From each entry's rank among the live rows, which its t holds."""
+    envs, times = int64s(entry_array(ring, count, ENVS)), int64s(entry_array(ring, count, TIMES))
     sums, heads, even = cursor(ring, LIVE_SUM), cursor(ring, HEAD), int64s(ring.header)[EVEN_ROWS]
-    total = sums[ring.envs - 1]
-    _draw_ranks(key, times, count, total, distinct)
-    if ring.envs == 1:
-        tail = heads[0] - total
+    chosen, weights, width = int64s(attributes), float32s(attributes + WEIGHTS_AT * count), ring.envs
+    if width == 1:
+        tail = heads[0] - sums[0]
         for i in range(count):
-            envs[i], times[i] = 0, tail + times[i]
+            envs[i], weights[i] = 0, 1
+            chosen[i] = times[i] = tail + times[i]
         return
     for i in range(count):
-        rank, env = times[i], 0
+        rank, env, span = times[i], 0, width
         if even:
-            env = quotient(rank, even)
-        else:
-            span = ring.envs
-            while span > 1:
-                env += span // 2 * (sums[env + span // 2 - 1] <= rank)
-                span -= span // 2
-        envs[i], times[i] = env, heads[env] - sums[env] + rank
+            env, span = quotient(rank, even), 1
+        while span > 1:
+            env += (span >> 1) * (sums[env + (span >> 1) - 1] <= rank)
+            span -= span >> 1
+        envs[i], times[i], weights[i] = env, heads[env] - sums[env] + rank, 1
+        chosen[i] = times[i] * width + env
+
+
+@inlined
+def _next_key(ring: Any) -> Any:
+    int64s(ring.header)[DRAWS] += 1
+    return random_key(ring, int64s(ring.header)[DRAWS] - 1)
 
 
 @inlined
@@ -145,8 +147,8 @@ def _stratify(key: Any, targets: Any, count: int, total: float) -> None:
 
 @inlined
 def _draw_by_mass(ring: Any, key: Any, count: int, distinct: int, beta: float, weights: Any) -> None:
-    envs, slots = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
-    targets, total = float64s(_entries(ring, count, TARGETS)), group_sum(float64s(ring.tree))
+    envs, slots = int64s(entry_array(ring, count, ENVS)), int64s(entry_array(ring, count, TIMES))
+    targets, total = float64s(entry_array(ring, count, TARGETS)), group_sum(float64s(ring.tree))
     if ring.prioritized:
         _stratify(key, targets, count, total)
     else:
@@ -174,183 +176,63 @@ def _draw_by_mass(ring: Any, key: Any, count: int, distinct: int, beta: float, w
         envs[i], slots[i] = env, tail + ahead + (ring.rows & ahead >> 63)
 
 
-@helper
-def _choose(ring: Any, read: Any, ids: int, id_count: int, beta: float, attributes: int) -> None:
-    """Fill the ids and weights, and each entry's env and t. An entry with nothing to read gets t = -1."""
-    mode, count = read.mode, read.entries
-    header, chosen, weights = int64s(ring.header), int64s(attributes), float32s(attributes + WEIGHTS_AT * count)
-    envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
-    key = random_key(ring, header[DRAWS])
-    header[DRAWS] += mode != GET
-    if mode == AMONG:
-        _draw_ranks(key, times, count, id_count, read.distinct)
-    if mode != DRAW:
-        for i in range(count):
-            chosen[i] = int64s(ids)[times[i] if mode == AMONG else i]
-            envs[i], t = split_id(ring, chosen[i])
-            weights[i] = live = drawable(ring, envs[i], t)
-            times[i] = t if live else -1
-        return
+# The ways to choose. Each fills the ids and weights, and each entry's env and t: -1 for one with nothing to read. It
+# returns 0, or NOTHING_TO_DRAW and leaves the output alone.
+
+
+@Option
+def choose_uniformly(
+    ring_address: int, read_address: int, ids: int, id_count: int, beta: float, attributes: int
+) -> int:
+    ring, count = ring_at(ring_address), read_at(read_address).entries
+    total, ranks = cursor(ring, LIVE_SUM)[ring.envs - 1], int64s(entry_array(ring, count, TIMES))
+    if not total:
+        return NOTHING_TO_DRAW
+    key = _next_key(ring)
+    for i in range(count):
+        ranks[i] = random_below(key, i, total)
+    _rows_of_ranks(ring, count, attributes)
+    return 0
+
+
+@Option
+def choose_distinct(ring_address: int, read_address: int, ids: int, id_count: int, beta: float, attributes: int) -> int:
+    ring, count = ring_at(ring_address), read_at(read_address).entries
+    total = cursor(ring, LIVE_SUM)[ring.envs - 1]
+    if total < count:
+        return NOTHING_TO_DRAW
+    _draw_ranks(_next_key(ring), int64s(entry_array(ring, count, TIMES)), count, total, read_at(read_address).distinct)
+    _rows_of_ranks(ring, count, attributes)
+    return 0
+
+
+@Option
+def choose_by_mass(ring_address: int, read_address: int, ids: int, id_count: int, beta: float, attributes: int) -> int:
+    ring, count = ring_at(ring_address), read_at(read_address).entries
+    total = group_sum(float64s(ring.tree))
+    if total == 0 or (read_at(read_address).distinct and total < count):
+        return NOTHING_TO_DRAW
+    chosen, weights = int64s(attributes), float32s(attributes + WEIGHTS_AT * count)
+    envs, times = int64s(entry_array(ring, count, ENVS)), int64s(entry_array(ring, count, TIMES))
     for i in range(count):
         weights[i] = 1
-    if ring.has_tree:
-        _draw_by_mass(ring, key, count, read.distinct, beta, weights)
-    else:
-        _draw_uniform(ring, key, count, read.distinct)
+    _draw_by_mass(ring, _next_key(ring), count, read_at(read_address).distinct, beta, weights)
     for i in range(count):
         chosen[i] = times[i] * ring.envs + envs[i]
+    return 0
 
 
-@inlined
-def _next_slot(ring: Any, env: int, slot: int) -> int:
-    first = env * ring.env_stride
-    return int(slot + ring.time_stride if slot < first + (ring.rows - 1) * ring.time_stride else first)
-
-
-@inlined
-def _plan_row(ring: Any, rows: int, row: int, env: int, first: int, last: int) -> None:
-    plan = int64s(ring.scratch)
-    plan[FIRST_ROW * rows + row], plan[LAST_ROW * rows + row] = first, last
-    if ring.stack:
-        stacks, length = int64s(ring.stacks), ring.frame_length
-        plan[OBS_FRAMES * rows + row] = remainder(stacks[2 * first], length) * ring.envs + env if first >= 0 else -1
-        plan[NEXT_FRAMES * rows + row] = remainder(stacks[2 * last + 1], length) * ring.envs + env if first >= 0 else -1
-
-
-@helper
-def _plan_transitions(ring: Any, read: Any, gamma: float, attributes: int) -> None:
-    count, n_step, discounted = read.entries, read.n_step, read.discounted
-    table, marks, slots = table_at(ring.table), int64s(ring.marks), int64s(ring.scratch)
-    envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
-    steps, mask = int64s(attributes + STEPS_AT * count), uint8s(attributes + MASK_AT * count)
-    for i in range(count):
-        slots[i] = slots[LAST_ROW * count + i] = slot_of(ring, envs[i], times[i]) if times[i] >= 0 else -1
-        steps[i] = mask[i] = times[i] >= 0
-    if not discounted and not ring.stack:
-        return
-    for i in range(count):
-        if discounted:
-            prefetch(ring.marks + 8 * slots[i])
-        if ring.stack:
-            prefetch(ring.stacks + 16 * slots[i])
-    for i in range(count):
-        last = slots[i]
-        if n_step > 1 and last >= 0:
-            for _ in range(min(n_step, cursor(ring, HEAD)[envs[i]] - times[i]) - 1):
-                following = _next_slot(ring, envs[i], last)
-                if marks[following] & FIRST:
-                    break
-                last = following
-                steps[i] += 1
-        _plan_row(ring, count, i, envs[i], slots[i], last)
-    if not discounted:
-        return
-    reward = column_of(table, max(ring.reward, 0))
-    returns = int64s(table.io_columns)[ring.reward] if n_step > 1 and ring.reward >= 0 else 0
-    for i in range(count):
-        # Pass 0 gives the discount even if the reward has no elements to sum.
-        for element in range(max(1, reward.width // 4 if returns else 0)):
-            slot, scale, total = slots[i], 1.0, 0.0
-            summed = returns and element < reward.width // 4
-            for _ in range(steps[i]):
-                if summed:
-                    total += scale * float32s(reward.store + slot * reward.pitch)[element]
-                scale *= gamma
-                if ring.discount >= 0:
-                    discount = column_of(table, ring.discount)
-                    scale *= float32s(discount.store + slot * discount.pitch)[0]
-                slot = _next_slot(ring, envs[i], slot)
-            if summed:
-                float32s(returns + i * reward.width)[element] = total
-            bootstraps = steps[i] and not marks[slots[LAST_ROW * count + i]] & TERMINAL
-            float32s(attributes + DISCOUNTS_AT * count)[i] = scale if bootstraps else 0.0
-    if returns:
-        int64s(table.io_columns)[ring.reward] = 0  # the gather must not copy over the sums
-
-
-@inlined
-def _joined_steps(ring: Any, env: int, t: int, slot: int) -> int:
-    """How many steps of a drawable window are real. Only a padded one can stop short."""
-    if ring.boundary != PAD:
-        return int(ring.length)
-    marks, wrap = int64s(ring.marks), (env + 1) * ring.rows  # an env's slots are consecutive
-    step, available = marks[slot] >> STEP_SHIFT, min(ring.length, cursor(ring, HEAD)[env] - t)
-    for offset in range(1, available):
-        if marks[slot + offset - (0 if slot + offset < wrap else ring.rows)] >> STEP_SHIFT != step + offset:
-            return offset
-    return int(available)
-
-
-@inlined
-def _plan_window(ring: Any, rows: int, row: int, row_step: int, slot: int, wrap: int, real: int, masks: int) -> None:
-    """Inlined with a `row_step` of 1, these loops become vector stores."""
-    firsts, lasts = int64s(ring.scratch + 8 * row), int64s(ring.scratch + 8 * (LAST_ROW * rows + row))
-    mask, first, marks = uint8s(masks + row), uint8s(masks + rows + row), int64s(ring.marks)
-    length, kept = ring.length, ring.rows
-    for offset in range(length):
-        at = slot + offset - (0 if slot + offset < wrap else kept)
-        firsts[offset * row_step] = lasts[offset * row_step] = at if offset < real else -1
-    for offset in range(length):
-        mask[offset * row_step], first[offset * row_step] = offset < real, 0
-    for offset in range(real if ring.boundary == CROSS else min(real, 1)):  # no other has an episode's start inside
-        first[offset * row_step] = marks[firsts[offset * row_step]] & FIRST
-
-
-@helper
-def _plan_windows(ring: Any, count: int, time_major: bool, attributes: int) -> None:
-    envs, times = int64s(_entries(ring, count, ENVS)), int64s(_entries(ring, count, TIMES))
-    length, rows, masks = ring.length, count * ring.length, attributes + MASK_AT * count
-    for i in range(count):
-        for offset in range(0, 1 if ring.boundary == INSIDE else length + 7, 8):
-            prefetch(ring.marks + 8 * (slot_of(ring, envs[i], times[i]) + offset))
-    firsts, kept = int64s(ring.scratch), ring.rows
-    for i in range(count):
-        slot, wrap = slot_of(ring, envs[i], times[i]), (envs[i] + 1) * kept
-        real = int64s(attributes + STEPS_AT * count)[i] = (
-            _joined_steps(ring, envs[i], times[i], slot) if times[i] >= 0 else 0
-        )
-        if time_major:
-            _plan_window(ring, rows, i, count, slot, wrap, real, masks)
-        else:
-            _plan_window(ring, rows, i * length, 1, slot, wrap, real, masks)
-    for row in range(rows if ring.stack else 0):
-        _plan_row(ring, rows, row, quotient(firsts[row], kept), firsts[row], firsts[row])
-
-
-@helper
-def _plan(ring: Any, read: Any, gamma: float, attributes: int) -> None:
-    if ring.boundary == NO_WINDOWS:
-        _plan_transitions(ring, read, gamma, attributes)
-    else:
-        _plan_windows(ring, read.entries, read.time_major != 0, attributes)
-
-
-@kernel
-def read_rows(
-    ring_address: int, read_address: int, ids: int, id_count: int, gamma: float, beta: float, attributes: int
-) -> int:
-    """With nothing to draw, records the fault and leaves the output alone."""
+@Option
+def choose_given(ring_address: int, read_address: int, ids: int, id_count: int, beta: float, attributes: int) -> int:
     ring, read = ring_at(ring_address), read_at(read_address)
-    table, header, rows = table_at(ring.table), int64s(ring.header), read.entries * ring.length
-    total = group_sum(float64s(ring.tree)) if ring.has_tree else cursor(ring, LIVE_SUM)[ring.envs - 1]
-    if read.mode == DRAW and (total == 0 or (read.distinct and total < read.entries)):
-        header[FAULTS] |= NOTHING_TO_DRAW
-        return int(header[FAULTS])
-    thread = begin(table, rows, read.row_bytes)
-    _choose(ring, read, ids, id_count, beta, attributes)
-    _plan(ring, read, gamma, attributes)
-    copy(table, ring.scratch, rows, False)
-    end(table, thread)
-    return int(header[FAULTS])
-
-
-@kernel
-def overwrite(ring_address: int, read_address: int, ids: int, attributes: int, start: int, steps: int) -> None:
-    """Scatter over `steps` steps of what a GET would read, in order and on one thread: the last duplicate wins."""
-    ring, read = ring_at(ring_address), read_at(read_address)
-    _choose(ring, read, ids, read.entries, 0.0, attributes)
-    _plan(ring, read, 0.0, attributes)
-    slots = int64s(ring.scratch)
-    for row in range(read.entries * steps if steps < ring.length else 0):
-        slots[row] = slots[quotient(row, steps) * ring.length + start + remainder(row, steps)]
-    copy(table_at(ring.table), ring.scratch, read.entries * steps, True)
+    count, draws = read.entries, read.mode == AMONG
+    chosen, weights = int64s(attributes), float32s(attributes + WEIGHTS_AT * count)
+    envs, times = int64s(entry_array(ring, count, ENVS)), int64s(entry_array(ring, count, TIMES))
+    if draws:
+        _draw_ranks(_next_key(ring), times, count, id_count, read.distinct)
+    for i in range(count):
+        chosen[i] = int64s(ids)[times[i] if draws else i]
+        envs[i], t = split_id(ring, chosen[i])
+        weights[i] = live = drawable(ring, envs[i], t)
+        times[i] = t if live else -1
+    return 0

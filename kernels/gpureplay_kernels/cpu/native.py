@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ..compat.numba import entry_point, jit_helper, jit_kernel
+from ..compat.numba import entry_point, jit_callback, jit_helper, jit_kernel
 from .generated import BYTES, INT, emit_call, emit_memcpy, emit_prefetch, emit_zero
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -46,6 +46,24 @@ def kernel(function: Function) -> Function:
     return cast(Function, jit_kernel(function, _DIGEST))
 
 
+class Option:
+    """Code that only some buffers need, and that kernels therefore `call` by an address in a record.
+
+    It is compiled when that address is first asked for. Compiling all options would treble a plain buffer's cold start.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._compiled: list[Any] = []  # all are kept, if threads race to compile
+
+    @property
+    def address(self) -> int:
+        if not self._compiled:
+            kinds = [numba.typeof(kind()) for name, kind in self._function.__annotations__.items() if name != "return"]
+            self._compiled.append(jit_callback(self._function, _DIGEST, types.int64(*kinds)))
+        return int(self._compiled[0].address)
+
+
 def direct(function: Function, *kinds: type) -> Function:
     """A kernel compiled for arguments of `kinds`, called without Numba's look at their types."""
     return cast(Function, entry_point(function, *kinds))
@@ -70,6 +88,22 @@ def _operation(result: Any, emit: Callable[..., Any], arguments: int) -> Callabl
         7: lambda typing, a, b, c, d, e, f, g: typed(a, b, c, d, e, f, g),
     }
     return cast(Callable[..., Any], intrinsic(by_arity[arguments]))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def call(typing: Any, address: Any, arguments: Any) -> Any:
+    """Calls an `Option` with a tuple of numbers, which become int64 and float64. Every option returns an int64."""
+    kinds = [types.float64 if isinstance(kind, types.Float) else types.int64 for kind in arguments]
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        given = [
+            context.cast(builder, builder.extract_value(values[1], at), arguments[at], kind)
+            for at, kind in enumerate(kinds)
+        ]
+        function = ir.FunctionType(INT, [each.type for each in given])
+        return builder.call(builder.inttoptr(values[0], function.as_pointer()), given)
+
+    return types.int64(types.int64, arguments), generate
 
 
 def _address_as(kind: Any) -> Callable[[int], Any]:
@@ -129,6 +163,9 @@ def _call_record_copy(builder: Any, function: Any, *arguments: Any) -> None:
 # Of numbers that are not negative. Python's operators spend as much again on signs and on zero.
 quotient = _operation(types.int64, lambda builder, left, right: builder.udiv(left, right), 2)
 remainder = _operation(types.int64, lambda builder, left, right: builder.urem(left, right), 2)
+# Of int64s. Numba compiles `min` and `max` anew in each process.
+least = _operation(types.int64, lambda builder, a, b: builder.select(builder.icmp_signed("<", a, b), a, b), 2)
+most = _operation(types.int64, lambda builder, a, b: builder.select(builder.icmp_signed(">", a, b), a, b), 2)
 call_record_copy = _operation(types.void, _call_record_copy, 7)
 memcpy = _operation(types.void, emit_memcpy, 3)
 stream_line = _operation(types.void, _stream_line, 2)

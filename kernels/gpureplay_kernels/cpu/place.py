@@ -24,8 +24,10 @@ from ..layout import (
     TERMINAL,
     WARNED_OF_SPARE,
 )
-from .copy import begin, column_of, copy, end
+from .copy import begin, column_of, end
 from .native import (
+    Option,
+    call,
     float32s,
     float64s,
     helper,
@@ -34,6 +36,7 @@ from .native import (
     int64s,
     kernel,
     memcpy,
+    most,
     same_bytes,
     uint8s,
     uint16s,
@@ -45,15 +48,15 @@ from .tree import refresh_masses
 
 
 @inlined
-def _flag(table: Any, index: int, truth_bits: int, row: int) -> bool:
+def _flag(table: Any, index: int, truth_bits: int, row: int) -> Any:
     if index < 0:
         return False
     values, size = int64s(table.io_columns)[index], column_of(table, index).size
     if size == 1:
-        return bool(uint8s(values)[row] & truth_bits)
+        return uint8s(values)[row] & truth_bits != 0
     if size == 2:
-        return bool(uint16s(values)[row] & truth_bits)
-    return bool((int32s(values)[row] if size == 4 else int64s(values)[row]) & truth_bits)
+        return uint16s(values)[row] & truth_bits != 0
+    return (int32s(values)[row] if size == 4 else int64s(values)[row]) & truth_bits != 0
 
 
 @inlined
@@ -111,9 +114,10 @@ def _append_frames(ring: Any, env: int, row: int, lane: int, count: int) -> int:
     return position
 
 
-@helper
-def _place_frames(ring: Any, env: int, row: int, slot: int, mark: int) -> int:
+@Option
+def place_frames(ring_address: int, env: int, row: int, slot: int, mark: int) -> int:
     """Store the row's new frames. Returns its mark, which is a break if obs is not the last next_obs."""
+    ring = ring_at(ring_address)
     stacks = int64s(ring.stacks + 16 * slot)
     follows = not mark & FIRST and _repeats_newest(ring, env, row)
     if not ring.has_next:
@@ -124,51 +128,20 @@ def _place_frames(ring: Any, env: int, row: int, slot: int, mark: int) -> int:
     return mark if follows or mark & FIRST else FIRST
 
 
-@inlined
-def _place_env(ring: Any, env: int, column: int, width: int, steps: int, mask: int, ids: int) -> None:
-    table, slots = table_at(ring.table), int64s(ring.scratch)
-    head, mark = cursor(ring, HEAD)[env], cursor(ring, NEXT_MARK)[env]
-    for step in range(steps):
-        row = step * width + column
-        present = not mask or uint8s(mask)[row] != 0
-        if ids:
-            int64s(ids)[row] = head * ring.envs + env if present else -1
-        slots[row] = slot = slot_of(ring, env, head) if present else -1
-        if not present:
-            continue
-        if ring.stack:
-            mark = _place_frames(ring, env, row, slot, mark)
-        terminated = _flag(table, ring.terminated, ring.terminated_bits, row)
-        ended = terminated or _flag(table, ring.truncated, ring.truncated_bits, row)
-        int64s(ring.marks)[slot] = mark | TERMINAL * terminated
-        counts_on = ring.boundary == CROSS or (ring.boundary != NO_WINDOWS and not ended)
-        mark = ((mark >> STEP_SHIFT) + 1 << STEP_SHIFT) * counts_on | FIRST * ended
-        head += 1
-    tail = max(cursor(ring, TAIL)[env], head - ring.rows)
-    if ring.stack:
-        oldest_frame = cursor(ring, FRAME_HEAD)[env] - ring.frame_length
-        while tail < head and int64s(ring.stacks)[2 * slot_of(ring, env, tail)] < oldest_frame:
-            tail += 1
-    cursor(ring, HEAD)[env], cursor(ring, TAIL)[env], cursor(ring, NEXT_MARK)[env] = head, tail, mark
-
-
-@inlined
-def _recount(ring: Any, first_env: int, width: int) -> None:
+@Option
+def evict(ring_address: int, first_env: int, width: int) -> int:
+    """Drop the rows whose first frame has been overwritten."""
+    ring, lost = ring_at(ring_address), 0
     header, heads, tails = int64s(ring.header), cursor(ring, HEAD), cursor(ring, TAIL)
-    floors, sums, stop = cursor(ring, FLOOR), cursor(ring, LIVE_SUM), first_env + width
-    live, before = sums[first_env - 1] if first_env else 0, sums[stop - 1]
-    lost, even = 0, heads[0] - tails[0] if width == ring.envs else 0
-    for env in range(first_env, stop):
-        live += heads[env] - tails[env]
-        lost += tails[env] - max(floors[env], heads[env] - ring.rows)
-        even = even if heads[env] - tails[env] == even else 0
-        sums[env] = live
-    for env in range(stop, ring.envs if live != before else stop):
-        sums[env] += live - before
-    header[EVEN_ROWS] = even
+    for env in range(first_env, first_env + width):
+        oldest_frame = cursor(ring, FRAME_HEAD)[env] - ring.frame_length
+        while tails[env] < heads[env] and int64s(ring.stacks)[2 * slot_of(ring, env, tails[env])] < oldest_frame:
+            tails[env] += 1
+        lost += tails[env] - most(cursor(ring, FLOOR)[env], heads[env] - ring.rows)
     if 10 * lost >= width * ring.rows and not header[WARNED_OF_SPARE]:
         header[WARNED_OF_SPARE] = 1
         header[FAULTS] |= FRAMES_SHORT
+    return 0
 
 
 @inlined
@@ -185,19 +158,57 @@ def _prioritize(ring: Any, rows: int, priorities: int) -> None:
         float_state[LARGEST] = max(float_state[LARGEST], priority)
 
 
+@Option
+def update_tree(ring_address: int, steps: int, first_env: int, width: int, priorities: int) -> int:
+    ring = ring_at(ring_address)
+    if ring.prioritized:
+        _prioritize(ring, steps * width, priorities)
+    refresh_masses(ring, steps, first_env, width, 2 * ring.stack * steps)
+    return 0
+
+
 @kernel
-def write(ring_address: int, steps: int, first_env: int, width: int, mask: int, priorities: int, ids: int) -> int:
+def write(ring_address: int, steps: int, first_env: int, width: int, mask: int, priorities: int, ids: int) -> Any:
     """One call, so that no signal handler runs between moving the cursors and copying the rows."""
     ring = ring_at(ring_address)
     table, rows = table_at(ring.table), steps * width
     thread = begin(table, rows, table.row_bytes)
-    for column in range(width):
-        _place_env(ring, first_env + column, column, width, steps, mask, ids)
-    copy(table, ring.scratch, rows, True)
-    _recount(ring, first_env, width)
-    if ring.prioritized:
-        _prioritize(ring, rows, priorities)
+    slots, heads, tails, marks = int64s(ring.scratch), cursor(ring, HEAD), cursor(ring, TAIL), cursor(ring, NEXT_MARK)
+    stop = first_env + width
+    for env in range(first_env, stop):
+        head, mark = heads[env], marks[env]
+        for step in range(steps):
+            row = step * width + env - first_env
+            slots[row] = row_id = -1
+            if not mask or uint8s(mask)[row]:
+                slots[row] = slot = slot_of(ring, env, head)
+                if ring.stack:
+                    mark = call(ring.place_frames, (ring_address, env, row, slot, mark))
+                terminated = _flag(table, ring.terminated, ring.terminated_bits, row)
+                ended = terminated | _flag(table, ring.truncated, ring.truncated_bits, row)
+                int64s(ring.marks)[slot] = mark | TERMINAL * terminated
+                counts_on = (ring.boundary == CROSS) | ((ring.boundary != NO_WINDOWS) & (not ended))
+                mark = ((mark >> STEP_SHIFT) + 1 << STEP_SHIFT) * counts_on | FIRST * ended
+                row_id, head = head * ring.envs + env, head + 1
+            if ids:
+                int64s(ids)[row] = row_id
+        heads[env], tails[env], marks[env] = head, most(tails[env], head - ring.rows), mark
+    if ring.stack:
+        call(ring.evict, (ring_address, first_env, width))
+    call(table.copy, (ring.table, ring.scratch, rows, 1))
+
+    sums = cursor(ring, LIVE_SUM)
+    live, before = sums[first_env - 1] if first_env else 0, sums[stop - 1]
+    even = (heads[0] - tails[0]) * (width == ring.envs)
+    for env in range(first_env, stop):
+        live += heads[env] - tails[env]
+        even = even if heads[env] - tails[env] == even else 0
+        sums[env] = live
+    for env in range(stop, ring.envs if live != before else stop):
+        sums[env] += live - before
+    int64s(ring.header)[EVEN_ROWS] = even
+
     if ring.has_tree:
-        refresh_masses(ring, steps, first_env, width, 2 * ring.stack * steps)
+        call(ring.update_tree, (ring_address, steps, first_env, width, priorities))
     end(table, thread)
-    return int(int64s(ring.header)[FAULTS])
+    return int64s(ring.header)[FAULTS]

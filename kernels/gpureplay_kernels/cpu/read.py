@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..contract import NUMPY_DTYPES, Output, PreparedRead, Read, Scalar
 from ..layout import NOTHING_TO_DRAW, READ_LANES, Layout
-from . import draw, records
+from . import draw, plan, records
 from .native import direct
 from .recycler import RECYCLED_BYTES
 from .table import numpy_dtype
@@ -55,7 +55,7 @@ def _places(layout: Layout, read: Read, entries: int) -> dict[str, Place]:
 
 @cache
 def _read_rows() -> Any:
-    return direct(draw.read_rows, int, int, int, int, float, float, int)
+    return direct(plan.read_rows, int, int, int, int, float, float, int)
 
 
 class CpuOutput(Output):
@@ -114,7 +114,8 @@ class CpuRead(PreparedRead):
         self._copied_bytes = sum(self._sizes) - sum(self._sizes[place] for place in self._image_places)
         row_bytes = max(1, self._copied_bytes // max(1, entries * layout.length))
         self._record = records.make_records(
-            records.READ, [read._asdict() | {"entries": entries, "row_bytes": row_bytes}]
+            records.READ,
+            [read._asdict() | plan.options_of(layout, read) | {"entries": entries, "row_bytes": row_bytes}],
         )
         self._address = self._record.ctypes.data
 
@@ -165,6 +166,6 @@ class CpuRead(PreparedRead):
         """Scatter the table's `io_columns` over these steps of the rows that this GET would gather."""
         self._ring.reserve(self._scratch_words)
         attributes = np.empty(self._block_bytes, _UINT8)
-        draw.overwrite(
+        plan.overwrite(
             self._ring.address, self._address, ids.data_ptr(), attributes.ctypes.data, steps.start, len(steps)
         )

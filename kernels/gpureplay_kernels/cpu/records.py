@@ -12,32 +12,35 @@ def _int64_record(names: str) -> np.dtype[Any]:
     return np.dtype([(name, np.int64) for name in names.split()], align=True)
 
 
-# `width` and `out_width` are the bytes of a piece, `size` and `out_size` those of an element.
-COLUMN = _int64_record("store pitch lane pieces piece_major width out_width size out_size decode lookup generated")
+# `width` and `out_width` are the bytes of a piece, `size` and `out_size` those of an element. `gather` and `scatter`
+# are the options that copy the column, or 0 if the table's generated loops do.
+COLUMN = _int64_record("store pitch lane pieces piece_major width out_width size out_size decode lookup gather scatter")
 COLUMN_BYTES = COLUMN.itemsize
 
 # `io_columns` points to one address a column: the call's source or output, or 0 to skip the column.
-# `pack` and `unpack` are the loops that copy the `generated` columns to and from `records`, or 0.
+# `pack` and `unpack` are the loops that copy the packed columns to and from `records`, or 0.
 # `row_bytes` is of a whole row. `plan`, `rows`, `inward`, `share` and `streaming` describe
 # the copy under way, and `job` points to its JOB_WORDS.
 TABLE = _int64_record(
-    "columns count io_columns records pack unpack row_bytes share frame_slots frame_step plan rows inward streaming job"
+    "columns count io_columns records copy pack unpack row_bytes share frame_slots frame_step "
+    "plan rows inward streaming job"
 )
 
 # Threads share a copy through three atomic words, given as byte offsets.
 JOB_OPEN, JOB_UNCLAIMED, JOB_UNFINISHED = 0, 8, 16
 JOB_WORDS = 3
 
+# `place_frames`, `evict` and `update_tree` are the options of a write, or 0.
 RING = _int64_record(
     "table header float_state cursors marks stacks priorities tree min_tree scratch "
     "envs rows env_stride time_stride boundary length stride "
     "stack frame_length stacked zero_padding has_next overlap "
     "prioritized has_tree has_min_tree depth leaves_at "
-    "reward discount terminated truncated terminated_bits truncated_bits"
+    "reward discount terminated truncated terminated_bits truncated_bits place_frames evict update_tree"
 )
 
-# The numbers of a contract.Read, and the bytes of a row that the plain gather copies.
-READ = _int64_record("mode entries time_major n_step discounted distinct row_bytes")
+# The numbers of a contract.Read, and the bytes of a row that the plain gather copies. Then its options, or 0.
+READ = _int64_record("mode entries time_major n_step discounted distinct row_bytes choose plan")
 
 # An ImageCopy. `out` is the call's output. `way` says how a band of `lines` lines of a plane is converted; if by
 # table, `lookup` has the output for each stored element. `terms` are four float32s, and `affine` two float64s.

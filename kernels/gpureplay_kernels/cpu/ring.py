@@ -26,6 +26,7 @@ class CpuRing(Ring):
         self.table.record["frame_step"] = layout.envs
         self._record = records.make_records(records.RING, [self._describe()])
         self.address = self._record.ctypes.data
+        vars(self).pop("_write", None)  # a twin's record has no options yet
         self.scratch_words = 0
         self.recycler = Recycler()
         self.staging = self.table.staging(layout.envs)
@@ -34,6 +35,10 @@ class CpuRing(Ring):
 
     @cached_property
     def _write(self) -> Callable[..., int]:
+        if self.layout.frames:
+            self._record["place_frames"], self._record["evict"] = place.place_frames.address, place.evict.address
+        if self.layout.has_tree:
+            self._record["update_tree"] = place.update_tree.address
         return direct(place.write, *[int] * 7)
 
     @cached_property

@@ -14,9 +14,9 @@ def cursor(ring: Any, word: int) -> Any:
 
 
 @inlined
-def slot_of(ring: Any, env: int, t: int) -> int:
+def slot_of(ring: Any, env: int, t: int) -> Any:
     """A slot of the env even for a negative t."""
-    return int(env * ring.env_stride + remainder(t, ring.rows) * ring.time_stride)
+    return env * ring.env_stride + remainder(t, ring.rows) * ring.time_stride
 
 
 @inlined

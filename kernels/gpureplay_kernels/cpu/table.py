@@ -48,6 +48,7 @@ class CpuTable(Table):
             "share": 1,
             "frame_slots": frame_slots,
             "job": self._job.ctypes.data,
+            "copy": copy.copy.address,
         } | self._generate_loops()
         self.record = records.make_records(records.TABLE, [description])
         self.address = self.record.ctypes.data
@@ -59,8 +60,11 @@ class CpuTable(Table):
             column = self.columns[index]
             if column.decode == VERBATIM and column.pieces == 1 and column.slot_bytes and len(parts) < MOST_GENERATED:
                 parts.append(Part(index, offset, column.slot_bytes, column.lane == LAST_ROW))
-                self._columns["generated"][index] = True
             offset += column.slot_bytes
+        for index in set(range(len(self.columns))) - {part.column for part in parts}:
+            column = self.columns[index]
+            self._columns["gather"][index] = (copy.decode_column if column.decode else copy.gather_column).address
+            self._columns["scatter"][index] = 0 if column.framed else copy.scatter_column.address
         if not parts:
             return {}
         self._loops = {name: record_copy(tuple(parts), offset, name == "pack") for name in ("pack", "unpack")}

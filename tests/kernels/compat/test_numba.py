@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 
 import numba
+import numba.core.ccallback
 import pytest
 
-from gpureplay_kernels.compat.numba import entry_point, jit_kernel
+from gpureplay_kernels.compat.numba import entry_point, jit_callback, jit_kernel
 from tests.concurrency import python
 
 
@@ -18,8 +19,8 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.fixture
-def start(tmp_path, cache):
+@pytest.fixture(params=["kernel", "callback"])
+def start(request, tmp_path, cache):
     """Defines a kernel anew and calls it, as a new process would. Returns whether it came from the cache."""
     source = tmp_path / "source.py"
     source.write_text("def double(x):\n    return 2 * x\n")
@@ -27,6 +28,10 @@ def start(tmp_path, cache):
     def run(digest="one", argument=21):
         module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(__name__, source))
         exec(compile(source.read_text(), source, "exec"), vars(module))
+        if request.param == "callback":
+            callback = jit_callback(module.double, digest, numba.typeof(argument)(numba.typeof(argument)))
+            assert callback.ctypes(argument) == 2 * argument
+            return bool(callback.cache_hits)
         kernel = jit_kernel(module.double, digest)
         assert kernel(argument) == 2 * argument
         return bool(kernel.stats.cache_hits)
@@ -93,6 +98,7 @@ def test_no_folder_can_be_written_to(start, cache, tmp_path, monkeypatch):
     assert [start(), start()] == [False, False]
 
 
+@pytest.mark.parametrize("start", ["kernel"], indirect=True)
 @pytest.mark.parametrize("name", ["load_overload", "save_overload", "cache_path"])
 def test_numbas_own_cache_serves_if_its_insides_change(start, cache, monkeypatch, name):
     njit, hidden = numba.njit, []
@@ -121,6 +127,21 @@ def test_numbas_own_cache_serves_if_its_insides_change(start, cache, monkeypatch
     monkeypatch.setattr(numba, "njit", renaming)
     assert [start(), start(), hidden] == [False, True, [name] * 2]
     assert {path.suffix for path in files(cache)} == {".nbi", ".nbc"}
+
+
+@pytest.mark.parametrize("start", ["callback"], indirect=True)
+def test_callbacks_compile_each_time_without_numbas_class_for_them(start, cache, monkeypatch):
+    cfunc, hidden = numba.cfunc, numba.core.ccallback.CFunc
+
+    def public(*arguments, **options):
+        monkeypatch.setattr(numba.core.ccallback, "CFunc", hidden, raising=False)  # for Numba's own use
+        return cfunc(*arguments, **options)
+
+    monkeypatch.setattr(numba, "cfunc", public)
+    for _ in range(2):
+        monkeypatch.delattr(numba.core.ccallback, "CFunc")
+        assert not start()
+    assert files(cache) == []
 
 
 def test_a_dispatcher_that_gives_no_entry_point_is_called_itself():
@@ -155,3 +176,19 @@ print(buffer.sample(2)["x"].tolist())
 def test_the_real_kernels_need_only_public_numba(cache, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(cache))
     assert python("-c", PUBLIC_NUMBA).strip() == "[[0, 1, 2], [0, 1, 2]]"
+
+
+PLAIN_BUFFER = """
+import numpy as np, gpureplay
+
+buffer = gpureplay.ReplayBuffer(9, device="cpu")
+buffer.add({"obs": np.ones(3), "terminated": False})
+buffer.sample(2)
+"""
+
+
+def test_a_plain_buffer_compiles_no_option_that_it_does_not_use(cache, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(cache))
+    python("-c", PLAIN_BUFFER)
+    compiled = {path.name.rpartition("_")[0] for path in files(cache)}
+    assert compiled == {"write", "read_rows", "choose_uniformly", "copy"}
