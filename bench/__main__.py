@@ -9,19 +9,20 @@ from typing import Any
 
 import torch
 
-from bench import actors, first_call, machine
+from bench import actors, first_call, fresh, machine, moving, pairs, writes
 from bench.contenders import CONTENDERS
 from bench.report import markdown
 from bench.run import run_group
 from bench.workloads import GROUPS, OURS, Setup, cases_of
 
-FIRST_CALL, ACTORS = "first-call", "actors"
+FIRST_CALL, FRESH, ACTORS = "first-call", "fresh", "actors"
+PAIRS = {"writes": writes.pairs, "moving": moving.pairs}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     add = parser.add_argument
-    workloads = [FIRST_CALL, *GROUPS, ACTORS]  # the longest last, in case a run is cut short
+    workloads = [FIRST_CALL, *GROUPS, *PAIRS, FRESH, ACTORS]  # the longest last, in case a run is cut short
     peers = [name for name in CONTENDERS if name != OURS]
     add("--workloads", nargs="+", choices=workloads, default=workloads, metavar="NAME", help="%(choices)s")
     add("--peers", nargs="*", choices=peers, default=peers, metavar="NAME", help="%(choices)s")
@@ -52,7 +53,7 @@ def _setup(args: argparse.Namespace) -> Setup:
 
 
 def _applies(name: str, args: argparse.Namespace) -> bool:
-    return name in (FIRST_CALL, ACTORS) or bool(cases_of(GROUPS[name], _setup(args)))
+    return name not in GROUPS or bool(cases_of(GROUPS[name], _setup(args)))
 
 
 def _with_progress(names: list[str]) -> Iterator[str]:
@@ -75,6 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "machine": machine.describe(setup.device),
         "settings": settings | {"gpu_plan": setup.gpu_plan},
         "groups": {},
+        "pairs": {},
     }
     out = args.out or machine.results_path("tiny" if setup.tiny else "bench", results["machine"])
 
@@ -83,6 +85,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             results["first_call"] = first_call.measure(setup)
         elif name == ACTORS:
             results["actors"] = actors.measure(setup, args.rounds)
+        elif name == FRESH:
+            results["pairs"][name] = fresh.measure(setup, args.peers, args.rounds)
+        elif name in PAIRS:
+            results["pairs"][name] = pairs.measure(PAIRS[name](setup), setup, args.rounds)
         else:
             results["groups"][name] = run_group(name, [OURS, *args.peers], setup, args.rounds)
         machine.write_json(out, results)

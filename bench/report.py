@@ -38,6 +38,7 @@ def markdown(results: Record) -> str:
         "Share of a training step": _training([case for _, case in cases if _trains(case)]),
         "Growth with capacity": _growth(groups, results["settings"]["gpu_plan"]),
         "Bytes a transition": _storage(compared),
+        **{name.capitalize(): _pairs(pairs) for name, pairs in results.get("pairs", {}).items()},
         "Actors": _actors(results.get("actors", [])),
         "First call": _first_call(results.get("first_call")),
         "Absent or failed": _remarks(_absences(groups)),
@@ -183,6 +184,16 @@ def _storage(groups: Record) -> str:
     for title, group in groups.items():  # groups that share a workload share a row
         rows.setdefault(tuple(cell(name, group["storage"].get(name)) for name in names), title)
     return _table(["Workload", *names], ([title, *cells] for cells, title in rows.items()))
+
+
+def _pairs(pairs: list[Record]) -> str:
+    rows = []
+    for pair in pairs:
+        ratio, target = pair["call"]["median_us"] / pair["baseline"]["median_us"], pair["target"]
+        verdict = f"within {target:g}x: {VERDICT[ratio <= target]}" if target else ""
+        times = _time(pair["call"]), pair["baseline_name"], _time(pair["baseline"])
+        rows.append([pair["name"], *times, _times(ratio), verdict])
+    return _table(["Call", OURS, "Beside", "Its time", "Ours over its", "Target"], rows)
 
 
 def _actors(loads: list[Record]) -> str:

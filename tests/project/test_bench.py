@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bench import ROOT, gpu_check, machine, moving
+from bench import ROOT, gpu_check, machine
 from bench.__main__ import main
 from bench.calls import make_call
 from bench.contenders import LIBRARIES, build, variants
@@ -282,9 +282,10 @@ def test_a_stage_that_overruns_is_stopped():
     assert gpu_check.run_stage(stage, rehearse=True)["status"] == "timed out"
 
 
-def test_the_moving_benchmark_records_a_ratio_for_each_pair(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-    moving.main(["--tiny", "--rounds=2", "--device=cpu", f"--out={tmp_path / 'results'}"])
-    pairs = json.loads((tmp_path / "results").read_text())["pairs"]
-    assert len(pairs) == capsys.readouterr().out.count("\n") - 2 == 9
-    assert all(pair["ratio"] == pair["call"]["median_us"] / pair["baseline"]["median_us"] for pair in pairs)
+@pytest.mark.parametrize(("workload", "count"), [("moving", 9), ("writes", 10), ("fresh", 1)])
+def test_each_pair_is_timed_and_judged(tmp_path, capsys, workload, count):
+    assert run_suite(tmp_path, workload, "--peers") == 0
+    pairs = json.loads((tmp_path / "run.json").read_text())["pairs"][workload]
+    met = sum(pair["call"]["median_us"] <= pair["target"] * pair["baseline"]["median_us"] for pair in pairs)
+    report = capsys.readouterr().out
+    assert (len(pairs), report.count("x: met"), report.count("x: **missed**")) == (count, met, count - met)
