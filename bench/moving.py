@@ -52,7 +52,10 @@ def _short_episodes(setup: Setup, rows: int) -> Iterator[Pair]:
 def _mixes(setup: Setup, rows: int) -> Iterator[Pair]:
     reel = np.random.default_rng(0).integers(256, size=(503, 3, 84, 84), dtype=np.uint8)
     stacks = np.concatenate([reel[:-2], reel[1:-1], reel[2:]], 1)
-    buffers = [ReplayBuffer(max(rows // 100, 500), device=setup.device, backend=setup.backend, frames=Frames(3)) for _ in range(2)]
+    buffers = [
+        ReplayBuffer(max(rows // 100, 500), device=setup.device, backend=setup.backend, frames=Frames(3))
+        for _ in range(2)
+    ]
     for buffer in buffers:
         for _ in range(buffer.capacity // 500):
             buffer.extend(control_rows(500) | {"obs": stacks[:-1], "next_obs": stacks[1:]})

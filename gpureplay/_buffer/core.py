@@ -132,7 +132,7 @@ class Core(Guarded):
     def _attach_ring(self, schema: Schema, ring: Ring) -> None:
         """From here on the buffer has fields. The ring comes last, since calls go by it."""
         copied = self._settings.role("discount") if ring.layout.discount == len(schema.leaves) else None
-        self._step_writer = Writer(schema, ring.staging, self._settings.envs, copied)
+        self._step_writer = Writer(schema, ring, copied)
         self._batch_kind = kind_of(schema, ring.layout)
         self._schema, self._ring = schema, ring
 

@@ -68,8 +68,6 @@ class Writing(Core):
             if (
                 ring is None
                 or writer is None
-                or mask is not None
-                or priorities is not None
                 or return_ids
                 or env is not None
                 # All that `_changing` could have to do.
@@ -83,9 +81,12 @@ class Writing(Core):
                     return self._write(step, None, env_axis, 1, envs, mask, priorities, return_ids)
             try:
                 self._in_quick_call = True
-                sources = writer.sources(step, self._env_axis)
+                kept = None
+                if mask is not None or priorities is not None:
+                    kept, priorities = self._per_row(mask, priorities, self._env_axis)
+                sources = writer.sources(step, self._env_axis, mask)
                 ring.enter()
-                faults = ring.write(sources, 1, None, None, None, ring.every_env)
+                faults = ring.write(sources, 1, kept, priorities, None, ring.every_env)
                 self._in_quick_call = False
             except BaseException:
                 self._in_quick_call = False
@@ -164,6 +165,10 @@ class Writing(Core):
             given = nesting.first_leaves(nesting.as_step(steps))
             named = [(path, value, self._settings.field(path).batch_dim) for path, value in given]
         else:
+            first = values[0]
+            is_array = type(first) is np.ndarray or (type(first) is Tensor and not first.is_nested)
+            if is_array and first.ndim and not self._schema.leaves[0].field.batch_dim:
+                return int(first.shape[0])
             pairs = zip(self._schema.leaves, values, strict=True)
             named = [(leaf.path, value, leaf.field.batch_dim) for leaf, value in pairs]
         count = count_steps([*named, (("mask",), mask, 0), (("priorities",), priorities, 0)], has_envs)
@@ -184,32 +189,36 @@ class Writing(Core):
     ) -> Tensor | None:
         """`values` are the step's leaves, if the caller has walked it already."""
         given_mask = mask
-        if mask is not None:
-            mask = one_a_row("mask", mask, lead, torch.bool, self._device, self._given_warnings)
-        if priorities is not None:
-            self._require_priorities("priorities")
-            priorities = one_a_row("priorities", priorities, lead, torch.float32, self._device, self._given_warnings)
+        mask, priorities = self._per_row(mask, priorities, lead)
         ring, writer = self._ring, self._step_writer
         if ring is None or writer is None:
             ring, writer = self._first_write(step, lead, len(envs), given_mask)
         sources = writer.sources(step, lead, given_mask, values)
         ids = torch.empty(lead, dtype=torch.int64, device=self._device) if return_ids else None
         ring.enter()
-        if steps == 1:
-            faults = ring.write(sources, 1, mask, priorities, ids, envs)
+        if steps == 1 or 0 < steps <= ring.layout.most_steps(len(envs)):
+            faults = ring.write(sources, steps, mask, priorities, ids, envs)
         else:
             faults = self._write_chunks(ring, steps, envs, sources, mask, priorities, ids)
         if faults:
             self._report_faults(ring)
         return ids
 
+    def _per_row(self, mask: Any, priorities: Any, lead: tuple[int, ...]) -> tuple[Tensor | None, Tensor | None]:
+        if mask is not None:
+            mask = one_a_row("mask", mask, lead, torch.bool, self._device, self._given_warnings)
+        if priorities is not None:
+            if self._settings.priority is None:
+                self._require_priorities("priorities")
+            priorities = one_a_row("priorities", priorities, lead, torch.float32, self._device, self._given_warnings)
+        return mask, priorities
+
     @staticmethod
     def _write_chunks(ring: Ring, steps: int, envs: range, sources: Sequence[Source], *per_row: Tensor | None) -> int:
         size, faults = ring.layout.most_steps(len(envs)), 0
         for start in range(0, steps, size):
             parts: list[Any] = [*sources, *per_row]
-            if size < steps:
-                parts = [x[start : start + size] if isinstance(x, Tensor | np.ndarray) else x for x in parts]
+            parts = [x[start : start + size] if isinstance(x, Tensor | np.ndarray) else x for x in parts]
             *columns, mask, priorities, ids = parts
             faults |= ring.write(columns, min(size, steps - start), mask, priorities, ids, envs)
         return faults

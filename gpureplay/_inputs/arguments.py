@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpureplay_kernels.contract import Scalar
+from gpureplay_kernels.contract import NUMPY_DTYPES, Scalar
 from gpureplay_kernels.warn import Warned
 
 from .arrays import (
@@ -107,6 +107,11 @@ def one_a_row(
     warned: Warned | None = None,
 ) -> Tensor:
     """A mask or priorities, shaped `lead`: from that shape, from [*lead, 1], or from one number for all."""
+    if type(values) is np.ndarray and values.shape == lead and device == CPU and values.flags.carray:
+        if values.dtype == NUMPY_DTYPES[dtype]:
+            return torch.from_numpy(values)
+        if dtype is torch.float32 and values.dtype == np.float64:
+            return torch.from_numpy(values).float()
     try:  # a lazy negation is no matter, since priorities lose their sign
         fits = type(values) is Tensor and values.dtype is dtype and values.shape == lead and values.device == device
         if fits and values.is_contiguous() and (values.data_ptr() > SURE_ADDRESS or has_memory(values)):

@@ -1,6 +1,8 @@
 """The nesting of a step: dicts and tuples around leaves."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 from .._options import Path
@@ -115,6 +117,37 @@ def match(nest: Nest, node: Any, found: dict[int, Any], partial: bool = False, p
             raise ValueError(f"{label(path)} must have the fields {list(expected)}: {', '.join(problems)}")
     for key, child in given.items():
         match(expected[key], child, found, partial, (*path, key))
+
+
+class Walk:
+    """Reads the leaves of a step that is built of the very containers that `nest` is, with one call for each."""
+
+    def __init__(self, nest: Nest) -> None:
+        nodes, self._branches = [nest], []
+        for place, node in enumerate(nodes):  # which grows, level by level
+            if (items := children(node)) is not None:
+                keys = [*(items if isinstance(node, dict) else range(len(node)))]
+                kinds = (dict, OrderedDict) if isinstance(node, dict) else (type(node),)
+                self._branches.append((place, kinds, len(keys), len(keys) == 1, itemgetter(*keys) if keys else tuple))
+                nodes += items.values()
+        places = {node: place for place, node in enumerate(nodes) if type(node) is int}
+        self._count, self._leaves = len(places), itemgetter(*(places[index] for index in sorted(places)), 0)
+
+    def leaves(self, step: Any) -> Sequence[Any] | None:
+        """In the order of their indices, or None if it takes `match`. A container in a leaf's place is not noticed."""
+        nodes = [step]
+        try:
+            for place, kinds, size, lone, items in self._branches:
+                node = nodes[place]
+                if type(node) not in kinds or len(node) != size:
+                    return None
+                if lone:  # for which an itemgetter makes no tuple
+                    nodes.append(items(node))
+                else:
+                    nodes += items(node)
+        except KeyError:
+            return None
+        return self._leaves(nodes)[: self._count]  # type: ignore[no-any-return]
 
 
 def fill(nest: Nest, leaves: Sequence[Any]) -> Any:

@@ -4,8 +4,9 @@ import ctypes
 import functools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,16 +14,34 @@ from numpy import ndarray
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpureplay_kernels.contract import NUMPY_DTYPES, Source
+from gpureplay_kernels.contract import NUMPY_DTYPES, Ring, Source
 
-from .._inputs.arrays import SURE_ADDRESS, as_array, has_memory
+from .._inputs.arrays import SURE_ADDRESS, as_array, has_memory, is_plain
 from .._options import Path
 from . import nesting
 from .leaf import Leaf
 from .schema import Schema
 
 KEPT_SHAPES = 8
+_FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 _bytes_type = functools.lru_cache(KEPT_SHAPES)(lambda size: ctypes.c_char * size)
+
+
+class _Way(NamedTuple):
+    """What to do with an array of the right shape and of some other dtype than the leaf's own."""
+
+    into: NDArray[Any] | None  # where to copy it
+    encode: Callable[[], int] | None  # stages it from there, and returns 0 unless it takes `Leaf.convert` after all
+    clean: bool  # whether it is a source as it stands
+
+
+@dataclass(frozen=True, slots=True)
+class _Others:
+    """The short ways for a leaf's values other than clean arrays and tensors."""
+
+    numbers: tuple[Any, ...]  # `_plain_numbers`, then `_element` of its staging
+    ways: dict[np.dtype[Any], _Way]
+    layered: tuple[tuple[int, ...], int] | None  # under a batch_dim of 1, the shape given and the axis of the layers
 
 
 def _plain_numbers(leaf: Leaf) -> tuple[set[type], set[type], float, float]:
@@ -59,18 +78,12 @@ class Writer:
     """Every form of write goes through one. It changes no row, so a step that is refused half way loses nothing.
 
     Args:
-        staging: A ring's room for one step of `staged_rows` rows. Host values are checked and copied there in one pass.
+        ring: The one that takes the sources. Host values of one step are checked and copied to its staging in one pass.
         discount: The path of a discount that is not float32. Kernels read a copy that is, from a last column.
     """
 
-    def __init__(
-        self,
-        schema: Schema,
-        staging: Sequence[NDArray[Any] | None] = (),
-        staged_rows: int = -1,
-        discount: Path | None = None,
-    ) -> None:
-        self._schema, self._staging, self._staged_rows = schema, staging, staged_rows
+    def __init__(self, schema: Schema, ring: Ring | None = None, discount: Path | None = None) -> None:
+        self._schema, self._ring, self._walk = schema, ring, nesting.Walk(schema.nest)
         self._discount = next((index for index, leaf in enumerate(schema.leaves) if leaf.path == discount), -1)
         self._flat_count = len(schema.nest) if schema.flat_names and len(schema.nest) > 1 else -1
         self._flat_values = operator.itemgetter(*schema.nest or [None])
@@ -82,11 +95,8 @@ class Writer:
 
     def values(self, step: Any) -> Sequence[Any]:
         """The step's leaves, in the schema's order."""
-        if type(step) is dict and len(step) == self._flat_count:
-            try:
-                return self._flat_values(step)  # type: ignore[no-any-return]
-            except KeyError:
-                pass  # the walk below names the field
+        if (leaves := self._walk.leaves(step)) is not None:
+            return leaves
         found: dict[int, Any] = {}
         nesting.match(self._schema.nest, nesting.as_step(step), found)
         return [found[index] for index in range(len(self._schema.leaves))]
@@ -98,14 +108,14 @@ class Writer:
         `values` are the step's, if the caller has walked it already.
         """
         if values is None:
-            try:  # as in `values`, whose call would show in the time of an add
+            try:  # the call of `values` would show in the time of an add
                 flat = type(step) is dict and len(step) == self._flat_count
                 values = self._flat_values(step) if flat else self.values(step)
             except KeyError:
                 values = self.values(step)
         staged, expected = self._expected.get(lead) or self._expect(lead)
         sources = staged
-        for index, shape, numpy_dtype, stage, vector, for_numbers in expected:
+        for index, shape, numpy_dtype, stage, vector, others in expected:
             value = values[index]
             kind = type(value)
             if kind is ndarray:
@@ -119,6 +129,12 @@ class Writer:
                 elif (clean := clean and value.shape == shape) and stage is not None:
                     stage[...] = value
                     continue
+                if not clean and value.shape == shape:
+                    into, encode, clean = others.ways.get(value.dtype) or self._way(index, value.dtype, stage, others)
+                    if into is not None:
+                        into[...] = value
+                        if encode is None or not encode():
+                            continue
             elif kind is Tensor:
                 try:
                     clean = (
@@ -132,13 +148,17 @@ class Writer:
                 except RuntimeError:  # it has no shape, strides or address; `convert` names the cause
                     clean = False
             else:
-                numbers, ranged, least, most, elements, key = for_numbers
+                numbers, ranged, least, most, elements, key = others.numbers
                 clean = least <= value <= most if kind in ranged else kind in numbers
                 if clean and stage is not None:
                     elements[key] = value
                     continue
             if not clean:
-                value = self._schema.leaves[index].convert(value, lead, self._schema.device, 1, mask)
+                leaf = self._schema.leaves[index]
+                if others.layered and (rows := self._rows_of_layers(leaf, value, *others.layered)) is not None:
+                    value = rows
+                else:
+                    value = leaf.convert(value, lead, self._schema.device, 1, mask)
                 if stage is not None and not isinstance(value, Tensor):
                     stage[...] = value
                     continue
@@ -152,6 +172,33 @@ class Writer:
                 if type(flags) is not ndarray or 127 in (data := flags.tobytes()) or 255 in data or flags.itemsize < 4:
                     self._look_for_nan(index, flags, mask)
         return sources if self._discount < 0 else self._with_discount_copy(sources)
+
+    def _way(self, index: int, given: np.dtype[Any], stage: NDArray[Any] | None, others: _Others) -> _Way:
+        leaf, way = self._schema.leaves[index], _Way(None, None, False)
+        own = NUMPY_DTYPES.get(leaf.dtype) if leaf.verbatim else None
+        is_same = own is not None and given == own  # an unpickled dtype is equal, but another object
+        if stage is None or self._ring is None:
+            way = _Way(None, None, is_same)
+        elif is_same or (own is not None and given.kind == "b"):
+            way = _Way(stage, None, False)
+        elif given in _FLOATS and NUMPY_DTYPES.get(leaf.dtype, "") in _FLOATS and not leaf.is_flag:
+            single = leaf.dtype is torch.float32
+            if not leaf.field.batch_dim and (leaf.field.quantize or (leaf.verbatim and single)):
+                wide = np.empty(stage.shape)
+                way = _Way(wide, self._ring.encoder(wide, stage, leaf.field.quantize, single), False)
+        if len(others.ways) < KEPT_SHAPES:
+            others.ways[given] = way
+        return way
+
+    def _rows_of_layers(self, leaf: Leaf, value: Any, shape: tuple[int, ...], axis: int) -> Any:
+        """A view in row order of a clean leaf with a batch_dim of 1, or None."""
+        if type(value) is ndarray:
+            clean = value.shape == shape and leaf.dtype in NUMPY_DTYPES and value.dtype == NUMPY_DTYPES[leaf.dtype]
+            return value.swapaxes(axis, axis + 1) if clean else None
+        if type(value) is Tensor and self._ring is not None and self._ring.takes_layers and is_plain(value):
+            clean = value.dtype is leaf.dtype and value.is_cpu and value.shape == shape
+            return value.transpose(axis, axis + 1) if clean else None
+        return None
 
     def _look_for_nan(self, index: int, flags: Any, mask: Any) -> None:
         """In flags on the host."""
@@ -167,14 +214,19 @@ class Writer:
     def _expect(self, lead: tuple[int, ...]) -> tuple[Any, list[tuple[Any, ...]]]:
         """The staging arrays that such a write uses, and for each leaf what `sources` unpacks."""
         leaves = self._schema.leaves
-        fits = math.prod(lead) == max(lead, default=1) == self._staged_rows  # on one axis, as the staging has them
-        staged = self._staging if fits else [None] * len(leaves)
+        staged: Sequence[NDArray[Any] | None] = [None] * len(leaves)
+        if self._ring is not None and math.prod(lead) == max(lead, default=1) == self._ring.layout.envs:
+            staged = self._ring.staging  # which has the rows on one axis
         expected = []
         for index, (leaf, array) in enumerate(zip(leaves, staged, strict=False)):
             shape, numpy_dtype = lead + leaf.shape, NUMPY_DTYPES.get(leaf.dtype) if leaf.verbatim else None
             stage, element = (None, (None, None)) if array is None else (array.reshape(shape), _element(array))
             vector = stage.data if stage is not None and numpy_dtype is not None and len(shape) == 1 else None
-            expected.append((index, shape, numpy_dtype, stage, vector, (*self._numbers[index], *element)))
+            layered = None
+            if lead and leaf.field.batch_dim == 1 and leaf.stored == leaf.dtype and not leaf.dtype.is_complex:
+                layered = (*lead[:-1], leaf.shape[0], lead[-1], *leaf.shape[1:]), len(lead) - 1
+            others = _Others((*self._numbers[index], *element), {}, layered)
+            expected.append((index, shape, numpy_dtype, stage, vector, others))
         if len(self._expected) >= KEPT_SHAPES:
             self._expected.clear()
         self._expected[lead] = staged, expected

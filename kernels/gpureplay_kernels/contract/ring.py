@@ -7,9 +7,10 @@ import copy
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -54,6 +55,8 @@ class Ring(ABC):
     table_type: ClassVar[type[Table]]
     fan_bits: ClassVar[int]
     can_offload: ClassVar[bool] = False
+    # Whether `write` also takes, for a column with a batch_dim of 1, a view in row order of a contiguous tensor.
+    takes_layers: ClassVar[bool] = False
 
     def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
         self.layout = layout
@@ -143,6 +146,16 @@ class Ring(ABC):
     @abstractmethod
     def _bind(self) -> None:
         """Describe the layout and the state to the kernels."""
+
+    def encoder(
+        self, wide: NDArray[np.float64], target: NDArray[Any], quantize: tuple[float, float] | None, single: bool
+    ) -> Callable[[], int]:
+        """For a ring with `staging`: a call that narrows `wide` to float32 in `target`, or quantizes it there.
+
+        `single` rounds to float32 first. The call returns 0 unless a value overflows, or no level is near it.
+        The caller keeps both arrays alive.
+        """
+        raise NotImplementedError
 
     # Kernels. Those that return an int give header[FAULTS], or 0 if the ring defers its faults.
 

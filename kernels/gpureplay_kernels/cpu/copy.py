@@ -144,10 +144,19 @@ def decode_column(table_address: int, index: int, start: int, stop: int) -> int:
 def scatter_column(table_address: int, index: int, start: int, stop: int) -> int:
     table = table_at(table_address)
     column, io_columns = column_of(table, index), int64s(table.io_columns)[index]
-    slots, width = int64s(table.plan), column.width * column.pieces
+    slots, apart = int64s(table.plan), int64s(table.io_columns)[table.count + index]
+    pieces, width = (column.pieces, column.width) if apart else (1, column.width * column.pieces)
+    # No one will read these rows soon. Only an open job ends its shares with an atomic.
+    streaming = width >= 1024 and atomic_load(table.job + JOB_OPEN) != 0
     for row in range(start, stop):
-        if slots[row] >= 0:
-            memcpy(column.store + slots[row] * column.pitch, io_columns + row * width, width)
+        first = row + quotient(row, apart) * apart * (pieces - 1) if apart else row
+        for piece in range(pieces * (slots[row] >= 0)):
+            target = column.store + slots[row] * column.pitch + piece * width
+            source = io_columns + (first + piece * apart) * width
+            if streaming:
+                _move_piece(target, source, width, source + width, True)
+            else:
+                memcpy(target, source, width)
     return 0
 
 

@@ -17,7 +17,8 @@ def _int64_record(names: str) -> np.dtype[Any]:
 COLUMN = _int64_record("store pitch lane pieces piece_major width out_width size out_size decode lookup gather scatter")
 COLUMN_BYTES = COLUMN.itemsize
 
-# `io_columns` points to one address a column: the call's source or output, or 0 to skip the column.
+# `io_columns` points to one address a column: the call's source or output, or 0 to skip the column. One more word
+# a column follows: if its source has the pieces of a row apart, the rows from one piece to the next, or else 0.
 # `pack` and `unpack` are the loops that copy the packed columns to and from `records`, or 0.
 # `row_bytes` is of a whole row. `plan`, `rows`, `inward`, `share` and `streaming` describe
 # the copy under way, and `job` points to its JOB_WORDS.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..contract import Read, Ring, Scalar, Source
 from ..layout import GET
-from . import episodes, place, records, rows, tree
+from . import encode, episodes, place, records, rows, tree
 from .native import direct
 from .read import CpuRead
 from .recycler import Recycler
@@ -19,6 +19,8 @@ from .table import CpuTable
 class CpuRing(Ring):
     table_type = CpuTable
     fan_bits = tree.FAN_BITS
+    takes_layers = True
+    encoder = staticmethod(encode.encoder)
     table: CpuTable
 
     def _bind(self) -> None:
@@ -30,7 +32,8 @@ class CpuRing(Ring):
         self.scratch_words = 0
         self.recycler = Recycler()
         self.staging = self.table.staging(layout.envs)
-        self._staged_addresses = np.array([0 if x is None else x.ctypes.data for x in self.staging], np.int64).data
+        addresses = [0 if array is None else array.ctypes.data for array in self.staging]
+        self._staged_addresses = np.array(addresses + [0] * len(addresses), np.int64).data
         self.reserve(self._refresh_words(1, layout.envs))
 
     @cached_property
@@ -80,13 +83,16 @@ class CpuRing(Ring):
         envs: range,
     ) -> int:
         table = self.table
-        table.io_columns[:] = self._staged_addresses
+        io_columns = table.io_columns
+        io_columns[:] = self._staged_addresses
         if sources is not self.staging:
             count, held = steps * len(envs), []
             if steps > 1:
                 self.reserve(self._refresh_words(steps, len(envs)))
             for index, source in enumerate(sources):
-                if source is not self.staging[index]:
+                if type(source) is Tensor and index not in table.layered:
+                    io_columns[index] = source.data_ptr()
+                elif source is not self.staging[index]:
                     held.append(table.point_at(index, source, count))
             if count >= table.threaded_rows:
                 table.invite_helpers(count * table.row_bytes)

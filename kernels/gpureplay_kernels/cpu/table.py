@@ -33,9 +33,10 @@ class CpuTable(Table):
         # Numba has no 16-bit floats, so two-byte dtypes are looked up as well.
         self._lookups = [c.lookup() if c.decode != VERBATIM and c.stored.itemsize <= 2 else None for c in columns]
         self._columns = records.make_records(records.COLUMN, [self._describe(i) for i in range(len(columns))])
-        self._addresses = np.zeros(len(columns), np.int64)
+        self._addresses = np.zeros(2 * len(columns), np.int64)
         self.io_columns = self._addresses.data  # a memoryview is the quickest to assign to
-        self.io_bytes = self.io_columns.cast("B")
+        self.io_bytes = self.io_columns[: len(columns)].cast("B")
+        self.layered = {index for index, column in enumerate(columns) if column.batch_dim == 1 and column.pieces > 1}
         self._job = np.zeros(records.JOB_WORDS, np.int64)
         self.row_bytes = max(1, sum(math.prod(c.out_shape) * c.dtype.itemsize for c in columns))
         self.threaded_rows = THREADED_BYTES // self.row_bytes
@@ -109,6 +110,11 @@ class CpuTable(Table):
 
     def point_at(self, index: int, source: Source | None, rows: int) -> object:
         """Make `source` the column's input. The caller holds the result until the kernel has run."""
+        if index in self.layered:
+            column, apart = self.columns[index], 0
+            if isinstance(source, Tensor) and not source.is_contiguous():
+                apart = source.stride(-len(column.shape)) // column.piece_elements
+            self.io_columns[len(self.columns) + index] = apart
         if source is None or isinstance(source, Tensor):
             self.io_columns[index] = 0 if source is None else source.data_ptr()
             return source

@@ -32,6 +32,14 @@ def test_any_view_keeps_the_memory_to_itself(buffer, keep):
     assert not kept.any()
 
 
+def test_live_batches_of_mixed_sizes_never_overlap(buffer):
+    rng, live = np.random.default_rng(0), {}
+    for _ in range(40):
+        row = rng.integers(3)
+        live[rng.integers(4)] = row, buffer.get([row] * rng.integers(1, 3))["x"]
+        assert all((x[:, ::4096] == row).all() for row, x in live.values())
+
+
 def test_what_is_kept_is_bounded(buffer, monkeypatch):
     free = buffer._ring.recycler._free
     batches = [buffer.get([0]) for _ in range(20)]
