@@ -1,6 +1,6 @@
 """Large fresh batches, with each contender in a process of its own.
 
-A process that has freed large blocks keeps later ones for reuse, which hides the page faults that a user's program pays.
+A process that has freed large blocks keeps later ones for reuse, which hides the page faults that users pay.
 """
 
 import contextlib

@@ -36,9 +36,9 @@ def test_a_later_step_is_checked_as_the_first_is(target):
     buffer.add(good)
     with pytest.raises(ValueError, match="NaN"):
         buffer.add(good | {"q": np.array([0, np.nan])})
-    with pytest.warns(UserWarning, match="clamped"):
+    with pytest.warns(RuntimeWarning, match="clamped"):
         buffer.add(good | {"q": np.array([-9.0, 200])})
-    with pytest.warns(UserWarning, match="cannot hold -1e"):
+    with pytest.warns(RuntimeWarning, match="cannot hold -1e"):
         buffer.add(good | {"x": np.array([0.1, -1e300])})
     buffer.add(good | {"x": np.array([np.inf, 1e-300])})
     rows = everything(buffer)

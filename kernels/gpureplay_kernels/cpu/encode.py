@@ -43,4 +43,5 @@ def encoder(
     places = wide.ctypes.data, target.ctypes.data, wide.size
     if quantize is None:
         return partial(direct(_narrow, int, int, int), *places)
-    return partial(direct(_quantize, int, int, int, float, float, int), *places, *map(float, quantize), int(single))
+    low, high = map(float, quantize)
+    return partial(direct(_quantize, int, int, int, float, float, int), *places, low, high, int(single))
