@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 
-from bench import actors, first_call, fresh, machine, moving, pairs, writes
+from bench import actors, first_call, fresh, machine, moving, pairs, steps, writes
 from bench.contenders import CONTENDERS
 from bench.report import markdown
 from bench.run import run_group
 from bench.workloads import GROUPS, OURS, Setup, cases_of
 
-FIRST_CALL, FRESH, ACTORS = "first-call", "fresh", "actors"
+FIRST_CALL, STEPS, FRESH, ACTORS = "first-call", "steps", "fresh", "actors"
 PAIRS = {"writes": writes.pairs, "moving": moving.pairs}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     add = parser.add_argument
-    workloads = [FIRST_CALL, *GROUPS, *PAIRS, FRESH, ACTORS]  # the longest last, in case a run is cut short
+    workloads = [FIRST_CALL, *GROUPS, STEPS, *PAIRS, FRESH, ACTORS]  # the longest last, in case a run is cut short
     peers = [name for name in CONTENDERS if name != OURS]
     add("--workloads", nargs="+", choices=workloads, default=workloads, metavar="NAME", help="%(choices)s")
     add("--peers", nargs="*", choices=peers, default=peers, metavar="NAME", help="%(choices)s")
@@ -85,6 +85,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             results["first_call"] = first_call.measure(setup)
         elif name == ACTORS:
             results["actors"] = actors.measure(setup, args.rounds)
+        elif name == STEPS:
+            results["steps"] = steps.measure(setup, args.peers, args.rounds)
         elif name == FRESH:
             results["pairs"][name] = fresh.measure(setup, args.peers, args.rounds)
         elif name in PAIRS:

@@ -32,6 +32,7 @@ def markdown(results: Record) -> str:
     apart = {name: group for name, group in compared.items() if group.get("own_peers")}
     cases = _titled({name: group for name, group in compared.items() if name not in apart})
     sections = {
+        "Whole steps": _steps(results.get("steps", [])),
         "Speed": _speed([(title, case) for title, case in cases if not _trains(case)]),
         "Every contender": _everyone(cases),
         **{name.capitalize(): _against_own_peers(_titled({name: group})) for name, group in apart.items()},
@@ -184,6 +185,17 @@ def _storage(groups: Record) -> str:
     for title, group in groups.items():  # groups that share a workload share a row
         rows.setdefault(tuple(cell(name, group["storage"].get(name)) for name in names), title)
     return _table(["Workload", *names], ([title, *cells] for cells, title in rows.items()))
+
+
+def _steps(steps: list[Record]) -> str:
+    rows = []
+    for step in steps:
+        timings = step["timings"]
+        peer = next((name for name in timings if name != OURS), "")
+        parts = [_us(timing["buffer_us"]) for timing in timings.values() if "buffer_us" in timing]
+        times = _time(timings[OURS]), peer, _time(timings.get(peer)), _times(speedup(timings, OURS, peer))
+        rows.append([f"{step['name']}, {step['mode']}", *times, " against ".join(parts)])
+    return _table(["Step", OURS, "Beside", "Its step", "Times as fast", "The buffers' part"], rows)
 
 
 def _pairs(pairs: list[Record]) -> str:

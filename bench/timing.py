@@ -20,8 +20,9 @@ class Timer:
             self.count *= 2
         self.count = max(1, round(self.count * round_seconds / elapsed))
 
-    def round(self) -> None:
-        self.call()  # the previous contender has just emptied the caches
+    def round(self, warm: bool = True) -> None:
+        if warm:
+            self.call()  # the previous contender has just emptied the caches
         self.seconds.append(self._run() / self.count)
 
     def _run(self) -> float:
