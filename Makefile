@@ -67,7 +67,7 @@ test-cupy: $(VENV)/dev.installed
 # The stacks have neither Stable-Baselines3 nor TorchRL, whose classes the released pickles name.
 $(STACKS:%=test-%): test-%: $(VENV)/%/ready
 	$(<D)/bin/python $(QUIETLY) tests/behaviour tests/buffer tests/checkpoint tests/kernels/compat tests/kernels/cpu \
-		--ignore=tests/checkpoint/test_released_pickles.py
+		tests/feed tests/distributed/test_writer.py --ignore=tests/checkpoint/test_released_pickles.py
 	$(<D)/bin/python $(QUIETLY) --target cupy-host tests/behaviour
 
 $(RUN):

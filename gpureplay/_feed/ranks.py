@@ -5,20 +5,19 @@ learner's stores that and sends its replies. The actor's speaks several times a 
 turn to say that the feed is closed, and both can end.
 """
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
 from multiprocessing.util import Finalize
-from queue import Empty, SimpleQueue
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._mailbox import Mailbox
 from .hub import Hub, Lane, Message
 from .links import QueuedLink
 from .queue import MOST_STEPS, Queue, Shape
-from .waiting import LONGEST_SLEEP, SHORTEST_ANSWER, next_sleep
+from .waiting import LONGEST_SLEEP, SHORTEST_ANSWER
 from .wire import NO_BYTES, Wire
 
 _PERIOD = 0.01  # seconds for which rows gather before they are sent
@@ -30,16 +29,6 @@ _pumps: dict[tuple[object, int], "Pump"] = {}
 _accepting = threading.Lock()
 
 
-def _all_of(messages: "SimpleQueue[Message]", seconds: float) -> list[Message]:
-    """It waits this long for the first."""
-    found = []
-    with contextlib.suppress(Empty):
-        found.append(messages.get(timeout=seconds))
-        while True:
-            found.append(messages.get_nowait())
-    return found
-
-
 class Relay:
     """The learner's side, for one writer of one rank."""
 
@@ -49,7 +38,7 @@ class Relay:
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
         self.greeted = False  # until then, it can be given another lane
-        self._replies: SimpleQueue[Message] = SimpleQueue()
+        self._replies: Mailbox[Message] = Mailbox()
         self._shape: Shape | None = None
 
     @staticmethod
@@ -82,7 +71,7 @@ class Relay:
         held, stored = False, True
         while True:
             lane.heard = time.monotonic()
-            if replies := _all_of(self._replies, _HOLD if held else 0):
+            if replies := self._replies.take_all(_HOLD if held else 0):
                 held = "held" in replies[-1]
             ended = lane.ended
             self.wire.send({"replies": replies, "stored": stored, "ended": ended, "held": held})
@@ -116,8 +105,8 @@ class Pump:
         if (earlier := _pumps.get(self._key)) is not None and not earlier._wire.over.wait(SHORTEST_ANSWER):
             raise ValueError(f"this rank has a Writer to rank {wire.rank} already, which must be closed first")
         self.queue: Queue | None = None
-        self.requests: SimpleQueue[Message] = SimpleQueue()
-        self.replies: SimpleQueue[Message] = SimpleQueue()
+        self.requests: Mailbox[Message] = Mailbox()
+        self.replies: Mailbox[Message] = Mailbox()
         _pumps[self._key] = self
         wire.start("gpureplay-writer", self._talk, self._end)
 
@@ -147,7 +136,7 @@ class Pump:
     def _gather(self, seconds: float) -> Message | None:
         """Wait, for at most `seconds`, until there is something to send. Gives the latest request."""
         deadline = time.monotonic() + seconds
-        while not (messages := _all_of(self.requests, min(seconds, _PERIOD))):
+        while not (messages := self.requests.take_all(min(seconds, _PERIOD))):
             if time.monotonic() >= deadline or (self.queue is not None and len(self.queue)):
                 break
         return next((message for message in reversed(messages) if message["kind"] != "nudge"), None)
@@ -177,12 +166,7 @@ class RankLink(QueuedLink):
             self._pump.requests.put(message)
 
     def _receive(self, deadline: float) -> Message | None:
-        while True:
-            seconds = next_sleep(deadline)
-            with contextlib.suppress(Empty):
-                return self._pump.replies.get(timeout=seconds)
-            if not seconds:
-                return None
+        return self._pump.replies.take(deadline)
 
     def _make_queue(self, shape: Shape, deadline: float) -> Queue:
         capacity = shape.capacity()

@@ -7,9 +7,7 @@ Ctrl-C can end any call of a Python function before its first line. So every loc
 `with`, which rules out a Condition and a context manager of our own, and what else must be undone is undone twice.
 """
 
-import contextlib
 import math
-import queue
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._errors import nested_call
+from .._mailbox import Mailbox
 from .processes import LockFile
 
 Ints: TypeAlias = NDArray[np.int64]
@@ -78,7 +77,7 @@ class Ledger:
     def _make_locks(self) -> None:
         self._turn = threading.RLock()
         self._copying = threading.RLock()  # a table serves one call at a time
-        self._sleepers: set[queue.SimpleQueue[None]] = set()
+        self._sleepers: set[Mailbox[None]] = set()
 
     def initialize(self) -> None:
         self._header[CLOSED], self._header[CREATOR] = False, self._token
@@ -127,7 +126,7 @@ class Ledger:
         start = time.monotonic()
         if (result := self._attempt(attempt)[1]) is not None:
             return result
-        alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+        alarm: Mailbox[None] = Mailbox()
 
         def wait() -> Result:
             self._sleepers.add(alarm)  # before the next look, so that no change is missed
@@ -136,8 +135,8 @@ class Ledger:
                 locked, result = self._attempt(attempt)
                 if result is not None:
                     return result
-                with contextlib.suppress(queue.Empty):
-                    alarm.get(timeout=min(pause, give_up(time.monotonic() - start, locked)))
+                seconds = min(pause, give_up(time.monotonic() - start, locked))
+                alarm.take(time.monotonic() + seconds)
                 if self.lock:
                     pause = min(2 * pause, LONGEST_SHARED_PAUSE)
 

@@ -176,6 +176,7 @@ def test_options_are_passed_on_and_a_draw_that_fails_does_not_count(target):
         assert feed.sample((2, 3), out=batch, **options) is batch and feed.sampled == 12
 
 
+@pytest.mark.filterwarnings("ignore:Guards may run slower on Python 3.13.0")  # torch's, for any object
 def test_a_compiled_step_may_draw(target):
     with Feed(target.replay(8)) as feed:
         writer = feed.writer()

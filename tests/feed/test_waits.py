@@ -9,6 +9,7 @@ import pytest
 
 from gpureplay import Feed
 from gpureplay._feed import collector, hub, seats, waiting
+from gpureplay._mailbox import Mailbox
 from tests.concurrency import PATIENCE, run_together, wait_until
 
 from .helpers import count_until_timeout, every_way, needs_linux, writer_of
@@ -125,3 +126,16 @@ def test_calls_are_refused_while_a_graph_is_captured(target):
                 with pytest.raises(RuntimeError, match="cannot be captured"):
                     call()
     assert (feed.inserted, feed.sampled) == (1, 0)
+
+
+def test_an_empty_mailbox_gives_up_however_short_the_wait():
+    def look():
+        for microseconds in range(200):
+            mailbox = Mailbox()
+            assert mailbox.take_all(microseconds / 1e6) == []
+            mailbox.put("first")
+            mailbox.put("second")
+            assert mailbox.take_all(0) == ["first", "second"]
+            assert mailbox.take(time.monotonic() + microseconds / 1e6) is None
+
+    run_together(look)
