@@ -85,6 +85,7 @@ def pytest_configure(config):
     config.add_cleanup(stack.close)
 
     config.addinivalue_line("filterwarnings", "error")
+    config.addinivalue_line("filterwarnings", "ignore:Guards may run slower")  # torch.compile, on Python 3.13.0
     settings.register_profile(
         "seeded",
         derandomize=True,
