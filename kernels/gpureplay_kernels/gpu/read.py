@@ -2,7 +2,8 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,7 @@ from ..contract import Output, PreparedRead, Read, Scalar
 from ..layout import DRAW, GET, NO_WINDOWS, READ_LANES
 from .geometry import MOST_MINIMA, blocks
 from .launch import BoundLaunch, Late
+from .spares import Spares
 
 if TYPE_CHECKING:
     from .ring import GpuRing
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 # The attributes end an output's tensors. The last is the discounts of rows, or the `first` of windows.
 ATTRIBUTE_COUNT = 5
 _PLACES = {"ids": -5, "steps": -4, "weights": -3, "mask": -2, "discounts": -1, "first": -1}
+_NO_SPARES = (None,) * ATTRIBUTE_COUNT
 # What each call brings to the launches, ahead of its output's tensors.
 _PLAN, _GIVEN, _GIVEN_COUNT, _GAMMA, _GAMMA_BITS, _BETA, _BETA_BITS, _OUTPUT = map(Late, range(8))
 
@@ -42,9 +45,18 @@ def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class GpuOutput(Output):
-    __slots__ = ()
+    __slots__ = ("__weakref__", "unread")
+    unread: list[Tensor | None]  # the attributes again, but None for each that has been handed out
 
     def attribute(self, name: str) -> Tensor:
+        place = _PLACES[name]
+        self.unread[place] = None
+        return self.tensors[place]
+
+    def traced_attribute(self, name: str) -> Tensor:
+        from .tracing import note_traced_attribute
+
+        note_traced_attribute()
         return self.tensors[_PLACES[name]]
 
 
@@ -60,12 +72,19 @@ class GpuRead(PreparedRead):
         self._shapes = [*self.form.shapes, axes, axes, axes, lead, lead if windows else axes + layout.reward_axes]
         self._dtypes = [*self.form.dtypes, torch.int64, torch.int64, torch.float32, torch.bool]
         self._dtypes.append(torch.bool if windows else torch.float32)
-        self._strides = [*map(_contiguous_strides, self._shapes)]
         self._sizes = [
             math.prod(shape) * dtype.itemsize for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
         ]
         self._gpu = ring.device.index if ring.device.type == "cuda" else None
-        self._current_gpu, self._empty_here = gpu_getter(), gpu_allocator()
+        self._current_gpu, self._spares = gpu_getter(), Spares(self._gpu, math.prod(lead))
+        # A function that makes each tensor of an output; and a quicker one, for when the ring's GPU is current.
+        forms, empty_here = [*zip(self._shapes, self._dtypes, strict=True)], gpu_allocator()
+        self._makers: list[Callable[[], Tensor]] = [
+            partial(torch.empty, *shape, dtype=dtype, device=ring.device) for shape, dtype in forms
+        ]
+        self._makers_here: list[Callable[[], Tensor]] = [
+            partial(empty_here, shape, _contiguous_strides(shape), dtype) for shape, dtype in forms
+        ]
         self._sums_rewards = read.n_step > 1 and layout.reward in self.form.columns  # then the draw writes that column
         self._weighs = read.mode == DRAW and layout.prioritized
         self._drawers = blocks(self.entries, ring.program_entries)
@@ -73,24 +92,22 @@ class GpuRead(PreparedRead):
         self._launches: dict[tuple[type, type], list[BoundLaunch]] = {}  # by the types of gamma and beta
         self._latest: tuple[Any, list[Any]] = None, []  # a call's arguments, and its launches as they were packed
 
-    def _empty(self, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._ring.device)
-
     def allocate(self) -> GpuOutput:
-        direct = self._gpu is not None and self._current_gpu() == self._gpu
+        makers = self._makers_here if self._gpu is not None and self._current_gpu() == self._gpu else self._makers
         output = GpuOutput()
-        output.form, output.sizes = self.form, self._sizes
-        output.tensors = [*map(self._empty_here if direct else self._empty, self._shapes, self._strides, self._dtypes)]
-        output.addresses = [*map(_address, output.tensors)]
+        output.form, output.sizes, output.unread = self.form, self._sizes, []
+        spare = self._spares.exchange(output, output.unread)
+        tensors = [make() for make in makers[:-ATTRIBUTE_COUNT]]
+        for make, tensor in zip(makers[-ATTRIBUTE_COUNT:], spare or _NO_SPARES):  # noqa: B905
+            tensors.append(make() if tensor is None else tensor)
+        output.unread += tensors[-ATTRIBUTE_COUNT:]
+        output.tensors, output.addresses = tensors, [*map(_address, tensors)]
         return output
 
     def allocate_around(self, fields: Mapping[int, Tensor]) -> GpuOutput:
         output = GpuOutput()
-        output.form, output.sizes = self.form, self._sizes
-        output.tensors = [
-            fields[place] if place in fields else self._empty(shape, None, dtype)
-            for place, (shape, dtype) in enumerate(zip(self._shapes, self._dtypes, strict=True))
-        ]
+        output.form, output.sizes, output.unread = self.form, self._sizes, [*_NO_SPARES]
+        output.tensors = [fields[place] if place in fields else make() for place, make in enumerate(self._makers)]
         output.addresses = [*map(_address, output.tensors)]
         return output
 
@@ -118,8 +135,7 @@ class GpuRead(PreparedRead):
     def plan(self, ids: Tensor) -> Tensor:
         """The draw of a GET alone. Returns the scratch, which begins with the slot of each row."""
         assert self._read.mode == GET
-        plan, attributes = self._scratch(self._scratch_words), range(-ATTRIBUTE_COUNT, 0)
-        tensors = [self._empty(self._shapes[at], None, self._dtypes[at]) for at in attributes]
+        plan, tensors = self._scratch(self._scratch_words), [make() for make in self._makers[-ATTRIBUTE_COUNT:]]
         self._bind_draw({}, tensors, float)([plan, ids, ids.numel(), 0.0, 0], [])
         return plan
 
