@@ -12,7 +12,7 @@ OWN_TRITON = $(shell $(RUN) -c 'import triton; print(*triton.__version__.split("
 # Interpreted and compiled kernels cannot share a process, so they are separate runs. The longest come first.
 INTERPRETED := $(TRITONS:%=test-interpreter-%)
 COMPILED := $(TRITONS:%=test-compiled-%)
-SUITES := test-cpu $(INTERPRETED) test-cupy $(COMPILED) test-gymnasium-1.1
+SUITES := test-cpu $(INTERPRETED) test-cupy $(COMPILED) test-gymnasium-1.1 test-flashbax
 
 STACKS := oldest newest
 oldest.python := 3.10
@@ -59,6 +59,10 @@ $(COMPILED) test-compiled-$(OLDEST_TRITON): test-compiled-%: $(VENV)/triton-%/in
 
 test-gymnasium-1.1: $(VENV)/gymnasium-1.1/installed
 	PYTHONPATH=$(<D) $(PYTEST) tests/gymnasium
+
+# They are skipped without the flashbax extra.
+test-flashbax: $(VENV)/dev.installed
+	$(PYTEST) -m flashbax tests/project/test_bench.py
 
 test-cupy: $(VENV)/dev.installed
 	$(PYTEST) tests/kernels/cupy

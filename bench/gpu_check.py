@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -36,41 +36,64 @@ class Tests:
     target: str = "triton"
     core_share: float = 0  # of the machine, as pytest-xdist workers: compiling is most of the time
     sanitizer: str | None = None
-    timeout_s: float = 240
+    needs: tuple[str, ...] = ()  # modules without which it is skipped
+    timeout_s: float = 300
 
 
 @dataclass(frozen=True)
 class Benchmarks:
-    """A run of `python -m bench`. It has the machine to itself, after the tests."""
+    """A run of `python -m bench`. It has the machine to itself, after the tests, for the time that they leave."""
 
     name: str
     args: tuple[str, ...] = ()
-    timeout_s: float = 200
+    timeout_s: float = 300
 
 
 Stage = Tests | Benchmarks
 
+# Those whose time is the GPU's or its launches'. The rest do not fit, and are left to `python -m bench`.
+WORKLOADS = (
+    "control",
+    "parallel",
+    "prioritized",
+    "atari",
+    "sequences",
+    "rainbow",
+    "bulk",
+    "pixels",
+    "offload",
+    "steps",
+)
 STAGES: tuple[Stage, ...] = (
     Tests("behaviour", ("tests/behaviour",), core_share=0.85),
     Tests("gpu", ("tests/gpu",), core_share=0.15),
     Tests("training", ("tests/examples/test_drq.py", "tests/project/test_bench_pixels.py")),
+    Tests("compiled", ("tests/buffer/test_full_graph.py", "tests/buffer/test_torch_compile.py"), core_share=0.15),
+    Tests("gymnasium", ("tests/gymnasium",), core_share=0.15, needs=("gymnasium",)),
+    Tests("sb3", ("tests/sb3",), core_share=0.15, needs=("stable_baselines3",)),
+    Tests("torchrl", ("tests/torchrl",), core_share=0.15, needs=("torchrl", "gymnasium")),
     Tests("memcheck", ("tests/gpu/test_small.py",), sanitizer="memcheck"),
     Tests("racecheck", ("tests/gpu/test_small.py",), sanitizer="racecheck"),
-    Tests("cupy", ("tests/behaviour", "tests/gpu"), "cupy", core_share=0.15),
+    Tests("cupy", ("tests/behaviour", "tests/gpu"), "cupy", core_share=0.2),
     Tests("cupy-memcheck", ("tests/gpu/test_small.py",), "cupy", sanitizer="memcheck"),
     Tests("cupy-racecheck", ("tests/gpu/test_small.py",), "cupy", sanitizer="racecheck"),
-    Benchmarks("benchmarks", ("--rounds", "11")),
+    Benchmarks("benchmarks", ("--rounds", "7", "--workloads", *WORKLOADS)),
 )
+TOTAL_S = 450  # which leaves of the 8 minutes enough for imports and for the last stage's grace
 GRACE_S = 10  # for an interrupted stage to write what it has
 
 
 def check(stages: Sequence[Stage], out: Path | None, rehearse: bool) -> Record:
     """Runs every stage, whatever happens to the others, and rewrites the results file after each."""
+    deadline = time.monotonic() + TOTAL_S
     found = machine.describe(torch.device("cpu" if rehearse else "cuda"))
     results: Record = {"machine": found, "rehearsal": rehearse, "stages": {}}
     out = out or machine.results_path("rehearsal" if rehearse else "gpu-check", found)
     tests = [stage for stage in stages if isinstance(stage, Tests)]
     for wave in [tests, *([stage] for stage in stages if isinstance(stage, Benchmarks))]:
+        if not rehearse:  # whose stages take turns
+            left = deadline - time.monotonic()
+            wave = [replace(stage, timeout_s=min(stage.timeout_s, left)) for stage in wave]
         with ThreadPoolExecutor(1 if rehearse else max(1, len(wave))) as pool:
             running = {pool.submit(run_stage, stage, rehearse): stage.name for stage in wave}
             for future in as_completed(running):
@@ -95,6 +118,8 @@ def run_stage(stage: Stage, rehearse: bool) -> Record:
             command += [*stage.args, "--device=cpu" if rehearse else "--device=cuda"]
             command += ["--tiny", "--rehearse-gpu", "--rounds=2"] if rehearse else []
         else:
+            if missing := [name for name in stage.needs if importlib.util.find_spec(name) is None]:
+                return {"status": "skipped", "reason": f"{missing[0]} is not installed"}
             if not rehearse and (obstacle := _obstacle(stage.target)):
                 return {"status": "skipped", "reason": machine.without_paths(obstacle)}
             command = _pytest(stage, report, rehearse)

@@ -7,7 +7,6 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
@@ -243,7 +242,10 @@ def test_a_missing_final_observation_is_an_error_that_gives_the_recipe(target):
 def test_ales_vector_env_gives_the_same_rows_in_both_modes(target):
     options = {"max_num_frames_per_episode": 24, "noop_max": 0, "use_fire_reset": False, "num_threads": 1}
     # Both exist before either is wrapped: ALE's envs share one metadata dict.
-    games = [AtariVectorEnv("pong", 2, autoreset_mode=mode, **options) for mode in (SAME_STEP, NEXT_STEP)]
+    games = [
+        pytest.importorskip("ale_py.vector_env").AtariVectorEnv("pong", 2, autoreset_mode=mode, **options)
+        for mode in (SAME_STEP, NEXT_STEP)
+    ]
     batches = []
     for game in games:
         buffer = target.replay(100, num_envs=2, frames=Frames(4))
@@ -261,7 +263,10 @@ def test_ales_vector_env_gives_the_same_rows_in_both_modes(target):
 
 def test_ales_partial_batches_are_refused(target):
     with pytest.raises(ValueError, match="without batch_size"):
-        Record(AtariVectorEnv("pong", 2, batch_size=1, num_threads=1), target.replay(10, num_envs=2))
+        Record(
+            pytest.importorskip("ale_py.vector_env").AtariVectorEnv("pong", 2, batch_size=1, num_threads=1),
+            target.replay(10, num_envs=2),
+        )
 
 
 def test_a_copy_records_into_its_own_buffer(target):

@@ -3,12 +3,13 @@
 import json
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from bench import ROOT, gpu_check, machine
-from bench.__main__ import main
+from bench.__main__ import main, parse
 from bench.calls import make_call
 from bench.contenders import LIBRARIES, build, variants
 from bench.contenders.base import Absent
@@ -48,7 +49,10 @@ WORKLOADS = {
     "rainbow": replace(RAINBOW.tiny(), obs=(6, 6)),
     "sequences": SEQUENCES.tiny(),
 }
-every_buffer = pytest.mark.parametrize("name", [OURS, *LIBRARIES, RING])
+every_buffer = pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.flashbax] * (name == "Flashbax")) for name in (OURS, *LIBRARIES, RING)],
+)
 
 
 @pytest.fixture(autouse=True)
@@ -242,6 +246,7 @@ def test_the_rehearsal_runs_every_stage_and_carries_on_past_a_failure(tmp_path):
         "behaviour": ("--ignore-glob=*/behaviour/test_[!s]*", "-k", "seeds or planted", str(planted)),
         "gpu": ("-k", "ring_wraps"),
         "training": ("--version",),  # the CPU runs these tests as they are
+        **dict.fromkeys(("compiled", "gymnasium", "sb3", "torchrl"), ("--version",)),  # and these
         "memcheck": ("--version",),  # their tests are among the gpu stage's, and a process costs seconds
         "racecheck": ("--version",),
         **dict.fromkeys(("cupy", "cupy-memcheck", "cupy-racecheck"), ("--version",)),
@@ -275,6 +280,31 @@ def test_a_sanitizer_wraps_its_stage_or_is_skipped_by_name(tmp_path, monkeypatch
     record = gpu_check.run_stage(stage, rehearse=False)
     assert record["status"] == "failed"
     assert {"--tool=racecheck", "--target=triton", *stage.args} <= set(record["output"][0].split())
+
+
+def test_an_adapter_without_its_library_is_skipped_by_name(monkeypatch):
+    stages = {stage.name: stage for stage in gpu_check.STAGES}
+    assert all((ROOT / path).exists() for name in stages.keys() - {"benchmarks"} for path in stages[name].args)
+    monkeypatch.setitem(sys.modules, "stable_baselines3", None)
+    record = gpu_check.run_stage(stages["sb3"], rehearse=False)
+    assert record == {"status": "skipped", "reason": "stable_baselines3 is not installed"}
+
+
+def test_the_check_ends_in_8_minutes_though_every_stage_overruns(tmp_path, monkeypatch):
+    ends, clock = [0], {"now": 0}
+
+    def overrun(stage, rehearse):
+        ends.append(clock["now"] + stage.timeout_s + gpu_check.GRACE_S)
+        if len(ends) == len(gpu_check.STAGES):  # the last of the tests, which all began together
+            clock["now"] = max(ends)
+        return {"status": "timed out", "seconds": stage.timeout_s}
+
+    monkeypatch.setattr(gpu_check, "time", SimpleNamespace(monotonic=lambda: clock["now"]))
+    monkeypatch.setattr(gpu_check, "run_stage", overrun)
+    monkeypatch.setattr(machine, "describe", lambda device: {})
+    gpu_check.check(gpu_check.STAGES, tmp_path / "check.json", rehearse=False)
+    assert clock["now"] + 120 < max(ends) < 8 * 60  # and the benchmarks have had two minutes
+    assert parse([*gpu_check.STAGES[-1].args, "--rehearse-gpu"]).workloads == [*gpu_check.WORKLOADS]
 
 
 def test_a_stage_that_overruns_is_stopped():
