@@ -212,7 +212,8 @@ class Batch(Mapping[Any, Any]):
 def assemble(fields: Mapping[Any, Any], attributes: dict[str, Tensor]) -> Batch:
     """A batch of finished tensors. It cannot be refilled."""
     batch = Batch(fields, tuple(attributes))
-    batch.__dict__.update(attributes)
+    for name, tensor in attributes.items():  # torch 2.11 cannot trace the dict's `update`
+        batch.__dict__[name] = tensor
     return batch
 
 

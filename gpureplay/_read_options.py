@@ -42,11 +42,9 @@ class Image:
         for name in ("channels_last", "shared"):
             if getattr(self, name) not in (True, False):
                 raise ValueError(f"Image.{name} must be True or False, got {getattr(self, name)!r}")
-        vars(self).update(
-            shift=whole_number("Image.shift", self.shift, 0, MOST_SHIFT),
-            scale=real_number("Image.scale", self.scale),
-            offset=real_number("Image.offset", self.offset),
-        )
+        object.__setattr__(self, "shift", whole_number("Image.shift", self.shift, 0, MOST_SHIFT))
+        object.__setattr__(self, "scale", real_number("Image.scale", self.scale))
+        object.__setattr__(self, "offset", real_number("Image.offset", self.offset))
 
 
 def check_strategy(strategy: Any, gamma: Any) -> None:

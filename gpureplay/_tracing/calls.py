@@ -43,7 +43,7 @@ def in_graph(method: Callable[..., Any], buffer: Any, /, **arguments: Any) -> An
 
     if name in ("sample", "get"):
         axes = _axes_of_ids(arguments["ids"]) if name == "get" else _axes_of_draw(arguments["batch_size"])
-        names = buffer._batch_attribute_names[arguments.get("gamma") is not None]
+        names = buffer._batch_attribute_names[0 if arguments.get("gamma") is None else 1]
         kind = None if buffer._batch_kind is None else buffer._batch_kind.name
         operator, call = _declare_read(method, template, kind, names)
         made = getattr(torch.ops.gpureplay, operator)(buffer._graph_token, call, tensors, integers, axes)

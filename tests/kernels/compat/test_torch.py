@@ -49,6 +49,7 @@ def test_buffers_run_between_graphs_if_the_compiler_ignores_our_mark(monkeypatch
 
 
 @pytest.mark.skipif(not compat.TAKES_OPERATORS, reason="operators need torch 2.11")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the compiler's own
 def test_calls_stay_out_of_the_graph_if_the_compiler_does_not_tell_of_fullgraph(monkeypatch):
     buffer = ReplayBuffer(4, device="cpu")
 
