@@ -13,6 +13,7 @@ import functools
 import os
 import sys
 import threading
+import time
 import weakref
 from multiprocessing.util import Finalize
 from typing import TYPE_CHECKING, Any
@@ -52,7 +53,7 @@ class _Threads:
         self._hub, self._seats = hub, seats
         self._collector: Collector | None = None
         self._starting = threading.Lock()
-        self.relays: weakref.WeakSet[Relay] = weakref.WeakSet()
+        self.relays: dict[tuple[object, int], Relay] = {}  # the latest of each group and rank
 
     def address(self) -> str | None:
         """Where other processes find the feed."""
@@ -70,9 +71,10 @@ class _Threads:
                 return
             self._collector.thread.join()
         self._hub.close()
-        for relay in list(self.relays):
-            if may_wait and relay.greeted:
-                relay.wire.over.wait(SHORTEST_ANSWER)
+        latecomers = time.monotonic() + SHORTEST_ANSWER  # ranks whose writers have yet to speak share this time
+        while may_wait and self.relays:
+            relay = self.relays.popitem()[1]
+            relay.wire.join(SHORTEST_ANSWER if relay.greeted else latecomers - time.monotonic())
 
 
 class Feed:
@@ -173,7 +175,7 @@ class Feed:
             with self._hub.lock:
                 return self._seats.occupy(seat, tell)
 
-        self._threads.relays.add(Relay.accept(wire, self._hub, open_lane))
+        self._threads.relays[wire.group, wire.rank] = Relay.accept(wire, self._hub, open_lane)
 
     def sample(self, batch_size: int | tuple[int, ...], timeout: float | None = None, **options: Any) -> Batch:
         """The buffer's `sample`, once `min_size` and the limit allow it and there is something to draw.

@@ -142,9 +142,9 @@ class Pump:
         return next((message for message in reversed(messages) if message["kind"] != "nudge"), None)
 
     def finish(self) -> None:
-        """Send the last rows, if the learner takes them soon. A thread inside Gloo can crash the interpreter's exit."""
+        """Send the last rows, if the learner takes them soon."""
         self.requests.put({"kind": "close", "number": -1, "credit": 0})
-        self._wire.over.wait(SHORTEST_ANSWER)
+        self._wire.join(SHORTEST_ANSWER)
 
 
 class RankLink(QueuedLink):

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from .hub import Message
+from .waiting import SHORTEST_ANSWER
 
 NO_BYTES = np.empty(0, np.uint8)
 _TAG, _PROBE_TAG = 0x46454544, 0x46454545  # apart from the small tags of a program's own sends
@@ -42,6 +43,8 @@ class Wire:
                 'torch.distributed.new_group(backend="gloo"), and pass it as group='
             )
         self.over = threading.Event()
+        self._threads: list[threading.Thread] = []  # the one that talks, and the one that watches
+        self._stuck = False  # the first is in a transfer that may never end
         self._room = NO_BYTES
         self._turns = 0  # received
 
@@ -56,11 +59,23 @@ class Wire:
                 reason = str(error)
             finally:
                 if reason is not None:
+                    self._stuck = job is not talk
                     end(reason)
                     self.over.set()
 
         for job, suffix in ((talk, ""), (self._watch, "-watch")):
-            threading.Thread(target=run, args=(job,), name=name + suffix, daemon=True).start()
+            thread = threading.Thread(target=run, args=(job,), name=name + suffix, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def join(self, seconds: float) -> None:
+        """Wait this long for the conversation's end, and then for its threads.
+
+        One that outlived the group would free it, and a thread inside torch at Python's exit aborts the process.
+        """
+        if threading.current_thread() not in self._threads and self.over.wait(seconds):
+            for thread in self._threads[self._stuck :]:
+                thread.join(SHORTEST_ANSWER)
 
     def _watch(self) -> None:
         turns = 0

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from gpureplay import Feed, Field, Prioritized, ReplayBuffer
 from gpureplay._feed import queue
+from gpureplay._feed.wire import Wire
 from gpureplay.distributed import Sharded, Writer
 from tests.concurrency import LOOPBACK, PATIENCE, only_rank, python, run_together, wait_until
 from tests.feed.helpers import (
@@ -301,6 +302,30 @@ def test_sharded_learners_each_have_a_feed(ranks):
                 writer.extend(numbered(rank, start, 5))
 
     ranks(learner, learner, actor, actor)
+
+
+def test_no_thread_outlives_a_close(ranks):
+    """It would be left to free the group, which aborts a process that is exiting."""
+
+    def with_slow_threads():
+        watch = Wire._watch
+        Wire._watch = lambda self: watch(self) or time.sleep(0.2)
+
+    def learner():
+        with_slow_threads()
+        with Feed(replay()) as feed:
+            feed.accept(1, env=0)
+            feed.sample(1)
+        assert threading.active_count() == 1
+
+    def actor():
+        with_slow_threads()
+        with pytest.raises(RuntimeError, match="the feed is closed"), Writer() as writer:
+            while True:
+                writer.add({"obs": 1})
+        assert threading.active_count() == 1
+
+    ranks(learner, actor)
 
 
 def test_a_program_that_closes_nothing_still_exits_cleanly(tmp_path):
