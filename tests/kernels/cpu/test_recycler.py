@@ -1,5 +1,7 @@
 """Large batches reuse the memory of dropped ones, and never that of a live one."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -41,10 +43,21 @@ def test_live_batches_of_mixed_sizes_never_overlap(buffer):
 
 
 def test_what_is_kept_is_bounded(buffer, monkeypatch):
-    free = buffer._ring.recycler._free
+    monkeypatch.setattr(recycler, "KEPT_BLOCKS", 16)
+    kept = buffer._ring.recycler._blocks
     batches = [buffer.get([0]) for _ in range(20)]
+    buffer.get([2])
+    assert not any(batch["x"].any() for batch in batches)
     batches.clear()
-    assert len(free) == recycler.KEPT_BLOCKS
+    assert len(kept) == 16
     monkeypatch.setattr(recycler, "KEPT_BYTES", 2**25)
     buffer.get([0, 1])
-    assert 0 < sum(block.size for block in free) <= 2**25
+    assert 0 < sum(block.size for _, block in kept) <= 2**25
+
+
+def test_dropping_a_batch_runs_no_code_that_would_swallow_ctrl_c(buffer):
+    batch, calls, before = buffer.get([0]), [], sys.getprofile()
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    del batch
+    sys.setprofile(before)
+    assert calls == []
