@@ -108,10 +108,12 @@ def one_a_row(
 ) -> Tensor:
     """A mask or priorities, shaped `lead`: from that shape, from [*lead, 1], or from one number for all."""
     if type(values) is np.ndarray and values.shape == lead and device == CPU and values.flags.carray:
-        if values.dtype == NUMPY_DTYPES[dtype]:
-            return torch.from_numpy(values)
-        if dtype is torch.float32 and values.dtype == np.float64:
-            return torch.from_numpy(values).float()
+        is_same = values.dtype == NUMPY_DTYPES[dtype]
+        if is_same or (dtype is torch.float32 and values.dtype == np.float64):
+            try:
+                return torch.from_numpy(values) if is_same else torch.from_numpy(values).float()
+            except ValueError:  # NumPy allows any stride on an axis of one element, and torch does not
+                pass
     try:  # a lazy negation is no matter, since priorities lose their sign
         fits = type(values) is Tensor and values.dtype is dtype and values.shape == lead and values.device == device
         if fits and values.is_contiguous() and (values.data_ptr() > SURE_ADDRESS or has_memory(values)):

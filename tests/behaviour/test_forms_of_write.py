@@ -82,6 +82,18 @@ def test_masks_and_priorities_of_any_strides(target, dtype):
     assert sorted(pairs) == [(0, 1), (0, 1), (1, 2), (1, 2), (1, 2), (2, 1)]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_axis_of_one_row_may_have_any_stride(target, dtype):
+    buffer = target.replay(9, num_envs=1, priority=Prioritized())
+    in_a_record = np.array([(3, 0)], [("priority", dtype), ("other", np.uint8)])["priority"]
+    for priorities in (np.array([2], dtype)[::-1], in_a_record):
+        buffer.add({"x": priorities}, mask=np.array([True])[::-1], priorities=priorities)
+    buffer.extend({"x": in_a_record[None]}, priorities=in_a_record[None][::-1])
+    buffer.update_priorities([1], np.array([5], dtype)[::-1])
+    assert everything(buffer)["x"].tolist() == [2, 3, 3]
+    assert buffer.priorities(buffer.ids()).tolist() == [2, 5, 3]
+
+
 @pytest.mark.parametrize("as_given", [torch.clone, torch.Tensor.numpy], ids=["tensor", "array"])
 @pytest.mark.parametrize("layers", [1, 3])
 @pytest.mark.parametrize(("envs", "steps"), [(None, 1), (None, 3), (None, 11), (3, 1), (3, 3), (2, 11)])
