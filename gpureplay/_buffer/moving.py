@@ -66,12 +66,13 @@ class Moving(Saving, Reading):
     ) -> Iterator[Batch]:
         layout = ring.layout
         most = max(1, min(CHUNK_ITEMS, CHUNK_BYTES // max(layout.row_bytes, 1)))
-        for env, head in enumerate(heads):
-            t = 0
+        for env in range(layout.envs):
+            t, head = 0, heads[env]
             while t < head:
                 with self._lock:  # short episodes are read many at a time
                     with self._alone():
                         ring.enter()
+                        head = min(head, int(ring.cursors[HEAD, env]))  # `load_state_dict` can move it back
                         bounds = _episode_bounds(ring, env, t, head, most)
                     ids = torch.arange(bounds[0], bounds[-1], device=self._device) * layout.envs + env
                     rows = self._single_rows(reader, ids, choice)

@@ -335,6 +335,15 @@ def test_episodes_leaves_out_rows_that_come_or_go_while_it_runs(target):
     assert [episode["x"].tolist() for episode in episodes] == [[7]]
 
 
+def test_episodes_leaves_out_rows_that_an_earlier_state_lacks(target):
+    buffer = filled(target.replay(9), numbered(2))
+    earlier = buffer.state_dict()
+    buffer.extend_episodes(runs(3))
+    episodes = buffer.episodes()
+    buffer.load_state_dict(earlier)
+    assert [episode["x"].tolist() for episode in episodes] == [[0, 1]]
+
+
 def test_an_episode_owns_its_memory(target):
     buffer = target.replay(9)
     buffer.extend_episodes(runs(2, 3))
