@@ -29,6 +29,7 @@ from .._options import Name
 from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.selection import Choice, as_choice
+from . import streams
 from .progress import counting, progress
 from .reading import Reading
 from .saving import Saving, opened_checkpoint
@@ -116,11 +117,21 @@ class Moving(Saving, Reading):
                     self._append(saved, saved.blocks())
             elif isinstance(source, Mapping) or hasattr(source, "_fields"):
                 flat = FlatArrays(*destination)
-                self._append(flat, flat.blocks(source))
+                self._append(flat, flat.blocks(source, self._vet_episodes))
                 self._warn_of_lookalikes(1, of_episodes=True)
             else:
                 episodes = EpisodeArrays(*destination)
-                self._append(episodes, episodes.blocks(_as_iterable(source)))
+                self._append(episodes, episodes.blocks(_as_iterable(source), self._vet_episodes))
+
+    def _vet_episodes(self, given: Any, arrays: Any = None, count: int = 0) -> None:
+        """Of a source's one mapping, with the `arrays` that it loads as, or of its first item. Without the lock."""
+        if "episodes" in self._given_warnings:
+            return
+        flaw = streams.flaw_of_rows(given, may_wait=True) if isinstance(given, Batch) else None
+        if not flaw and count > 1:
+            flaw = streams.flaw_of_values(arrays, self._settings, (count,))
+        if flaw:
+            self._given_warnings.once("episodes", f"this source {flaw}. {streams.EPISODES_ADVICE}")
 
     def _append(self, source: Source, blocks: Iterator[Block]) -> None:
         appender = Appender()

@@ -1,4 +1,4 @@
-"""Finds the rows given to `extend` that cannot be one stream for each env."""
+"""Finds the rows given to `extend` or `extend_episodes` that cannot be one stream for each env."""
 
 import collections
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from gpureplay_kernels.layout import FIRST
 from gpureplay_kernels.streams import capturing
 
-from .._batch import Batch
+from .._batch import Batch, Maker
 from .._inputs.arrays import as_array, on_host
 from .._schema import nesting
 from .._schema.settings import Settings, below
@@ -19,45 +19,61 @@ ADVICE = (
     "extend takes each env's rows as consecutive steps, so n-step returns, stacks, windows and goals would be wrong. "
     "Use extend_episodes, which takes another buffer, a checkpoint, episodes or flat arrays"
 )
+EPISODES_ADVICE = (
+    "extend_episodes takes the rows between two flags as consecutive steps, so n-step returns, stacks, windows and "
+    "goals would be wrong. Give it the buffer that the rows are from, or each episode as an item of a list"
+)
 _ROWS, _LEAST_ROWS, _MOST_BYTES = 4096, 8, 16 << 20  # of a write, that are compared
 
 
 def flaw_of_batch(batch: Batch, settings: Settings, is_first_write: bool) -> str | None:
-    """By its attributes, and the buffer that it was read from. Only a first write waits for a GPU to tell."""
-    maker, ids = batch._owner, batch.ids
-    if maker is None or not isinstance(ids, torch.Tensor) or not ids.ndim or "steps" not in batch._names:
+    """Only a first write waits for a GPU to tell."""
+    if (maker := _maker_of_rows(batch)) is None:
         return None
     theirs, ours = maker.settings.frames, settings.frames
     if theirs and ours and not ours.stacked and is_first_write and not (theirs.stacked and theirs.stack == 1):
         return "holds stacks, which Frames(stacked=False) would stack again"
-    source = maker.buffer()
-    devices = [ids.device, *([source.device] if isinstance(source, Core) else [])]
-    if not all(at.type == "cpu" or (is_first_write and at.type == "cuda" and not capturing(at)) for at in devices):
+    return flaw_of_rows(batch, may_wait=is_first_write)
+
+
+def flaw_of_rows(batch: Batch, may_wait: bool) -> str | None:
+    """By the batch's attributes, and the buffer that it was read from. After a flag, any row may follow."""
+    if (maker := _maker_of_rows(batch)) is None:
         return None
-    real = batch.mask[1:] & batch.mask[:-1]
+    source, ids = maker.buffer(), batch.ids
+    devices = [ids.device, *([source.device] if isinstance(source, Core) else [])]
+    if not all(at.type == "cpu" or (may_wait and at.type == "cuda" and not capturing(at)) for at in devices):
+        return None
     if (batch.steps > 1).any():
         return "holds n-step rows"
-    if (real & (ids.diff(dim=0) != maker.settings.envs)).any():
+    joined, knows_flags = batch.mask[1:] & batch.mask[:-1], True
+    for role in ("terminated", "truncated"):
+        if (path := maker.settings.role(role)) is not None and path in batch:
+            if isinstance(flags := batch[path], torch.Tensor) and flags.numel() == ids.numel():
+                joined &= flags.reshape(ids.shape)[:-1].to(ids.device) == 0
+            else:
+                knows_flags = False
+    if (joined & (ids.diff(dim=0) != maker.settings.envs)).any():
         return "holds rows that are not consecutive steps of one env"
-    if isinstance(source, Core) and real.any() and _has_unflagged_break(source, batch, real):
+    if isinstance(source, Core) and knows_flags and joined.any() and _has_break(source, ids[1:][joined]):
         return "holds a break between episodes that no flag marks"
     return None
 
 
-def _has_unflagged_break(source: Core, batch: Batch, real: torch.Tensor) -> bool:
+def _maker_of_rows(batch: Batch) -> Maker | None:
+    """None for windows, and for a batch that cannot tell where it is from."""
+    if batch._owner is None or "steps" not in batch._names:
+        return None
+    return batch._owner if isinstance(batch.ids, torch.Tensor) and batch.ids.ndim else None
+
+
+def _has_break(source: Core, ids: torch.Tensor) -> bool:
     with source._lock, source._alone():
         if (ring := source._ring) is None:
             return False
         ring.enter()
-        slots = ring.find(batch.ids[1:].to(ring.device).reshape(-1))
-        breaks = ((slots >= 0) & (ring.marks[slots] & FIRST != 0)).view(real.shape).to(real.device) & real
-    for role in ("terminated", "truncated"):
-        if (path := source._settings.role(role)) is not None and path in batch:
-            flags = batch[path]
-            if not isinstance(flags, torch.Tensor) or flags.numel() != batch.ids.numel():
-                return False
-            breaks &= flags.reshape(batch.ids.shape)[:-1].to(breaks.device) == 0
-    return bool(breaks.any())
+        slots = ring.find(ids.to(ring.device))
+        return bool(((slots >= 0) & (ring.marks[slots] & FIRST != 0)).any())
 
 
 def flaw_of_values(steps: Any, settings: Settings, lead: tuple[int, ...]) -> str | None:

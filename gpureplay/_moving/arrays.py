@@ -1,7 +1,7 @@
 """Episodes that users hold as arrays, and the source that has them all in one mapping."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -128,7 +128,7 @@ class Arrays:
 class FlatArrays(Arrays):
     """One mapping of [N, ...] leaves, cut at its flags."""
 
-    def blocks(self, rows: Any) -> Iterator[Block]:
+    def blocks(self, rows: Any, vet: Callable[[Any, Any, int], None]) -> Iterator[Block]:
         try:
             if not self._begin(rows):
                 return
@@ -137,6 +137,7 @@ class FlatArrays(Arrays):
             bounds = self._episode_bounds(arrays, self.total)
         except BAD_DATA as error:
             raise refusal("episode 0 of the mapping, or any other", error) from error
+        vet(rows, nesting.fill(self.destination.schema.nest, arrays), self.total)
         for group in self._groups(bounds):
             yield from self._episodes(arrays, bounds, group)
 
