@@ -149,6 +149,12 @@ class Mix:
                 f"update_priorities needs the batch that Mix.sample returned, whose `source` tells each row's buffer, "
                 f"got {'a batch of one buffer' if isinstance(batch, Batch) else type(batch).__name__}"
             )
+        drawer = batch._owner and batch._owner.buffer()
+        if isinstance(drawer, Mix) and drawer._buffers != self._buffers[: len(drawer._buffers)]:
+            raise ValueError(
+                "the batch is from a Mix of other buffers, or of another order, so its `source` does not tell these: "
+                "call update_priorities of the Mix that drew it"
+            )
         device = self._buffers[0].device
         ids, sources = batch.ids.to(device).reshape(-1), batch.source.to(device).reshape(-1)
         values = one_a_row("priorities", priorities, tuple(batch.ids.shape), torch.float32, device, self._warned)

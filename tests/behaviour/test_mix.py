@@ -143,6 +143,16 @@ def test_priorities_go_to_each_rows_own_buffer(target):
             mix.update_priorities(other, 1.0)
 
 
+def test_a_batch_of_other_buffers_sets_no_priority(target):
+    buffers = counting_buffers(target, priority=PROPORTIONAL)
+    mix = Mix(buffers, [1, 1])
+    batch = mix.sample(2, among=[[1], [2]])
+    with pytest.raises(ValueError, match="the Mix that drew it"):
+        Mix(buffers[::-1], [1, 1]).update_priorities(batch, [8.0, 9.0])
+    Mix(buffers, [3, 1]).update_priorities(batch, [5.0, 7.0])
+    assert [buffer.priorities([1, 2]).tolist() for buffer in buffers] == [[5, 1], [1, 7]]
+
+
 @not_interpreted
 def test_draws_without_replacement_and_hindsight_work_in_each_buffer(target):
     def buffer(start):
