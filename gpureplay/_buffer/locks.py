@@ -9,6 +9,8 @@ import os
 import threading
 import weakref
 
+from gpureplay_kernels.forks import COMPILER_LOCKS
+
 _locks: "set[weakref.ref[threading.RLock]]" = set()
 _held = threading.local()  # .locks are those that this thread took for its fork
 _forking = threading.RLock()  # two threads that fork at once take turns
@@ -26,6 +28,7 @@ def _acquire_all() -> None:
     held = _held.locks = []
     held.extend(filter(_acquire, [_forking]))
     held.extend(filter(_acquire, [lock for reference in _locks.copy() if (lock := reference()) is not None]))
+    held.extend(filter(_acquire, COMPILER_LOCKS))
 
 
 def _release_all() -> None:

@@ -6,12 +6,13 @@ is emptied once it has passed. Pickles name `Arrival` and `receive`, which must 
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, SupportsIndex
 
 import numpy as np
+
+from gpureplay_kernels.forks import cached_property
 
 from .._checkpoint.checks import Checker, checked_chunks, spans
 from .._checkpoint.description import decode, encode

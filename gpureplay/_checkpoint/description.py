@@ -4,11 +4,11 @@ import dataclasses
 import json
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 
+from gpureplay_kernels.forks import cached_property
 from gpureplay_kernels.layout import (
     BAD_PRIORITY,
     CROSS,

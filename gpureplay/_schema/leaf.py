@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpureplay_kernels.contract import NUMPY_DTYPES, Source
+from gpureplay_kernels.forks import cached_property
 
 from .._inputs.arrays import (
     Array,

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
+
+from .forks import cached_property
 
 # A plan is int64 [lanes, rows]: for each row of a call, the slot to copy from or to, or -1 for none.
 FIRST_ROW, LAST_ROW, OBS_FRAMES, NEXT_FRAMES = range(4)

@@ -11,7 +11,7 @@ import pytest
 
 from gpureplay import Frames, ReplayBuffer
 from tests.behaviour.helpers import PROPORTIONAL
-from tests.concurrency import PATIENCE, crowded, run_together, threads_named, wait_until
+from tests.concurrency import PATIENCE, crowded, python, run_together, threads_named, wait_until
 
 WRITERS, CHUNK, WINDOW = 3, 24, 3
 # Words in an observation. Calls on the small one keep the GIL; those on the large one free it and get helpers.
@@ -117,6 +117,43 @@ def test_racing_first_writes_allocate_once(target):
 
             run_together(*(functools.partial(write, writer) for writer in range(4)))
             assert sorted(buffer.get(buffer.ids())["writer"].tolist()) == [0, 1, 2, 3]
+
+
+FORK_AMID_A_COMPILATION = """
+import os, signal, threading
+import numba
+from numba.extending import overload
+from gpureplay import ReplayBuffer
+
+compiling, forking = threading.Event(), threading.Event()
+os.register_at_fork(before=forking.set)
+(first := ReplayBuffer(1, device="cpu")).add({"x": 1})
+
+
+def held_up():
+    pass
+
+
+@overload(held_up)
+def _():
+    compiling.set()
+    forking.wait()
+    return lambda: 1
+
+
+threading.Thread(target=numba.njit(lambda: held_up())).start()
+compiling.wait()
+if not (pid := os.fork()):
+    signal.alarm(30)
+    os._exit(numba.njit(lambda: 7)())
+print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_while_another_thread_compiles_can_compile():
+    """Loading a buffer and making a pool compile, and hold no buffer's lock."""
+    assert python("-c", FORK_AMID_A_COMPILATION).strip() == "7"
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

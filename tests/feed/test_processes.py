@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import signal
+import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -17,6 +18,7 @@ import pytest
 
 from gpureplay import Feed, ReplayBuffer
 from gpureplay._feed import local
+from gpureplay._schema.settings import Settings
 from tests.concurrency import PATIENCE, run_together, wait_until
 
 from .helpers import (
@@ -79,6 +81,32 @@ def test_a_forked_copy_of_the_feed_is_refused_and_cannot_close_it(buffer):
         with running("fork", misuse) as child:
             assert succeeds(child)
         writer.add({"obs": 1})
+    assert feed.inserted == 2
+
+
+def test_an_actor_may_be_forked_while_a_thread_works_out_the_layout(buffer, monkeypatch):
+    inside, forked, layout = threading.Event(), threading.Event(), Settings.layout
+
+    def slowly(*arguments):
+        if not inside.is_set() and not buffer._lock._is_owned():  # a fork waits for that one
+            inside.set()
+            forked.wait(PATIENCE)
+        return layout(*arguments)
+
+    def fork():
+        inside.wait(PATIENCE)
+        with running("fork", write_and_leave_at_once, writer) as actor:
+            forked.set()
+            assert succeeds(actor)
+
+    def write_and_leave_at_once(writer):
+        writer.add({"obs": 1})
+
+    buffer.add({"obs": 0}, env=0)
+    monkeypatch.setattr(Settings, "layout", slowly)
+    with Feed(buffer) as feed:
+        writer = feed.writer(env=1)
+        run_together(lambda: feed.writer(env=0).add({"obs": 2}), fork)
     assert feed.inserted == 2
 
 

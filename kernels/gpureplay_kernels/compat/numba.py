@@ -5,6 +5,7 @@ import hashlib
 import os
 import pickle
 import sys
+import threading
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,16 @@ def _known(**options: bool) -> dict[str, bool]:
 # Kernels allocate nothing, and neither C nor Python calls a helper. Leaving those parts out shortens compiling.
 _KERNEL_OPTIONS = {"error_model": "numpy", **_known(_nrt=False, no_cfunc_wrapper=True)}
 _HELPER_OPTIONS = _KERNEL_OPTIONS | _known(no_cpython_wrapper=True)
+
+
+def compiler_lock() -> Any:
+    """The reentrant lock that Numba compiles under, or else one that only our own compiling takes."""
+    try:
+        from numba.core.compiler_lock import global_compiler_lock
+
+        return global_compiler_lock._lock
+    except (ImportError, AttributeError):
+        return threading.RLock()
 
 
 def jit_helper(function: Callable[..., Any], inline: bool) -> Any:

@@ -11,6 +11,11 @@ from typing import Any
 
 from llvmlite import binding, ir
 
+from ..compat.numba import compiler_lock
+from ..forks import COMPILER_LOCKS
+
+COMPILER_LOCKS.append(_compiling := compiler_lock())
+
 INT, BYTE = ir.IntType(64), ir.IntType(8)
 BYTES = BYTE.as_pointer()
 
@@ -27,15 +32,16 @@ class Code:
         builder = ir.IRBuilder(function.append_basic_block())
         emit(builder, *function.args)
         builder.ret_void()
-        # A context keeps every type and constant that it has seen, so each function gets its own.
-        context = binding.create_context()
-        engine = binding.create_mcjit_compiler(binding.parse_assembly("", context), _this_machine())
-        weakref.finalize(self, _unload, engine, context).atexit = False  # a daemon thread may still be in it
-        module = binding.parse_assembly(str(function.module), context)
-        module.verify()
-        engine.add_module(module)
-        engine.finalize_object()
-        self.address: int = engine.get_function_address(function.name)
+        with _compiling:
+            # A context keeps every type and constant that it has seen, so each function gets its own.
+            context = binding.create_context()
+            engine = binding.create_mcjit_compiler(binding.parse_assembly("", context), _this_machine())
+            weakref.finalize(self, _unload, engine, context).atexit = False  # a daemon thread may still be in it
+            module = binding.parse_assembly(str(function.module), context)
+            module.verify()
+            engine.add_module(module)
+            engine.finalize_object()
+            self.address: int = engine.get_function_address(function.name)
 
 
 def _unload(engine: Any, context: Any) -> None:

@@ -1,13 +1,13 @@
 """The CPU ring: each operation is one kernel call."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..contract import Read, Ring, Scalar, Source
+from ..forks import cached_property
 from ..layout import GET
 from . import encode, episodes, place, records, rows, tree
 from .native import direct

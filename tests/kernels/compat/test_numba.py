@@ -9,7 +9,7 @@ import numba
 import numba.core.ccallback
 import pytest
 
-from gpureplay_kernels.compat.numba import entry_point, jit_callback, jit_kernel
+from gpureplay_kernels.compat.numba import compiler_lock, entry_point, jit_callback, jit_kernel
 from tests.concurrency import python
 
 
@@ -192,3 +192,10 @@ def test_a_plain_buffer_compiles_no_option_that_it_does_not_use(cache, monkeypat
     python("-c", PLAIN_BUFFER)
     compiled = {path.name.rpartition("_")[0] for path in files(cache)}
     assert compiled == {"write", "read_rows", "choose_uniformly", "copy"}
+
+
+def test_the_compilers_lock_may_vanish(monkeypatch):
+    monkeypatch.delattr("numba.core.compiler_lock.global_compiler_lock")
+    with (lock := compiler_lock()):
+        assert lock.acquire(blocking=False)
+        lock.release()
