@@ -19,7 +19,6 @@ WAYS = [
     for out in (HALF, BRAIN, SINGLE, DOUBLE)
     if (kind, out) != (BYTE, DOUBLE)
 ]
-LANES = 16
 
 _BYTE, _SHORT, _INT, _LONG = map(ir.IntType, (8, 16, 32, 64))
 _FLOAT, _DOUBLE = ir.FloatType(), ir.DoubleType()
@@ -101,16 +100,17 @@ class _Lanes:
 def _emit_run(builder: Any, kind: int, out: int, arguments: list[Any]) -> None:
     """Whole vectors from the first aligned output on, and single elements on either side of them."""
     target, source, count, terms, affine, upcoming, streaming = arguments
-    one, many = (_Lanes(builder, lanes, kind, out, terms, affine) for lanes in (1, LANES))
+    lanes = max(16, 64 // _SIZES[out])  # whole cache lines: streaming stores of half a line are slower
+    one, many = (_Lanes(builder, each, kind, out, terms, affine) for each in (1, lanes))
     unaligned = builder.udiv(builder.and_(builder.neg(target), _LONG(63)), _LONG(_SIZES[out]))
     start = builder.select(builder.icmp_signed("<", unaligned, count), unaligned, count)
-    stop = builder.add(start, builder.and_(builder.sub(count, start), _LONG(-LANES)))
+    stop = builder.add(start, builder.and_(builder.sub(count, start), _LONG(-lanes)))
     for edge in ((_LONG(0), start), (stop, count)):
         with counting(builder, *edge) as index:
             one.convert(target, source, index, False)
     with builder.if_else(builder.icmp_signed("!=", streaming, _LONG(0))) as branches:
         for branch, bypasses in zip(branches, (True, False), strict=True):
-            with branch, counting(builder, start, stop, LANES) as index:
+            with branch, counting(builder, start, stop, lanes) as index:
                 emit_prefetch(builder, builder.add(upcoming, builder.mul(index, _LONG(_SIZES[kind]))))
                 many.convert(target, source, index, bypasses)
 
