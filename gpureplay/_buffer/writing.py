@@ -196,11 +196,7 @@ class Writing(Core):
         sources = writer.sources(step, lead, given_mask, values)
         ids = torch.empty(lead, dtype=torch.int64, device=self._device) if return_ids else None
         ring.enter()
-        if steps == 1 or 0 < steps <= ring.layout.most_steps(len(envs)):
-            faults = ring.write(sources, steps, mask, priorities, ids, envs)
-        else:
-            faults = self._write_chunks(ring, steps, envs, sources, mask, priorities, ids)
-        if faults:
+        if self._write_chunks(ring, steps, envs, sources, mask, priorities, ids):
             self._report_faults(ring)
         return ids
 
@@ -214,11 +210,22 @@ class Writing(Core):
         return mask, priorities
 
     @staticmethod
-    def _write_chunks(ring: Ring, steps: int, envs: range, sources: Sequence[Source], *per_row: Tensor | None) -> int:
+    def _write_chunks(
+        ring: Ring,
+        steps: int,
+        envs: range,
+        sources: Sequence[Source],
+        mask: Tensor | None,
+        priorities: Tensor | None,
+        ids: Tensor | None,
+    ) -> int:
+        """In as few writes as the ring takes. One step is never sliced, since it may have no time axis."""
+        if steps == 1 or 0 < steps <= ring.layout.most_steps(len(envs)):
+            return ring.write(sources, steps, mask, priorities, ids, envs)
         size, faults = ring.layout.most_steps(len(envs)), 0
+        whole: list[Any] = [*sources, mask, priorities, ids]
         for start in range(0, steps, size):
-            parts: list[Any] = [*sources, *per_row]
-            parts = [x[start : start + size] if isinstance(x, Tensor | np.ndarray) else x for x in parts]
+            parts: list[Any] = [x[start : start + size] if isinstance(x, Tensor | np.ndarray) else x for x in whole]
             *columns, mask, priorities, ids = parts
             faults |= ring.write(columns, min(size, steps - start), mask, priorities, ids, envs)
         return faults

@@ -115,6 +115,22 @@ def test_inputs_may_be_changed_as_soon_as_the_call_returns(target, way):
     assert buffer.get(buffer.ids())["obs"][:, 0].tolist() == buffer.priorities(buffer.ids()).tolist() == [*range(1, 10)]
 
 
+@every_way
+@pytest.mark.parametrize("form", [np.asarray, torch.as_tensor])
+@pytest.mark.parametrize("env", [None, 4])
+def test_one_step_whose_first_axis_is_longer_than_the_ring_is_stored_whole(target, way, env, form):
+    ours, theirs = (target.replay(10, num_envs=5, priority=Prioritized()) for _ in "12")
+    rng, lead = np.random.default_rng(0), (5,) if env is None else ()
+    with Feed(ours) as feed, writer_of(feed, way, env) as writer:
+        for kept in (0.0, 0.5, 1.0):
+            step = {"obs": form(rng.random((*lead, 7), np.float32))}
+            options = {"mask": form(np.array(rng.random(lead) < kept)), "priorities": form(rng.random(lead))}
+            writer.add(step, **options)
+            theirs.add(step, env=env, **options)
+    assert len(theirs) > 0
+    assert_same_state(ours, theirs)
+
+
 GOOD = {"obs": np.zeros((2, 3), np.float32), "action": np.zeros(2, np.uint8)}
 
 
