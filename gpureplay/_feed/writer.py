@@ -137,8 +137,13 @@ class FeedWriter(ABC):
                 if self._packer is None:
                     self._packer = Packer(*self._outline(), self._link.device)
                 return method(self._link, self._packer, deadline, *arguments)
+            except Exception as error:
+                # Python 3.10 takes a pending Ctrl-C as it enters a handler, and skips that handler. So an error, such
+                # as a routine timeout, must not be what enters the two that clean up here.
+                failures = [error]
             finally:
                 self._in_call = False
+        raise failures.pop()  # a local that kept it would make a cycle with its traceback
 
     def _write(
         self,

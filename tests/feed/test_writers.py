@@ -1,7 +1,11 @@
 """A writer stores what the buffer's own calls would, and refuses what they would."""
 
+import _thread
 import collections
+import itertools
+import operator
 import pickle
+import time
 from unittest import mock
 
 import numpy as np
@@ -12,6 +16,8 @@ from hypothesis import strategies as st
 
 from gpureplay import Feed, Field, Frames, Keys, Prioritized
 from gpureplay._feed import queue
+from gpureplay._feed.packer import Packer
+from tests.concurrency import run_together
 
 from .helpers import assert_same_state, every_way, writer_of
 
@@ -129,6 +135,22 @@ def test_one_step_whose_first_axis_is_longer_than_the_ring_is_stored_whole(targe
             theirs.add(step, env=env, **options)
     assert len(theirs) > 0
     assert_same_state(ours, theirs)
+
+
+@every_way
+def test_ctrl_c_that_arrives_with_an_error_leaves_the_writer_usable(target, way):
+    def fail_with_ctrl_c_pending(*_):  # in one call of C code, so that no bytecode runs between the two
+        list(itertools.chain(itertools.starmap(_thread.interrupt_main, [()]), map(operator.truediv, [1], [0])))
+
+    buffer = target.replay(9)
+    with Feed(buffer) as feed, writer_of(feed, way) as writer:
+        with mock.patch.object(Packer, "pack", fail_with_ctrl_c_pending), pytest.raises(KeyboardInterrupt):
+            try:
+                writer.add({"obs": 1.0})
+            finally:
+                time.sleep(0)  # a Python that has put the interrupt off takes it here
+        run_together(lambda: writer.add({"obs": 2.0}))
+    assert buffer.get(buffer.ids())["obs"].tolist() == [2.0]
 
 
 GOOD = {"obs": np.zeros((2, 3), np.float32), "action": np.zeros(2, np.uint8)}
