@@ -91,6 +91,7 @@ def emit_zero(builder: Any, target: Any, size: Any) -> None:
     builder.call(memset, [builder.inttoptr(target, BYTES), BYTE(0), size, ir.IntType(1)(0)])
 
 
-def emit_prefetch(builder: Any, at: Any) -> None:
-    read, keep_close, data = (ir.IntType(32)(option) for option in (0, 3, 1))
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(at, BYTES), read, keep_close, data)
+def emit_prefetch(builder: Any, at: Any, level: int = 1) -> None:
+    """Into that level of the cache. It never faults, whatever the address."""
+    read, locality, data = (ir.IntType(32)(option) for option in (0, 4 - level, 1))
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(at, BYTES), read, locality, data)

@@ -8,7 +8,9 @@ from llvmlite import ir
 from .generated import BYTE, INT, Code, counting, emit_memcpy, emit_prefetch
 from .native import RECORD_COPY
 
-AHEAD = 12  # rows between a record's prefetch and its copy
+# How many rows before a copy each prefetch is. A record's first line goes first, since finding its page takes longest.
+# Outputs are read before they are written, and the hardware's own prefetch falls behind them when memory is this busy.
+PAGE_AHEAD, RECORD_AHEAD, OUTPUT_AHEAD = 32, 12, 4
 KEPT_LOOPS = 16  # that outlive their buffers, so that a copied or loaded buffer compiles nothing
 _RUN = 128  # LLVM calls memcpy for more than about this
 
@@ -34,10 +36,13 @@ class _Loop:
         zeros.initializer, zeros.global_constant, zeros.linkage = zeros.value_type(None), True, "internal"
         zeros = builder.ptrtoint(zeros, INT)
 
-        with counting(builder, start, self.least(builder.add(start, INT(AHEAD)), stop)) as row:
-            self.prefetch(row)
+        prefetches = {PAGE_AHEAD: self.prefetch_page, RECORD_AHEAD: self.prefetch}
+        for ahead, prefetch in prefetches.items():
+            with counting(builder, start, self.least(builder.add(start, INT(ahead)), stop)) as row:
+                prefetch(row)
         with counting(builder, start, stop) as row:
-            self.prefetch(self.least(builder.add(row, INT(AHEAD)), builder.sub(stop, INT(1))))
+            for ahead, prefetch in prefetches.items():
+                prefetch(self.least(builder.add(row, INT(ahead)), builder.sub(stop, INT(1))))
             first, last = self.word(self.firsts, row), self.word(self.lasts if self.two_rows else self.firsts, row)
             real = builder.icmp_signed(">=", first, INT(0))
             first, last = (builder.select(real, self.record(slot), zeros) for slot in (first, last))
@@ -46,6 +51,8 @@ class _Loop:
                 with builder.if_then(builder.and_(wanted, real) if inward else wanted, likely=True):
                     stored = builder.add(last if part.from_last_row else first, INT(part.offset))
                     given = builder.add(address, builder.mul(row, INT(part.width)))
+                    for offset in range(0, 0 if inward else part.width - 31, 64):
+                        emit_prefetch(builder, builder.add(given, INT(OUTPUT_AHEAD * part.width + offset)))
                     self.move(*((stored, given) if inward else (given, stored)), part.width)
 
     def least(self, left: Any, right: Any) -> Any:
@@ -61,6 +68,9 @@ class _Loop:
         for offset in range(0, width, _RUN):
             into, out_of = (self.builder.add(address, INT(offset)) for address in (target, source))
             emit_memcpy(self.builder, into, out_of, INT(min(_RUN, width - offset)))
+
+    def prefetch_page(self, row: Any) -> None:
+        emit_prefetch(self.builder, self.record(self.word(self.firsts, row)), level=2)
 
     def prefetch(self, row: Any) -> None:
         first = self.word(self.firsts, row)
