@@ -1,6 +1,7 @@
 """torch's private names, each behind the public call that is slower."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -30,15 +31,19 @@ def gpu_getter() -> Callable[[], int]:
     return _private("_C._cuda_getDevice", torch.cuda.current_device)
 
 
-def gpu_allocator() -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
-    """The function from a shape, strides and a dtype to an empty tensor on the current GPU.
+def tensor_maker(shape: tuple[int, ...], dtype: torch.dtype, device_type: str) -> Callable[[], Tensor]:
+    """The function that makes an empty tensor on the "cpu", or on the current GPU for "cuda".
 
-    torch.compile's programs allocate with it. It skips the dispatcher, which is most of torch.empty's time.
+    torch.compile's programs allocate this way. It skips the dispatcher, which is half of torch.empty's time.
     """
-    return _private(
-        "_C._dynamo.guards._empty_strided_cuda",
-        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * (shape[axis] or 1)
+    empty = _private(
+        f"_C._dynamo.guards._empty_strided_{device_type}",
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device_type),
     )
+    return partial(empty, shape, tuple(strides), dtype)
 
 
 def between_graphs(function: Function) -> Function:

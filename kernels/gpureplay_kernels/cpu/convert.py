@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from ..images import BRAIN, BYTE, DOUBLE, HALF, SINGLE
-from .generated import counting, emit_prefetch
+from .generated import OUTPUT_AHEAD_BYTES, counting, emit_prefetch
 
 # The kinds of stored element and of output that have a loop. Bytes take SPLIT arithmetic, and floats WIDE.
 WAYS = [
@@ -112,6 +112,9 @@ def _emit_run(builder: Any, kind: int, out: int, arguments: list[Any]) -> None:
         for branch, bypasses in zip(branches, (True, False), strict=True):
             with branch, counting(builder, start, stop, lanes) as index:
                 emit_prefetch(builder, builder.add(upcoming, builder.mul(index, _LONG(_SIZES[kind]))))
+                line = builder.add(target, builder.mul(index, _LONG(_SIZES[out])))
+                for offset in range(0, 0 if bypasses else lanes * _SIZES[out], 64):
+                    emit_prefetch(builder, builder.add(line, _LONG(OUTPUT_AHEAD_BYTES + offset)))
                 many.convert(target, source, index, bypasses)
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..layout import FLOAT32, LAST_ROW, LOOKUP, OBS_FRAMES, SIGNED
+from .generated import OUTPUT_AHEAD_BYTES
 from .native import (
     Option,
     acquire_gil,
@@ -34,9 +35,9 @@ from .records import COLUMN_BYTES, JOB_OPEN, JOB_UNCLAIMED, JOB_UNFINISHED, colu
 # Giving up the GIL can cost a whole switch interval to get it back, so small calls keep it.
 GIL_FREE_BYTES = 262144
 SHARE_BYTES = 131072  # what a thread copies at a time; it stays in L2
-# An output this large would not stay in cache, so its long pieces bypass it, which saves reading each line
-# before it is written. The atomic that ends each share also orders such stores.
-STREAMING_BYTES, STREAMING_PIECE_BYTES = 1 << 23, 2048
+# Pieces this long bypass the cache in an output of the table's `streaming_bytes`. The atomic that ends each share
+# also orders such stores.
+STREAMING_PIECE_BYTES = 2048
 
 
 @inlined
@@ -96,6 +97,7 @@ def _move_piece(target: int, source: int, size: int, upcoming: int, streaming: b
         if streaming:
             stream_line(target + offset, source + offset)
         else:
+            prefetch(target + offset + OUTPUT_AHEAD_BYTES)
             memcpy(target + offset, source + offset, 64)
     memcpy(target, source, start)
     memcpy(target + stop, source + stop, size - stop)
@@ -179,7 +181,7 @@ def _copy_share(table_address: int, share: int) -> None:
 @inlined
 def begin(table: Any, rows: int, row_bytes: int) -> Any:
     """Start a call on `rows` rows. A large one lets other threads run, and help."""
-    table.share, table.streaming = most(1, quotient(SHARE_BYTES, row_bytes)), rows * row_bytes >= STREAMING_BYTES
+    table.share, table.streaming = most(1, quotient(SHARE_BYTES, row_bytes)), rows * row_bytes >= table.streaming_bytes
     if rows * row_bytes < GIL_FREE_BYTES:
         return 0
     atomic_swap(table.job + JOB_OPEN, 1)

@@ -108,7 +108,7 @@ def _rows_of_ranks(ring: Any, count: int, attributes: int) -> None:
     for i in range(count):
         rank, env, span = times[i], 0, width
         if even:
-            env, span = quotient(rank, even), 1
+            env, span = np.int64((rank + 0.5) * (1 / even)), 1  # the exact quotient of any rank below 2**50
         while span > 1:
             env += (span >> 1) * (sums[env + (span >> 1) - 1] <= rank)
             span -= span >> 1

@@ -18,6 +18,8 @@ COMPILER_LOCKS.append(_compiling := compiler_lock())
 
 INT, BYTE = ir.IntType(64), ir.IntType(8)
 BYTES = BYTE.as_pointer()
+# A line is read before it is written, and the hardware's own prefetch falls behind an output when memory is busy.
+OUTPUT_AHEAD_BYTES = 1024
 
 
 class Code:

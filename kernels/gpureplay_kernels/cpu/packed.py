@@ -9,7 +9,6 @@ from .generated import BYTE, INT, Code, counting, emit_memcpy, emit_prefetch
 from .native import RECORD_COPY
 
 # How many rows before a copy each prefetch is. A record's first line goes first, since finding its page takes longest.
-# Outputs are read before they are written, and the hardware's own prefetch falls behind them when memory is this busy.
 PAGE_AHEAD, RECORD_AHEAD, OUTPUT_AHEAD = 32, 12, 4
 KEPT_LOOPS = 16  # that outlive their buffers, so that a copied or loaded buffer compiles nothing
 _RUN = 128  # LLVM calls memcpy for more than about this

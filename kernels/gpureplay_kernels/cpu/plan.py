@@ -171,9 +171,15 @@ def _plan(ring_address: int, read_address: int, gamma: float, attributes: int) -
     count, slots = read.entries, int64s(ring.scratch)
     envs, times = int64s(entry_array(ring, count, ENVS)), int64s(entry_array(ring, count, TIMES))
     steps, mask = int64s(attributes + STEPS_AT * count), uint8s(attributes + MASK_AT * count)
+    kept, env_stride, time_stride, head = ring.rows, ring.env_stride, ring.time_stride, cursor(ring, HEAD)[0]
+    lap = head - remainder(head, kept)  # rows within a lap of this need no division
     for i in range(count * (ring.boundary == NO_WINDOWS)):
-        slots[i] = slots[LAST_ROW * count + i] = slot_of(ring, envs[i], times[i]) if times[i] >= 0 else -1
-        steps[i] = mask[i] = times[i] >= 0
+        t = times[i]
+        phase = t - lap + (kept & t - lap >> 63)
+        if not 0 <= phase < kept:
+            phase = remainder(t, kept)
+        slots[i] = slots[LAST_ROW * count + i] = envs[i] * env_stride + phase * time_stride if t >= 0 else -1
+        steps[i] = mask[i] = t >= 0
     if read.plan:
         call(read.plan, (ring_address, read_address, gamma, attributes))
 

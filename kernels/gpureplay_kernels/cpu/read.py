@@ -5,7 +5,6 @@ import math
 import struct
 from collections.abc import Mapping
 from functools import cache
-from itertools import starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,8 +16,6 @@ from ..contract import NUMPY_DTYPES, Output, PreparedRead, Read, Scalar
 from ..layout import NOTHING_TO_DRAW, READ_LANES, Layout
 from . import draw, plan, records
 from .native import direct
-from .recycler import RECYCLED_BYTES
-from .table import numpy_dtype
 from .threads import THREADED_BYTES
 
 if TYPE_CHECKING:
@@ -94,11 +91,9 @@ class CpuRead(PreparedRead):
         super().__init__(layout, read)
         form, entries = self.form, self.entries
         self._ring, self._places = ring, _places(layout, read, entries)
-        self._arrays = [*zip(form.shapes, map(numpy_dtype, form.dtypes), strict=True)]
-        self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._arrays]
-        self._empty: Any = ring.recycler.empty if any(size in RECYCLED_BYTES for size in self._sizes) else np.empty
-        # NumPy lacks these dtypes, so their outputs are made as integers and viewed.
-        self._viewed = [(place, dtype) for place, dtype in enumerate(form.dtypes) if dtype not in NUMPY_DTYPES]
+        forms = [*zip(form.shapes, form.dtypes, strict=True)]
+        self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
+        self._makers = [ring.recycler.maker(shape, dtype) for shape, dtype in forms]
         copied = set(form.columns)
         self._pack_pointers = struct.Struct(
             "".join("q" if i in copied else "8x" for i in range(len(layout.columns)))
@@ -120,30 +115,20 @@ class CpuRead(PreparedRead):
         self._address = self._record.ctypes.data
 
     def allocate(self) -> CpuOutput:
+        return self._output([make() for make in self._makers])
+
+    def allocate_around(self, fields: Mapping[int, Tensor]) -> CpuOutput:
+        return self._output([fields[place] if place in fields else make() for place, make in enumerate(self._makers)])
+
+    def _output(self, fields: list[Tensor]) -> CpuOutput:
         output = CpuOutput()
         output.form, output.sizes, output.places, output.made = self.form, self._sizes, self._places, {}
-        # Twice as quick as torch.empty.
-        output.tensors = fields = [*map(torch.from_numpy, starmap(self._empty, self._arrays))]
-        for place, dtype in self._viewed:
-            fields[place] = fields[place].view(dtype)
+        output.tensors = fields
         output.addresses = addresses = [*map(_address, fields)]
         output.pointers = self._pack_pointers(*addresses)
         output.block = block = np.empty(self._block_bytes, _UINT8)
         # Several times quicker than block.ctypes.data.
         output.address = ctypes.addressof(ctypes.c_char.from_buffer(block))  # type: ignore[arg-type]
-        return output
-
-    def allocate_around(self, fields: Mapping[int, Tensor]) -> CpuOutput:
-        output = CpuOutput()
-        output.form, output.sizes, output.places, output.made = self.form, self._sizes, self._places, {}
-        output.tensors = [
-            fields[place] if place in fields else torch.from_numpy(self._empty(*array)).view(dtype)
-            for place, (array, dtype) in enumerate(zip(self._arrays, self.form.dtypes, strict=True))
-        ]
-        output.addresses = [*map(_address, output.tensors)]
-        output.pointers = self._pack_pointers(*output.addresses)
-        output.block = np.empty(self._block_bytes, _UINT8)
-        output.address = output.block.ctypes.data
         return output
 
     def run(self, output: CpuOutput, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:  # type: ignore[override]

@@ -23,7 +23,7 @@ COLUMN_BYTES = COLUMN.itemsize
 # `row_bytes` is of a whole row. `plan`, `rows`, `inward`, `share` and `streaming` describe
 # the copy under way, and `job` points to its JOB_WORDS.
 TABLE = _int64_record(
-    "columns count io_columns records copy pack unpack row_bytes share frame_slots frame_step "
+    "columns count io_columns records copy pack unpack row_bytes streaming_bytes share frame_slots frame_step "
     "plan rows inward streaming job"
 )
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..compat.torch import gpu_allocator, gpu_getter
+from ..compat.torch import gpu_getter, tensor_maker
 from ..contract import Output, PreparedRead, Read, Scalar
 from ..layout import DRAW, GET, NO_WINDOWS, READ_LANES
 from .geometry import MOST_MINIMA, blocks
@@ -35,13 +35,6 @@ def address_and_bits(scalar: Scalar) -> tuple[int, int]:
     if type(scalar) is float:
         return 0, _INT64.unpack(_FLOAT64.pack(scalar))[0]
     return scalar.data_ptr(), scalar.itemsize  # type: ignore[union-attr]
-
-
-def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        strides[axis - 1] = strides[axis] * (shape[axis] or 1)
-    return tuple(strides)
 
 
 class GpuOutput(Output):
@@ -78,13 +71,11 @@ class GpuRead(PreparedRead):
         self._gpu = ring.device.index if ring.device.type == "cuda" else None
         self._current_gpu, self._spares = gpu_getter(), Spares(self._gpu, math.prod(lead))
         # A function that makes each tensor of an output; and a quicker one, for when the ring's GPU is current.
-        forms, empty_here = [*zip(self._shapes, self._dtypes, strict=True)], gpu_allocator()
+        forms = [*zip(self._shapes, self._dtypes, strict=True)]
         self._makers: list[Callable[[], Tensor]] = [
             partial(torch.empty, *shape, dtype=dtype, device=ring.device) for shape, dtype in forms
         ]
-        self._makers_here: list[Callable[[], Tensor]] = [
-            partial(empty_here, shape, _contiguous_strides(shape), dtype) for shape, dtype in forms
-        ]
+        self._makers_here = [tensor_maker(shape, dtype, "cuda") for shape, dtype in forms]
         self._sums_rewards = read.n_step > 1 and layout.reward in self.form.columns  # then the draw writes that column
         self._weighs = read.mode == DRAW and layout.prioritized
         self._drawers = blocks(self.entries, ring.program_entries)

@@ -15,7 +15,7 @@ COMPILED_STEP = """
 import torch, torch._dynamo
 for name in ("_FrameAction", "_FrameExecStrategy", "set_code_exec_strategy"):
     vars(torch._C._dynamo.eval_frame).pop(name, None)
-del torch._C._dynamo.guards._empty_strided_cuda
+del torch._C._dynamo.guards._empty_strided_cuda, torch._C._dynamo.guards._empty_strided_cpu
 del torch.utils._pytree.register_pytree_node
 import gpureplay, gpureplay_kernels.cupy
 
@@ -87,11 +87,13 @@ def test_the_current_gpu(monkeypatch):
     assert compat.gpu_getter()() == 3
 
 
-def test_allocation(monkeypatch):
-    monkeypatch.delattr(torch._C._dynamo.guards, "_empty_strided_cuda")
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(("shape", "strides"), [((), ()), ((2, 3, 4), (12, 4, 1)), ((2, 0, 4), (4, 4, 1))])
+def test_allocation(monkeypatch, device, shape, strides):
+    monkeypatch.delattr(torch._C._dynamo.guards, f"_empty_strided_{device}")
     with FakeTensorMode():
-        tensor = compat.gpu_allocator()((2, 3), (1, 2), torch.int16)
-    assert (tensor.shape, tensor.stride(), tensor.dtype, tensor.device.type) == ((2, 3), (1, 2), torch.int16, "cuda")
+        tensor = compat.tensor_maker(shape, torch.int16, device)()
+    assert (tensor.shape, tensor.stride(), tensor.dtype, tensor.device.type) == (shape, strides, torch.int16, device)
 
 
 @pytest.mark.parametrize("hidden", [False, True])
