@@ -1,8 +1,9 @@
 """What a call on the Triton backend costs the host, measured without a GPU.
 
 Kernels are compiled, and launched into a driver that does nothing, on tensors of the `meta` device. So the
-times are Python's share alone: no driver, no kernel, and outputs that no allocator had to find room for. As in a
-training loop, a sample's batch lives until the next is drawn, and the attributes that its options call for are read.
+times are the host's share alone: no driver and no kernel. Batches are on the CPU, and are allocated by the call that a
+GPU's are, so `malloc` stands in for the caching allocator. As in a training loop, a sample's batch lives until the next
+is drawn, and the attributes that its options call for are read.
 
 python -m bench.host_cost
 """
@@ -10,16 +11,25 @@ python -m bench.host_cost
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 from bench.stubs import scenarios, triton_driver
 from bench.timing import Timer
 from gpureplay import Batch, Prioritized, ReplayBuffer
-from gpureplay_kernels.gpu import read
+from gpureplay_kernels.compat.torch import tensor_maker
+from gpureplay_kernels.gpu import ring
+from gpureplay_kernels.gpu.read import GpuRead
 from gpureplay_kernels.triton import launch
 
 ROUNDS, ROUND_SECONDS = 401, 0.001  # most rounds this short run without an interruption
 FRESH_TARGET = 1.5
+
+
+class _ReadIntoHostMemory(GpuRead):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._makers = [tensor_maker(*form, "cpu") for form in zip(self._shapes, self._dtypes, strict=True)]
 
 
 def _sampler(buffer: ReplayBuffer, attributes: tuple[str, ...], **options: object) -> Callable[[], object]:
@@ -48,7 +58,10 @@ def calls() -> Iterator[tuple[str, Callable[[], object]]]:
         yield f"{name}: sample, out=", _sampler(buffer, attributes, out=out, **options)
         yield f"{name}: sample", _sampler(buffer, attributes, **options)
         if name != "control":
-            yield f"{name}: update_priorities", lambda b=buffer, o=out, p=priorities: b.update_priorities(o.ids, p)
+            yield (
+                f"{name}: update_priorities",
+                lambda b=buffer, o=scenarios.ids(256), p=priorities: b.update_priorities(o, p),
+            )
 
 
 def _calibrated(call: Callable[[], object]) -> Timer:
@@ -58,6 +71,7 @@ def _calibrated(call: Callable[[], object]) -> Timer:
     return timer
 
 
+@mock.patch.object(ring, "GpuRead", _ReadIntoHostMemory)
 def main() -> None:
     driver, launches = triton_driver.install(), {}
     for name, call in calls():
@@ -70,12 +84,10 @@ def main() -> None:
     ours = {name: _calibrated(call) for name, call in calls()}
     with mock.patch.object(launch, "_takes_words", lambda compiled, count: False):
         tritons = {name: _calibrated(call) for name, call in calls()}
-    # Every address on `meta` is 0. Fresh batches get addresses that differ, or their launches would not be packed anew.
-    with mock.patch.object(read, "_address", id):
-        for _ in range(ROUNDS):
-            for name in ours:
-                ours[name].round()
-                tritons[name].round()
+    for _ in range(ROUNDS):
+        for name in ours:
+            ours[name].round()
+            tritons[name].round()
     print("| Call | Host µs | With Triton's cached launcher | Ratio | Launches |\n|---|---:|---:|---:|---|")
     for name, kernels in launches.items():
         own, other = (timers[name].summary()["median_us"] for timers in (ours, tritons))

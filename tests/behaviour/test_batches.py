@@ -158,6 +158,17 @@ def test_a_refill_undoes_assignments_to_the_batch(target):
     assert batch["obs"]["x"].tolist() == batch.ids.tolist() and batch.weights.tolist() == [1] * 16
 
 
+@both_kinds
+def test_the_same_call_fills_whichever_batch_it_is_given(target, make):
+    (buffer, options, attributes), twin = make(target), make(target)[0]
+    held, expected = {}, {}
+    for place in (0, 1, 2, 3, 0, 0, 1, 0, 4, 4, 3):
+        held[place] = buffer.sample(6, beta=1.0, out=held.get(place), **options)
+        expected[place] = snapshot(twin.sample(6, beta=target.tensor(1.0), **options), attributes)
+        for each, batch in held.items():
+            assert_same(snapshot(batch, attributes), expected[each])
+
+
 def test_refills_match_fresh_batches_however_the_options_change(target):
     buffer, twin = (target.replay(16, priority=PROPORTIONAL) for _ in range(2))
     rate, exponent = target.tensor(0.75), target.tensor(1.0)

@@ -53,6 +53,12 @@ def test_draws_are_uniform_over_a_wrapped_ring_and_independent(target, size):
     assert fits(pairs, uniform((a, b) for a in range(6, 10) for b in range(6, 10)))
 
 
+@pytest.mark.parametrize("rows", [49, 98, 103])  # times its float64 reciprocal, each is just below 1
+def test_a_distinct_draw_of_everything_finds_each_envs_first_row(target, rows):
+    buffer = filled(target.replay(3 * rows, num_envs=3), numbered(rows + 5, 3))
+    assert sorted(buffer.sample(3 * rows, replace=False).ids.tolist()) == [*range(15, 15 + 3 * rows)]
+
+
 def test_draws_are_uniform_over_very_uneven_envs(target, size):
     counts = np.zeros(70, int)
     counts[[1, 2, 40, 69]] = 1, 14, 2, 1

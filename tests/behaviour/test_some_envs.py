@@ -8,6 +8,16 @@ from gpureplay import Field, Frames, Prioritized
 from tests.behaviour.helpers import assert_same, everything, filled, numbered
 
 
+def test_envs_that_are_laps_apart_give_their_own_rows(target):
+    buffer, counts = target.replay(5 * 4, num_envs=5), [9, 2, 7, 14, 31]
+    for env, count in enumerate(counts):
+        buffer.extend({"id": np.arange(count) * 5 + env}, env=env)
+    live = sorted(t * 5 + env for env, count in enumerate(counts) for t in range(count)[-4:])
+    assert buffer.get(live)["id"].tolist() == live
+    batch = buffer.sample(len(live), replace=False)
+    assert batch["id"].tolist() == batch.ids.tolist() and sorted(batch.ids.tolist()) == live
+
+
 def test_one_env_has_no_env_axis_and_a_range_has(target):
     buffer = target.replay(12, num_envs=4, fields={"h": Field(batch_dim=1)})
     assert buffer.extend({"x": [10, 11], "h": np.zeros((3, 2, 5))}, env=np.int64(2), return_ids=True).tolist() == [2, 6]

@@ -35,9 +35,9 @@ from .records import COLUMN_BYTES, JOB_OPEN, JOB_UNCLAIMED, JOB_UNFINISHED, colu
 # Giving up the GIL can cost a whole switch interval to get it back, so small calls keep it.
 GIL_FREE_BYTES = 262144
 SHARE_BYTES = 131072  # what a thread copies at a time; it stays in L2
-# Pieces this long bypass the cache in an output of the table's `streaming_bytes`. The atomic that ends each share
-# also orders such stores.
-STREAMING_PIECE_BYTES = 2048
+# An output this large would not stay in cache, so its long pieces bypass it, which saves reading each line
+# before it is written. The atomic that ends each share also orders such stores.
+STREAMING_BYTES, STREAMING_PIECE_BYTES = 1 << 23, 2048
 
 
 @inlined
@@ -149,14 +149,14 @@ def scatter_column(table_address: int, index: int, start: int, stop: int) -> int
     slots, apart = int64s(table.plan), int64s(table.io_columns)[table.count + index]
     pieces, width = (column.pieces, column.width) if apart else (1, column.width * column.pieces)
     # No one will read these rows soon. Only an open job ends its shares with an atomic.
-    streaming = width >= 1024 and atomic_load(table.job + JOB_OPEN) != 0
+    by_lines = width >= 1024 and atomic_load(table.job + JOB_OPEN) != 0
     for row in range(start, stop):
         first = row + quotient(row, apart) * apart * (pieces - 1) if apart else row
         for piece in range(pieces * (slots[row] >= 0)):
             target = column.store + slots[row] * column.pitch + piece * width
             source = io_columns + (first + piece * apart) * width
-            if streaming:
-                _move_piece(target, source, width, source + width, True)
+            if by_lines:
+                _move_piece(target, source, width, source + width, table.may_stream)
             else:
                 memcpy(target, source, width)
     return 0
@@ -181,7 +181,8 @@ def _copy_share(table_address: int, share: int) -> None:
 @inlined
 def begin(table: Any, rows: int, row_bytes: int) -> Any:
     """Start a call on `rows` rows. A large one lets other threads run, and help."""
-    table.share, table.streaming = most(1, quotient(SHARE_BYTES, row_bytes)), rows * row_bytes >= table.streaming_bytes
+    table.share = most(1, quotient(SHARE_BYTES, row_bytes))
+    table.streaming = table.may_stream & (rows * row_bytes >= STREAMING_BYTES)
     if rows * row_bytes < GIL_FREE_BYTES:
         return 0
     atomic_swap(table.job + JOB_OPEN, 1)

@@ -20,10 +20,10 @@ COLUMN_BYTES = COLUMN.itemsize
 # `io_columns` points to one address a column: the call's source or output, or 0 to skip the column. One more word
 # a column follows: if its source has the pieces of a row apart, the rows from one piece to the next, or else 0.
 # `pack` and `unpack` are the loops that copy the packed columns to and from `records`, or 0.
-# `row_bytes` is of a whole row. `plan`, `rows`, `inward`, `share` and `streaming` describe
-# the copy under way, and `job` points to its JOB_WORDS.
+# `row_bytes` is of a whole row. `may_stream` allows stores that bypass the cache. `plan`, `rows`, `inward`, `share` and
+# `streaming` describe the copy under way, and `job` points to its JOB_WORDS.
 TABLE = _int64_record(
-    "columns count io_columns records copy pack unpack row_bytes streaming_bytes share frame_slots frame_step "
+    "columns count io_columns records copy pack unpack row_bytes may_stream share frame_slots frame_step "
     "plan rows inward streaming job"
 )
 

@@ -86,11 +86,11 @@ class CpuRing(Ring):
         io_columns = table.io_columns
         io_columns[:] = self._staged_addresses
         if sources is not self.staging:
-            count, held = steps * len(envs), []
+            count, layered, held = steps * len(envs), table.layered, []
             if steps > 1:
                 self.reserve(self._refresh_words(steps, len(envs)))
             for index, source in enumerate(sources):
-                if type(source) is Tensor and index not in table.layered:
+                if type(source) is Tensor and index not in layered:
                     io_columns[index] = source.data_ptr()
                 elif source is not self.staging[index]:
                     held.append(table.point_at(index, source, count))

@@ -10,7 +10,7 @@ import numpy as np
 from ..images import SHARED, STREAMS_AT
 from ..layout import DRAWS
 from .convert import convert
-from .copy import GIL_FREE_BYTES, column_of, look_up, stored_piece
+from .copy import GIL_FREE_BYTES, STREAMING_BYTES, column_of, look_up, stored_piece
 from .draw import random_key, random_word
 from .native import (
     acquire_gil,
@@ -90,7 +90,8 @@ def _gather_row(images: Any, image: Any, row: int, scratch: int) -> None:
     table, rows = table_at(ring.table), images.entries * ring.length
     column, line = column_of(table, image.column), image.width * image.channels
     slots, plane = int64s(ring.scratch + 8 * column.lane * rows), image.height * line
-    streaming, piece_bytes = rows * images.row_bytes >= table.streaming_bytes, image.planes * plane * image.out_size
+    streaming = table.may_stream & (rows * images.row_bytes >= STREAMING_BYTES)
+    piece_bytes = image.planes * plane * image.out_size
     dy, dx = _shifts(images, image, ring.length, row)
     for piece in range(column.pieces):
         target = image.out + (piece * rows + row if column.piece_major else row * column.pieces + piece) * piece_bytes

@@ -19,9 +19,8 @@ from .threads import THREADED_BYTES, helpers
 PACKED_BYTES = 512  # wider columns gain nothing from sharing cache lines with their neighbours
 MOST_GENERATED = 32  # columns, which bounds the time that a first write spends compiling
 STAGED_BYTES = 16384  # copying a smaller array is quicker than asking NumPy for its address
-# An output this large would not stay in cache, so it bypasses it, which saves reading each line before it is written.
-# On the Skylake family of servers, that is the slower way to write.
-STREAMING_BYTES = 1 << (62 if get_host_cpu_name() in ("skylake-avx512", "cascadelake", "cooperlake") else 23)
+# On the Skylake family of servers, a core writes memory faster through its cache than around it.
+MAY_STREAM = get_host_cpu_name() not in ("skylake-avx512", "cascadelake", "cooperlake")
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
@@ -50,7 +49,7 @@ class CpuTable(Table):
             "io_columns": self._addresses.ctypes.data,
             "records": self.memory.data_ptr(),
             "row_bytes": self.row_bytes,
-            "streaming_bytes": STREAMING_BYTES,
+            "may_stream": MAY_STREAM,
             "share": 1,
             "frame_slots": frame_slots,
             "job": self._job.ctypes.data,

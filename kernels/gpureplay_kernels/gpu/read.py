@@ -13,7 +13,7 @@ from ..compat.torch import gpu_getter, tensor_maker
 from ..contract import Output, PreparedRead, Read, Scalar
 from ..layout import DRAW, GET, NO_WINDOWS, READ_LANES
 from .geometry import MOST_MINIMA, blocks
-from .launch import BoundLaunch, Late
+from .launch import BoundLaunch, Late, Packed
 from .spares import Spares
 
 if TYPE_CHECKING:
@@ -81,7 +81,8 @@ class GpuRead(PreparedRead):
         self._drawers = blocks(self.entries, ring.program_entries)
         self._scratch_words = (READ_LANES * layout.length + 1) * self.entries + 1 + self._drawers
         self._launches: dict[tuple[type, type], list[BoundLaunch]] = {}  # by the types of gamma and beta
-        self._latest: tuple[Any, list[Any]] = None, []  # a call's arguments, and its launches as they were packed
+        # Of the latest plain draw: its arguments, the words made of them, its output's addresses, and its launches.
+        self._latest: tuple[Any, list[int], list[int], list[Packed]] = None, [], [], []
 
     def allocate(self) -> GpuOutput:
         makers = self._makers_here if self._gpu is not None and self._current_gpu() == self._gpu else self._makers
@@ -105,9 +106,13 @@ class GpuRead(PreparedRead):
     def run(self, output: Output, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:
         plan, arguments = self._scratch(self._scratch_words), None
         if ids is None and type(gamma) is float and type(beta) is float:
-            arguments = plan.data_ptr(), output.addresses, gamma, beta  # all that the launches are made from
-            latest, packed = self._latest
+            arguments = plan.data_ptr(), gamma, beta
+            latest, words, addresses, packed = self._latest
             if arguments == latest:
+                if output.addresses != addresses:
+                    late = words + output.addresses
+                    packed = [launch.pack(late) for launch in self._launches[float, float]]
+                    self._latest = latest, words, output.addresses, packed
                 for kernel, programs, picked in packed:
                     kernel.launch(programs, picked)
                 return self._ring.known_faults()
@@ -117,10 +122,11 @@ class GpuRead(PreparedRead):
         gamma_at, gamma_bits = address_and_bits(gamma) if self._read.discounted else (0, 0)
         beta_at, beta_bits = address_and_bits(beta)
         values = [plan, ids, given_count, gamma, gamma_bits, beta, beta_bits, *output.tensors]
-        words = [plan.data_ptr(), given, given_count, gamma_at, gamma_bits, beta_at, beta_bits, *output.addresses]
-        packed = [launch(values, words) for launch in launches]
-        if None not in packed:
-            self._latest = arguments, packed
+        words = [plan.data_ptr(), given, given_count, gamma_at, gamma_bits, beta_at, beta_bits]
+        late = words + output.addresses
+        sent: list[Any] = [launch(values, late) for launch in launches]
+        if None not in sent:
+            self._latest = arguments, words, output.addresses, sent
         return self._ring.known_faults()
 
     def plan(self, ids: Tensor) -> Tensor:
