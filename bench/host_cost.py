@@ -51,17 +51,14 @@ def calls() -> Iterator[tuple[str, Callable[[], object]]]:
         ("prioritized", prioritized, {}, ("ids", "weights")),
         ("atari, prioritized, n_step=3", scenarios.atari(), n_step, ("ids", "weights", "discounts")),
     ]:
-        step, priorities = make_step(buffer.num_envs), scenarios.meta(256)
+        step, ids, priorities = make_step(buffer.num_envs), scenarios.ids(256), scenarios.meta(256)
         buffer.add(step)
         out = buffer.sample(256, **options)
         yield f"{name}: add", lambda b=buffer, s=step: b.add(s)
         yield f"{name}: sample, out=", _sampler(buffer, attributes, out=out, **options)
         yield f"{name}: sample", _sampler(buffer, attributes, **options)
         if name != "control":
-            yield (
-                f"{name}: update_priorities",
-                lambda b=buffer, o=scenarios.ids(256), p=priorities: b.update_priorities(o, p),
-            )
+            yield f"{name}: update_priorities", lambda b=buffer, i=ids, p=priorities: b.update_priorities(i, p)
 
 
 def _calibrated(call: Callable[[], object]) -> Timer:
