@@ -35,6 +35,7 @@ class _Loop:
         zeros.initializer, zeros.global_constant, zeros.linkage = zeros.value_type(None), True, "internal"
         zeros = builder.ptrtoint(zeros, INT)
 
+        self.scattered = self.begins_apart(start, stop)
         prefetches = {PAGE_AHEAD: self.prefetch_page, RECORD_AHEAD: self.prefetch}
         for ahead, prefetch in prefetches.items():
             with counting(builder, start, self.least(builder.add(start, INT(ahead)), stop)) as row:
@@ -68,8 +69,15 @@ class _Loop:
             into, out_of = (self.builder.add(address, INT(offset)) for address in (target, source))
             emit_memcpy(self.builder, into, out_of, INT(min(_RUN, width - offset)))
 
+    def begins_apart(self, start: Any, stop: Any) -> Any:
+        """Whether the second record does not follow the first. There is at least one row."""
+        builder = self.builder
+        second = self.word(self.firsts, self.least(builder.add(start, INT(1)), builder.sub(stop, INT(1))))
+        return builder.icmp_signed("!=", second, builder.add(self.word(self.firsts, start), INT(1)))
+
     def prefetch_page(self, row: Any) -> None:
-        emit_prefetch(self.builder, self.record(self.word(self.firsts, row)), level=2)
+        with self.builder.if_then(self.scattered):  # it slows the hardware's own prefetch of a run, such as a window
+            emit_prefetch(self.builder, self.record(self.word(self.firsts, row)), level=2)
 
     def prefetch(self, row: Any) -> None:
         first = self.word(self.firsts, row)
