@@ -1,6 +1,7 @@
 """`--target` chooses the backend and device that the behaviour suite runs on."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -106,3 +107,11 @@ def pytest_report_header(config):
 @pytest.fixture(scope="session")
 def target(pytestconfig):
     return TARGETS[pytestconfig.getoption("target")]
+
+
+@pytest.fixture
+def no_garbage_collection():
+    """For timed interrupts: one that lands in a collection, in Hypothesis's callback or a finalizer, is swallowed."""
+    gc.disable()
+    yield
+    gc.enable()

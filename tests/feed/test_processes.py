@@ -319,7 +319,7 @@ def test_too_little_shared_memory_is_named_and_the_writer_goes_on_once_there_is_
 
 @pytest.mark.parametrize("way", ["direct", "queued"])
 @pytest.mark.parametrize("ratio", [None, 1])
-def test_ctrl_c_leaves_whole_rows_and_a_feed_that_works(way, ratio):
+def test_ctrl_c_leaves_whole_rows_and_a_feed_that_works(way, ratio, no_garbage_collection):
     """The interrupted thread both writes and draws."""
     buffer, rng, armed = ReplayBuffer(50_000, device="cpu"), random.Random(0), []
 

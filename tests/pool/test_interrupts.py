@@ -66,7 +66,7 @@ def test_an_interrupt_at_every_point(name, shared):
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=lambda shared: f"{shared=}")
-def test_real_signals(shared):
+def test_real_signals(shared, no_garbage_collection):
     pool, delays, kept = SlotPool(3, 2, {"x": 0}, "cpu", shared=shared), random.Random(0), []
 
     def turn():
