@@ -51,7 +51,7 @@ class _Loop:
                 with builder.if_then(builder.and_(wanted, real) if inward else wanted, likely=True):
                     stored = builder.add(last if part.from_last_row else first, INT(part.offset))
                     given = builder.add(address, builder.mul(row, INT(part.width)))
-                    for offset in range(0, 0 if inward else part.width - 31, 64):
+                    for offset in range(0, 0 if inward else part.width - 31, 64):  # each half line or more
                         emit_prefetch(builder, builder.add(given, INT(OUTPUT_AHEAD * part.width + offset)))
                     self.move(*((stored, given) if inward else (given, stored)), part.width)
 

@@ -175,7 +175,7 @@ def _plan(ring_address: int, read_address: int, gamma: float, attributes: int) -
     lap = head - remainder(head, kept)  # rows within a lap of this need no division
     for i in range(count * (ring.boundary == NO_WINDOWS)):
         t = times[i]
-        phase = t - lap + (kept & t - lap >> 63)
+        phase = t - lap + (kept & ((t - lap) >> 63))  # t % kept, as in slot_of: adds `kept` to a negative offset
         if not 0 <= phase < kept:
             phase = remainder(t, kept)
         slots[i] = slots[LAST_ROW * count + i] = envs[i] * env_stride + phase * time_stride if t >= 0 else -1
