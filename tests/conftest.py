@@ -3,6 +3,8 @@
 import contextlib
 import gc
 import os
+import signal
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +13,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import gpureplay
+from tests import simulator
+from tests.simulator import build
 
 pytest.register_assert_rewrite("tests.behaviour.helpers", "tests.behaviour.history")
 
@@ -22,12 +26,6 @@ def checked_interpreter():
     return checked()
 
 
-def cuda_on_host():
-    from tests.kernels.cupy.host import on_host
-
-    return on_host()
-
-
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -35,6 +33,7 @@ class Target:
     device: str
     effort: float  # scales example counts and sample sizes
     context: Callable = contextlib.nullcontext  # surrounds the whole run
+    simulated: tuple[int, ...] = ()  # the compute capability of each simulated GPU
 
     @property
     def defers_faults(self):
@@ -66,19 +65,28 @@ TARGETS = {
         Target("cpu", backend="cpu", device="cpu", effort=1),
         Target("interpreter", backend="triton", device="cpu", effort=0.01, context=checked_interpreter),
         Target("triton", backend="triton", device="cuda", effort=0.5),
-        Target("cupy-host", backend="cupy", device="cpu", effort=0.1, context=cuda_on_host),
         Target("cupy", backend="cupy", device="cuda", effort=0.5),
+        Target("simulated-triton", backend="triton", device="cuda", effort=0.1, simulated=(90, 80)),
+        Target("simulated-triton-sm80", backend="triton", device="cuda", effort=0.1, simulated=(80, 90)),
+        Target("simulated-cupy", backend="cupy", device="cuda", effort=0.1, simulated=(90, 80)),
     ]
 }
 
 
 def pytest_addoption(parser):
     parser.addoption("--target", choices=list(TARGETS), default="cpu", help="where the buffers run")
+    parser.addoption("--require-simulator", action="store_true", help="fail, rather than skip, if it cannot start")
 
 
 def pytest_configure(config):
     target = TARGETS[config.getoption("target")]
-    if target.device == "cuda" and not torch.cuda.is_available():
+    if target.simulated and not simulator.is_running():
+        obstacle = build.obstacle()
+        if obstacle is None:  # It must be loaded before torch, so this run starts again.
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], build.environment(target.simulated))
+        if config.getoption("require_simulator"):
+            raise pytest.UsageError(f"the simulator cannot start: {obstacle}")
+    elif target.device == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError(f"--target {target.name} needs a CUDA device")
 
     stack = contextlib.ExitStack()
@@ -99,6 +107,12 @@ def pytest_configure(config):
     settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(config, items):
+    if TARGETS[config.getoption("target")].simulated and not simulator.is_running():
+        for item in items:
+            item.add_marker(pytest.mark.skip(f"the simulator cannot start: {build.obstacle()}"))
+
+
 def pytest_report_header(config):
     target = TARGETS[config.getoption("target")]
     return f"target: {target.name} (backend={target.backend}, device={target.device})"
@@ -107,6 +121,25 @@ def pytest_report_header(config):
 @pytest.fixture(scope="session")
 def target(pytestconfig):
     return TARGETS[pytestconfig.getoption("target")]
+
+
+@pytest.fixture(autouse=True)
+def no_simulated_fault():
+    """A test fails for a fault whose error was swallowed, and for one in work that it left queued."""
+    yield
+    if simulator.is_running() and torch.cuda.is_initialized():
+        with contextlib.suppress(RuntimeError):  # It is among the faults.
+            for index in range(torch.cuda.device_count()):
+                torch.cuda.synchronize(index)
+        assert simulator.take_faults() == []
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_raises():
+    """A shell starts a background job with SIGINT ignored, and Python then installs no handler for it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

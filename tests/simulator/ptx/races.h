@@ -1,0 +1,91 @@
+// Finds two threads of one launch that use an address with nothing to order them.
+//
+// Blocks are never ordered. Within a block a barrier orders all threads, and within a warp any collective instruction
+// does. A store that leaves the value as it was races with nothing, so threads may all store the same result.
+// Only the latest accesses to a bounded number of addresses are remembered. A race can therefore be missed in a large
+// launch, but none is reported that did not happen.
+#pragma once
+
+#include <utility>
+
+#include "../device/errors.h"
+#include "kernel.h"
+
+namespace simulator::ptx {
+
+struct Accessor {
+    static constexpr int SEVERAL = -1;
+    uint64_t block;  // Blocks are numbered in the order in which they run, over all launches, from 1.
+    uint32_t barriers, collectives;  // How many of each it has passed.
+    int warp, lane;
+    const Instruction* instruction;
+
+    bool is_before(const Accessor& later) const {
+        if (block != later.block) return false;
+        return barriers < later.barriers || (warp == later.warp && (collectives < later.collectives || lane == later.lane));
+    }
+};
+
+class Races {
+  public:
+    // Accesses by blocks before `first_block` are over: those of earlier launches, or to another block's shared memory.
+    void forget_before(uint64_t block) { first_block = block; }
+
+    void read(Address address, const Accessor& reader) {
+        History& history = history_of(address);
+        require_order(history.writer, reader);
+        include(history.readers, reader);
+    }
+
+    void write(Address address, const Accessor& writer, bool changes_value) {
+        History& history = history_of(address);
+        if (!changes_value) {
+            // This thread has as good a claim to the value as the one that stored it first.
+            if (races(history.writer, writer)) history.writer.block = 0;
+            return;
+        }
+        require_order(history.writer, writer);
+        require_order(history.readers, writer);
+        history.writer = writer;
+    }
+
+    // Atomic operations may meet each other, but a plain access must come after all of them.
+    void change_atomically(Address address, const Accessor& writer) { include(history_of(address).writer, writer); }
+
+  private:
+    static constexpr int BITS = 14;
+
+    struct History {
+        Address address;
+        Accessor writer, readers;
+    };
+
+    History& history_of(Address address) {
+        History& history = histories[address * 0x9E3779B97F4A7C15 >> (64 - BITS)];
+        if (history.address != address) history.address = address, history.writer.block = history.readers.block = 0;
+        return history;
+    }
+
+    bool races(const Accessor& earlier, const Accessor& later) const {
+        return earlier.block >= first_block && !earlier.is_before(later);
+    }
+
+    // Widens `known` to stand for `another` too. One from an earlier block stays, since nothing comes after it.
+    void include(Accessor& known, const Accessor& another) const {
+        if (!races(known, another))
+            known = another;
+        else if (known.block == another.block)
+            (known.warp == another.warp ? known.lane : known.warp) = Accessor::SEVERAL;
+    }
+
+    void require_order(const Accessor& earlier, const Accessor& later) const {
+        if (!races(earlier, later)) return;
+        const char* kind = earlier.block != later.block ? "race between blocks" : "missing barrier";
+        throw Fault(std::string(kind) + ": another thread uses the same address in " + earlier.instruction->description);
+    }
+
+    std::vector<History> histories = std::vector<History>(1 << BITS);
+    uint64_t first_block = 1;
+};
+
+}  // namespace simulator::ptx
