@@ -5,23 +5,26 @@ QUIETLY := -m pytest -q -p no:cacheprovider
 PYTEST := $(RUN) $(QUIETLY)
 IN_PARALLEL := --jobs=2 --keep-going --output-sync=target --no-print-directory
 
-# These Tritons are installed beside the one that torch brings, which may be one of them.
-TRITONS := 3.6 3.9
-OLDEST_TRITON := 3.5
-OWN_TRITON = $(shell $(RUN) -c 'import triton; print(*triton.__version__.split(".")[:2], sep=".")')
-# Interpreted and compiled kernels cannot share a process, so they are separate runs. The longest come first.
-INTERPRETED := $(TRITONS:%=test-interpreter-%)
-COMPILED := $(TRITONS:%=test-compiled-%)
-SUITES := test-cpu $(INTERPRETED) test-cupy $(COMPILED) test-gymnasium-1.1 test-flashbax
+# The tests that depend on the target, apart from the behaviour suite.
+ON_A_GPU := tests/gpu tests/simulator tests/checkpoint tests/feed tests/gymnasium tests/sb3 tests/torchrl \
+	$(addprefix tests/buffer/test_,full_graph.py prefetch.py threads.py torch_compile.py) tests/examples/test_graphs.py
+TOUR := -m "tour and not slow" tests/gpu tests/simulator tests/behaviour tests/examples/test_graphs.py
+REST := -m "slow or not tour"
+
+# Each list has the longest first.
+QUICK := test-cpu tour-triton lint tour-cupy
+SLOW := test-triton-behaviour test-triton test-cupy test-cpu-slow tour-triton-sm80 tour-with-triton-3.6 \
+	test-interpreter-tours test-gymnasium-1.1 test-flashbax
 
 STACKS := oldest newest
 oldest.python := 3.10
 oldest.packages := ".[cuda12,examples,test]" torch==2.4.1 "numpy==1.26.*" "numba==0.59.*" "cupy-cuda12x==13.*"
 newest.python := 3.13
 newest.packages := ".[cuda13,examples,test]" "torch>=2.16"
-VERSIONS := $(STACKS:%=test-%) test-interpreter-$(OLDEST_TRITON) test-compiled-$(OLDEST_TRITON)
+TRITONS := 3.5 3.6
+VERSIONS := $(STACKS:%=test-%) test-interpreter $(TRITONS:%=test-with-triton-%)
 
-.PHONY: demo bench test lint test-versions test-interpreter test-compiled $(SUITES) $(VERSIONS)
+.PHONY: demo bench test test-all test-versions $(QUICK) $(SLOW) $(VERSIONS)
 
 demo: $(VENV)/examples.installed
 	$(RUN) examples/cartpole_dqn.py
@@ -29,11 +32,14 @@ demo: $(VENV)/examples.installed
 bench: $(VENV)/bench.installed
 	$(RUN) -m bench
 
-test: lint $(TRITONS:%=$(VENV)/triton-%/installed) $(VENV)/gymnasium-1.1/installed
-	OMP_NUM_THREADS=1 $(MAKE) $(IN_PARALLEL) $(SUITES) $(if $(filter $(OWN_TRITON),$(TRITONS)),,test-compiled)
+test: $(VENV)/dev.installed
+	OMP_NUM_THREADS=1 $(MAKE) $(IN_PARALLEL) $(QUICK)
+
+test-all: $(VENV)/triton-3.6/installed $(VENV)/gymnasium-1.1/installed
+	OMP_NUM_THREADS=1 $(MAKE) $(IN_PARALLEL) $(SLOW)
 
 # uv compiles no bytecode, so each process that a test starts relies on what an earlier one kept.
-test-versions: $(STACKS:%=$(VENV)/%/ready) $(VENV)/triton-$(OLDEST_TRITON)/installed
+test-versions: $(STACKS:%=$(VENV)/%/ready) $(TRITONS:%=$(VENV)/triton-%/installed)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(MAKE) $(IN_PARALLEL) $(VERSIONS)
 
 lint: $(VENV)/dev.installed
@@ -43,19 +49,35 @@ lint: $(VENV)/dev.installed
 	PYTHONPATH=.:kernels $(VENV)/bin/lint-imports --no-cache
 
 test-cpu: $(VENV)/dev.installed
-	$(PYTEST) tests --ignore=tests/kernels/triton --ignore=tests/kernels/cupy
+	$(PYTEST) -m "not slow and not flashbax" tests --ignore=tests/gpu --ignore=tests/simulator --ignore=tests/kernels/triton
+
+test-cpu-slow: $(VENV)/dev.installed
+	$(PYTEST) -m slow tests --ignore=tests/gpu
+
+tour-triton tour-triton-sm80 tour-cupy: tour-%: $(VENV)/dev.installed
+	$(PYTEST) --target simulated-$* $(TOUR)
+
+tour-with-triton-3.6: $(VENV)/triton-3.6/installed
+	PYTHONPATH=$(<D) $(PYTEST) --target simulated-triton $(TOUR)
+
+test-triton-behaviour: $(VENV)/dev.installed
+	$(PYTEST) --target simulated-triton $(REST) tests/behaviour
+
+test-triton: $(VENV)/dev.installed
+	$(PYTEST) --target simulated-triton $(REST) $(ON_A_GPU) tests/kernels/triton tests/examples/test_control.py
+
+test-cupy: $(VENV)/dev.installed
+	$(PYTEST) --target simulated-cupy $(REST) $(ON_A_GPU) tests/behaviour
+
+test-interpreter-tours: $(VENV)/dev.installed
+	$(PYTEST) --target interpreter tests/kernels/triton tests/behaviour/test_histories.py
 
 test-interpreter: $(VENV)/dev.installed
-	$(PYTEST) --target interpreter tests/behaviour tests/kernels/triton
+	$(PYTEST) --target interpreter tests/kernels/triton tests/behaviour
 
-test-compiled: $(VENV)/dev.installed
-	$(PYTEST) tests/kernels/triton
-
-$(INTERPRETED) test-interpreter-$(OLDEST_TRITON): test-interpreter-%: $(VENV)/triton-%/installed
-	PYTHONPATH=$(<D) $(PYTEST) --target interpreter tests/behaviour tests/kernels/triton
-
-$(COMPILED) test-compiled-$(OLDEST_TRITON): test-compiled-%: $(VENV)/triton-%/installed
-	PYTHONPATH=$(<D) $(PYTEST) tests/kernels/triton
+$(TRITONS:%=test-with-triton-%): test-with-triton-%: $(VENV)/triton-%/installed
+	PYTHONPATH=$(<D) $(PYTEST) --target simulated-triton -k "not compiled_step" tests/gpu tests/kernels/triton \
+		tests/behaviour/test_histories.py::test_a_tour_of_every_call_follows_the_model
 
 test-gymnasium-1.1: $(VENV)/gymnasium-1.1/installed
 	PYTHONPATH=$(<D) $(PYTEST) tests/gymnasium
@@ -64,15 +86,11 @@ test-gymnasium-1.1: $(VENV)/gymnasium-1.1/installed
 test-flashbax: $(VENV)/dev.installed
 	$(PYTEST) -m flashbax tests/project/test_bench.py
 
-test-cupy: $(VENV)/dev.installed
-	$(PYTEST) tests/kernels/cupy
-	$(PYTEST) --target cupy-host tests/behaviour
-
 # The stacks have neither Stable-Baselines3 nor TorchRL, whose classes the released pickles name.
 $(STACKS:%=test-%): test-%: $(VENV)/%/ready
 	$(<D)/bin/python $(QUIETLY) tests/behaviour tests/buffer tests/checkpoint tests/kernels/compat tests/kernels/cpu \
 		tests/feed tests/distributed/test_writer.py --ignore=tests/checkpoint/test_released_pickles.py
-	$(<D)/bin/python $(QUIETLY) --target cupy-host tests/behaviour
+	$(<D)/bin/python $(QUIETLY) --target simulated-cupy tests/behaviour tests/gpu
 
 $(RUN):
 	$(PYTHON) -m venv $(VENV)

@@ -1,42 +1,41 @@
-"""What a call on the Triton backend costs the host, measured without a GPU.
+"""What a call on the Triton backend costs the host, measured on the simulator with kernels that do not run.
 
-Kernels are compiled, and launched into a driver that does nothing, on tensors of the `meta` device. So the
-times are the host's share alone: no driver and no kernel. Batches are on the CPU, and are allocated by the call that a
-GPU's are, so `malloc` stands in for the caching allocator. As in a training loop, a sample's batch lives until the next
-is drawn, and the attributes that its options call for are read.
+The times include torch's real allocator and streams, and the simulator's small share of a launch. They leave out the
+CUDA driver and the kernels, so they are not GPU times. As in a training loop, a sample's batch lives until the next is
+drawn, and the attributes that its options call for are read.
 
-python -m bench.host_cost
+python -m tests.simulator -m bench.host_cost
 """
 
 import statistics
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
 from unittest import mock
 
-from bench.stubs import scenarios, triton_driver
+import torch
+
 from bench.timing import Timer
-from gpureplay import Batch, Prioritized, ReplayBuffer
-from gpureplay_kernels.compat.torch import tensor_maker
-from gpureplay_kernels.gpu import ring
-from gpureplay_kernels.gpu.read import GpuRead
+from gpureplay import Batch, Frames, Prioritized, ReplayBuffer
 from gpureplay_kernels.triton import launch
+from tests import simulator
 
 ROUNDS, ROUND_SECONDS = 401, 0.001  # most rounds this short run without an interruption
 FRESH_TARGET = 1.5
+ENVS, BATCH = 8, 256
 
 
-class _ReadIntoHostMemory(GpuRead):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._makers = [tensor_maker(*form, "cpu") for form in zip(self._shapes, self._dtypes, strict=True)]
+def _step(obs: torch.Tensor) -> dict[str, torch.Tensor]:
+    flag = torch.zeros(ENVS, dtype=torch.bool)
+    step = {"obs": obs, "action": torch.zeros(ENVS, 6), "reward": torch.zeros(ENVS), "next_obs": obs}
+    return {name: value.cuda() for name, value in (step | {"terminated": flag, "truncated": flag}).items()}
 
 
 def _sampler(buffer: ReplayBuffer, attributes: tuple[str, ...], **options: object) -> Callable[[], object]:
     latest: deque[Batch] = deque(maxlen=1)
 
     def sample() -> None:
-        latest.append(batch := buffer.sample(256, **options))
+        latest.append(batch := buffer.sample(BATCH, **options))
         for name in attributes:
             getattr(batch, name)
 
@@ -44,51 +43,44 @@ def _sampler(buffer: ReplayBuffer, attributes: tuple[str, ...], **options: objec
 
 
 def calls() -> Iterator[tuple[str, Callable[[], object]]]:
-    control, prioritized = scenarios.control(), scenarios.control(priority=Prioritized())
-    n_step = {"n_step": 3, "gamma": 0.99}
-    for name, (buffer, make_step), options, attributes in [
-        ("control", control, {}, ()),
-        ("prioritized", prioritized, {}, ("ids", "weights")),
-        ("atari, prioritized, n_step=3", scenarios.atari(), n_step, ("ids", "weights", "discounts")),
+    """Each has been made once, with kernels that ran."""
+    states, stacks = torch.zeros(ENVS, 17), torch.zeros(ENVS, 4, 84, 84, dtype=torch.uint8)
+    atari, n_step = {"frames": Frames(4), "priority": Prioritized()}, {"n_step": 3, "gamma": 0.99}
+    for name, obs, kind, options, attributes in [
+        ("control", states, {}, {}, ()),
+        ("prioritized", states, {"priority": Prioritized()}, {}, ("ids", "weights")),
+        ("atari, prioritized, n_step=3", stacks, atari, n_step, ("ids", "weights", "discounts")),
     ]:
-        step, ids, priorities = make_step(buffer.num_envs), scenarios.ids(256), scenarios.meta(256)
+        buffer, step = ReplayBuffer(2**20, num_envs=ENVS, backend="triton", **kind), _step(obs)
         buffer.add(step)
-        out = buffer.sample(256, **options)
+        out = buffer.sample(BATCH, **options)
         yield f"{name}: add", lambda b=buffer, s=step: b.add(s)
         yield f"{name}: sample, out=", _sampler(buffer, attributes, out=out, **options)
         yield f"{name}: sample", _sampler(buffer, attributes, **options)
-        if name != "control":
-            yield f"{name}: update_priorities", lambda b=buffer, i=ids, p=priorities: b.update_priorities(i, p)
+        if kind:
+            buffer.update_priorities(out.ids, out.weights)
+            yield f"{name}: update_priorities", lambda b=buffer, i=out.ids, p=out.weights: b.update_priorities(i, p)
 
 
-def _calibrated(call: Callable[[], object]) -> Timer:
-    call()
-    timer = Timer(call, wait=lambda: None)
-    timer.calibrate(ROUND_SECONDS)
-    return timer
-
-
-@mock.patch.object(ring, "GpuRead", _ReadIntoHostMemory)
 def main() -> None:
-    driver, launches = triton_driver.install(), {}
-    for name, call in calls():
-        call()
-        with driver.launched() as launches[name]:
-            call()
-    silent = triton_driver.install()  # records nothing
-    silent.library.cuLaunchKernelEx = lambda config, function, parameters, extra: 0
-    silent.launcher_cls = lambda source, metadata: lambda *arguments: None
-    ours = {name: _calibrated(call) for name, call in calls()}
+    ours, launches = {name: Timer(call, wait=lambda: None) for name, call in calls()}, {}
     with mock.patch.object(launch, "_takes_words", lambda compiled, count: False):
-        tritons = {name: _calibrated(call) for name, call in calls()}
-    for _ in range(ROUNDS):
+        tritons = {name: Timer(call, wait=lambda: None) for name, call in calls()}
+    with simulator.dry_run():
         for name in ours:
-            ours[name].round()
-            tritons[name].round()
+            with simulator.launches() as launches[name]:
+                ours[name].call()
+            ours[name].calibrate(ROUND_SECONDS)
+            tritons[name].calibrate(ROUND_SECONDS)
+        for _ in range(ROUNDS):
+            for name in ours:
+                ours[name].round()
+                tritons[name].round()
     print("| Call | Host µs | With Triton's cached launcher | Ratio | Launches |\n|---|---:|---:|---:|---|")
     for name, kernels in launches.items():
         own, other = (timers[name].summary()["median_us"] for timers in (ours, tritons))
-        print(f"| {name} | {own:.0f} | {other:.0f} | {other / own:.1f}x | {len(kernels)}: {', '.join(kernels)} |")
+        listed = ", ".join(kernel.name for kernel in kernels)
+        print(f"| {name} | {own:.0f} | {other:.0f} | {other / own:.1f}x | {len(kernels)}: {listed} |")
     print("\n| Fresh sample | Time over that of `out=` | Target |\n|---|---:|---|")
     for name in ours:
         if name.endswith(": sample"):
@@ -99,4 +91,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    if not simulator.is_running():
+        sys.exit("Run it on the simulator: python -m tests.simulator -m bench.host_cost")
     main()

@@ -22,7 +22,7 @@ _CGROUP_FILES = {
 
 def require_memory(what: str, needed: int, device: torch.device, advice: str) -> None:
     """Raise a MemoryError unless `needed` bytes are free. `advice` completes "To shrink it, ..."."""
-    if needed <= UNCHECKED_BYTES or device.type == "meta":
+    if needed <= UNCHECKED_BYTES:
         return
     free = _free_on_gpu(device) if device.type == "cuda" else _free_on_host()
     if needed > free:

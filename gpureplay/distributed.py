@@ -91,8 +91,8 @@ class Sharded:
         for the others, and then raises. The options are those of the buffer's `sample`, except `among`.
 
         Raises:
-            EmptyBufferError: On every rank, if none has anything to draw. GPUs that have drawn before
-                record a fault instead.
+            EmptyBufferError: On every rank, if none has anything to draw. A GPU that has drawn since its
+                shard was last cleared records a fault instead.
         """
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self._sample, batch_size, beta, options)
@@ -101,6 +101,10 @@ class Sharded:
     @between_graphs
     def _sample(self, batch_size: int | tuple[int, ...], beta: float | Tensor, options: dict[str, Any]) -> Batch:
         buffer = self._buffer
+        # After a `clear`, this rank waits again until it has seen that some shard has rows.
+        may_wait = not (self._warm and self._handle.draws_without_waiting)
+        if not may_wait:
+            self._handle.stop_asking_the_device()
         rank_stats = torch.zeros(self._ranks, 3, dtype=torch.float64, device=buffer.device)
         try:
             exponent = scalar("beta", beta, math.inf, buffer.device)
@@ -111,9 +115,9 @@ class Sharded:
             options["beta"] = exponent
             batch = self._draw(batch_size, options, rank_stats[self._rank])
         except Exception:
-            self._all_reduce_stats(rank_stats.zero_())
+            self._all_reduce_stats(rank_stats.zero_(), may_wait)
             raise
-        rank_stats, anything = self._all_reduce_stats(rank_stats)
+        rank_stats, anything = self._all_reduce_stats(rank_stats, may_wait)
         if not anything:
             raise EmptyBufferError(f"there is nothing to draw on any of the {self._ranks} ranks")
         if batch is None:
@@ -131,24 +135,24 @@ class Sharded:
         """The local batch, or None if the shard is known to be empty."""
         with self._handle.lock:
             self._separate_draws()  # again, since load_state_dict brings a seed
-            # Once warm, an empty shard must not wait at every draw to see if it still is.
-            mass, smallest = own_stats[_MASS], own_stats[_SMALLEST]
-            return self._handle.sample_with_mass(batch_size, options, mass, smallest, may_wait=not self._warm)
+            return self._handle.sample_with_mass(batch_size, options, own_stats[_MASS], own_stats[_SMALLEST])
 
-    def _all_reduce_stats(self, rank_stats: Tensor) -> tuple[Tensor, bool]:
+    def _all_reduce_stats(self, rank_stats: Tensor, may_wait: bool) -> tuple[Tensor, bool]:
         """The collective. Returns every rank's stats, and False if every shard is known to be empty."""
         handle = self._handle
         rank_stats[self._rank, _HAS_SCHEMA].fill_(handle.has_schema)
         rank_stats = rank_stats.to(self._wire)
         dist.all_reduce(rank_stats, group=self._group)
         rank_stats = rank_stats.to(self._buffer.device)
-        if self._warm and handle.defers_faults:
+        if not may_wait:
             handle.record_nothing_to_draw(rank_stats[:, _MASS].sum() == 0)
             return rank_stats, True
         masses, _, schemas = rank_stats.T.tolist()
         if any(masses) and not all(schemas):
             self._share_schema(donor=schemas.index(1))
-        self._warm |= any(masses) and all(schemas)
+        if any(masses) and all(schemas):
+            self._warm = True
+            handle.stop_asking_the_device()  # An empty shard must not wait at every draw to see if it still is.
         return rank_stats, any(masses)
 
     def _share_schema(self, donor: int) -> None:

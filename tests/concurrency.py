@@ -12,6 +12,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from tests import simulator
+
 PATIENCE = 120  # seconds; only a hang takes this long
 ROOT = Path(__file__).parents[1]
 LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo0" if sys.platform == "darwin" else "lo")
@@ -66,7 +68,8 @@ def crowded():
 def only_rank(device, folder):
     """This process as a group of one."""
     with mock.patch.dict(os.environ, LOOPBACK):
-        dist.init_process_group("nccl" if device == "cuda" else "gloo", (folder / "store").as_uri(), None, 1, 0)
+        backend = "nccl" if device == "cuda" and not simulator.is_running() else "gloo"
+        dist.init_process_group(backend, (folder / "store").as_uri(), None, 1, 0)
         try:
             yield
         finally:
@@ -75,7 +78,7 @@ def only_rank(device, folder):
 
 def python(*arguments):
     """The output of a Python process that sees this checkout, and must succeed."""
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT), str(ROOT / "kernels")]))
     environment = os.environ | LOOPBACK | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
     command = [sys.executable, *map(str, arguments)]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=3 * PATIENCE)

@@ -1,4 +1,4 @@
-"""`--target` chooses the backend and device that the behaviour suite runs on."""
+"""`--target` chooses the backend and device that the tests run on. docs/testing.md describes the targets."""
 
 import contextlib
 import gc
@@ -46,6 +46,10 @@ class Target:
     def scaled(self, count, at_least=1):
         return max(at_least, round(count * self.effort))
 
+    @property
+    def place(self):
+        return {"device": self.device, "backend": self.backend}
+
     def tensor(self, data, dtype=None):
         return torch.as_tensor(data, dtype=dtype, device=self.device)
 
@@ -56,7 +60,7 @@ class Target:
         return gpureplay.SequenceBuffer(capacity, length, **self._with_defaults(options))
 
     def _with_defaults(self, options):
-        return {"backend": self.backend, "device": self.device, "seed": 0, **options}
+        return {**self.place, "seed": 0, **options}
 
 
 TARGETS = {
@@ -76,6 +80,7 @@ TARGETS = {
 def pytest_addoption(parser):
     parser.addoption("--target", choices=list(TARGETS), default="cpu", help="where the buffers run")
     parser.addoption("--require-simulator", action="store_true", help="fail, rather than skip, if it cannot start")
+    parser.addoption("--share", default="1/1", metavar="I/N", help="run every Nth test, from the Ith on")
 
 
 def pytest_configure(config):
@@ -107,10 +112,26 @@ def pytest_configure(config):
     settings.load_profile("seeded")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if TARGETS[config.getoption("target")].simulated and not simulator.is_running():
-        for item in items:
+    first, step = map(int, config.getoption("share").split("/"))
+    items[:] = items[first - 1 :: step]
+    target = TARGETS[config.getoption("target")]
+    lacks = {
+        "gpu": target.device != "cuda" and "needs a GPU: pass --target simulated-triton, or another of its kind",
+        "simulator": not target.simulated and "needs a simulated GPU",
+        "card": (target.device != "cuda" or target.simulated) and "needs a real GPU",
+        "triton": target.backend != "triton" and "is about the Triton backend",
+        "cupy": target.backend != "cupy" and "is about the CuPy backend",
+        "speed": target.simulated and "would take minutes on the simulator",
+        "cpu": target.name != "cpu" and "does not depend on the target",
+    }
+    for item in items:
+        if target.simulated and not simulator.is_running():
             item.add_marker(pytest.mark.skip(f"the simulator cannot start: {build.obstacle()}"))
+        for needs in item.iter_markers("needs"):
+            for reason in filter(None, map(lacks.__getitem__, needs.args)):
+                item.add_marker(pytest.mark.skip(reason))
 
 
 def pytest_report_header(config):

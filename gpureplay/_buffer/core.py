@@ -1,6 +1,7 @@
 """What a buffer holds, and the calls that only look at it or reset it."""
 
 import contextlib
+import functools
 import math
 import weakref
 from typing import Any, ClassVar
@@ -27,7 +28,7 @@ from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .._schema.writer import Writer
 from .._tracing.identity import Kind, kind_of, new_token
-from .faults import describe_faults, warn_of_faults
+from .faults import describe_faults, record_misfit, warn_of_faults
 from .guard import Guarded
 
 
@@ -46,7 +47,7 @@ class Core(Guarded):
     # A buffer's own state is in slots, so that `vars(buffer)` is exactly what a user or a subclass has added.
     __slots__ = (
         *("_settings", "_device", "_backend", "_ring_type", "_seed", "_env_axis", "_offloaded_paths"),
-        *("_ring", "_schema", "_step_writer", "_prepared", "_has_drawn", "_fitting_bytes", "_unchecked"),
+        *("_ring", "_schema", "_step_writer", "_prepared", "_known_drawable", "_fitting_bytes", "_unchecked"),
         *("_has_breaks", "_vetted_steps", "_vetted_episodes", "_vetted_streams", "_maker", "__weakref__"),
         *("_graph_token", "_batch_kind"),
     )
@@ -75,7 +76,8 @@ class Core(Guarded):
         self._graph_token = new_token(self)
         self._prepared: dict[Read, PreparedRead] = {}
         self._env_axis = () if settings.num_envs is None else (settings.num_envs,)
-        self._has_drawn = False
+        # The host knows of this many entries to draw. A draw that needs more asks the device first.
+        self._known_drawable: float = 0
         self._fitting_bytes = 0  # of the largest batch that has been found to fit
         self._unchecked = 0  # faults that were warned of, and that check() has yet to raise
         self._has_breaks = False  # whether the user is known to end episodes without a flag
@@ -132,7 +134,8 @@ class Core(Guarded):
     def _attach_ring(self, schema: Schema, ring: Ring) -> None:
         """From here on the buffer has fields. The ring comes last, since calls go by it."""
         copied = self._settings.role("discount") if ring.layout.discount == len(schema.leaves) else None
-        self._step_writer = Writer(schema, ring, copied)
+        record = functools.partial(record_misfit, ring, schema.leaves) if ring.defers_faults else None
+        self._step_writer = Writer(schema, ring, copied, record)
         self._batch_kind = kind_of(schema, ring.layout)
         self._schema, self._ring = schema, ring
 
@@ -188,7 +191,7 @@ class Core(Guarded):
         return faults
 
     def _report_faults(self, ring: Ring) -> None:
-        warn_of_faults(self._take_faults(ring))
+        warn_of_faults(self._take_faults(ring), self._schema.leaves if self._schema else ())
 
     @between_graphs
     def check(self) -> None:
@@ -196,8 +199,9 @@ class Core(Guarded):
         with self._lock, self._looking() as outermost:
             if self._ring is not None:
                 self._enter_ring(self._ring, outermost)
-                warn_of_faults(self._take_faults(self._ring) & FRAMES_SHORT)
-            message, self._unchecked = describe_faults(self._unchecked), 0
+                warn_of_faults(self._take_faults(self._ring) & FRAMES_SHORT, ())
+            leaves = self._schema.leaves if self._schema else ()
+            message, self._unchecked = describe_faults(self._unchecked, leaves), 0
         if message:
             raise BufferFault(message)
 
@@ -227,6 +231,7 @@ class Core(Guarded):
         """Drop every row. The schema and the memory stay, and ids are not reused."""
         with self._lock, self._changing():
             if self._ring is not None:
+                self._known_drawable = 0
                 self._ring.enter()
                 self._ring.clear()
 

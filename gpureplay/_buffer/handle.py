@@ -23,6 +23,7 @@ from .._schema.leaf import Leaf
 from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .assembly import Assembly, Section
+from .faults import record_misfit
 from .reading import Reading
 from .writing import Writing
 
@@ -77,24 +78,28 @@ class Handle:
                 buffer._attach_ring(schema, buffer._allocate(schema))
 
     @property
-    def defers_faults(self) -> bool:
-        """Whether reading a value that the buffer's kernels made would wait for them."""
-        return self._buffer._ring is not None and self._buffer._ring.defers_faults
+    def draws_without_waiting(self) -> bool:
+        """Whether the buffer is on a GPU, and has been found to have something to draw since it was last emptied."""
+        ring = self._buffer._ring
+        return ring is not None and ring.defers_faults and self._buffer._known_drawable > 0
+
+    def stop_asking_the_device(self) -> None:
+        """Until the buffer is next emptied, a GPU that has nothing to draw records a fault instead of raising."""
+        self._buffer._known_drawable = math.inf
 
     def sample_with_mass(
-        self, batch_size: Any, options: dict[str, Any], mass: Tensor, smallest: Tensor, may_wait: bool
+        self, batch_size: Any, options: dict[str, Any], mass: Tensor, smallest: Tensor
     ) -> Batch | None:
         """A batch, or None if there is known to be nothing to draw, which is no fault here.
 
         The 0-d `mass` receives the total that this very draw was from, and `smallest` the mass that its weights
-        are normalized by. Without `may_wait`, a GPU is not asked whether it has anything to draw.
+        are normalized by.
         """
         buffer = self._buffer
         with buffer._lock:
             ring = buffer._ring
             try:
                 if ring is not None and ring.defers_faults:
-                    buffer._has_drawn |= not may_wait
                     batch = self._sample_without_fault(ring, batch_size, options)
                 else:
                     batch = buffer.sample(batch_size, **options)
@@ -175,7 +180,16 @@ class Handle:
             ring = self._buffer._ring
             assert ring is not None
             ring.enter()
-            ring.header[FAULTS].bitwise_or_(happened * NOTHING_TO_DRAW)
+            ring.record_fault(NOTHING_TO_DRAW, happened)
+
+    def next_ids(self, envs: range) -> list[int]:
+        """Of each env's next row. Waits for the device."""
+        with self._buffer._lock:
+            ring = self._buffer._ring
+            assert ring is not None
+            ring.enter()
+            heads = ring.cursors[HEAD, envs.start : envs.stop].tolist()
+            return [head * ring.layout.envs + env for env, head in zip(envs, heads, strict=True)]
 
 
 class WritingHandle(Handle):
@@ -185,6 +199,7 @@ class WritingHandle(Handle):
         super().__init__(buffer)
         assert isinstance(buffer, Writing)
         self._writing: Writing = buffer
+        self._tally: Tensor | None = None  # This is a 0-d int64 on the device.
 
     @property
     def settings(self) -> Settings:
@@ -217,6 +232,26 @@ class WritingHandle(Handle):
             buffer._ring.enter()
             return bool(buffer._write_chunks(buffer._ring, steps, envs, sources, mask, priorities, None))
 
+    def record_misfit(self, leaf: Leaf, happened: Tensor) -> None:
+        buffer = self._buffer
+        with buffer._lock, buffer._alone():
+            assert buffer._ring is not None and buffer._schema is not None
+            record_misfit(buffer._ring, buffer._schema.leaves, leaf, happened)
+
+    def tally(self, mask: Tensor) -> None:
+        """Count the rows that a write has just kept, on the device. The lock must have been held since that write."""
+        assert self._buffer._ring is not None
+        if self._tally is None:
+            self._tally = self._buffer._ring.allocate_late("write with a mask", 1, torch.int64)[0]
+        self._tally.add_(mask.sum())
+
+    def tallied(self) -> int:
+        """The rows that `tally` has counted so far. Waits for the device."""
+        with self._buffer._lock:
+            assert self._buffer._ring is not None and self._tally is not None
+            self._buffer._ring.table.streams.follow()
+            return int(self._tally)
+
     def report_faults(self) -> None:
         with self._buffer._lock:
             self._buffer._waited_ring()
@@ -230,12 +265,3 @@ class WritingHandle(Handle):
             if (ring := self._buffer._ring) is not None:
                 ring.enter()
                 ring.end_episodes(None, envs)
-
-    def next_ids(self, envs: range) -> list[int]:
-        """Of each env's next row. Waits for the device."""
-        with self._buffer._lock:
-            ring = self._buffer._ring
-            assert ring is not None
-            ring.enter()
-            heads = ring.cursors[HEAD, envs.start : envs.stop].tolist()
-            return [head * ring.layout.envs + env for env, head in zip(envs, heads, strict=True)]

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gpureplay_kernels.compat.torch import between_graphs, increment_versions
+from gpureplay_kernels.compat.torch import between_graphs, increment_versions, keep_with_graph
 from gpureplay_kernels.contract import Form, Output, PreparedRead, Read, Ring, Scalar
 from gpureplay_kernels.layout import AMONG, FAULTS, GET, NO_WINDOWS, NOTHING_TO_DRAW, READ_LANES
 from gpureplay_kernels.streams import capturing
@@ -128,8 +128,10 @@ class Reading(Core):
                 else:
                     output = self._checked_output(out, prepared, self._maker)
                 ring.enter()
+                if out is not None and ring.table.streams.is_captured:
+                    keep_with_graph(out, self._device)
                 if ids is None:
-                    if not self._has_drawn:
+                    if self._known_drawable < (prepared.entries if read.distinct else 1):
                         self._require_something_to_draw(ring, read)
                 elif out is not None and _overlaps(ids, output):
                     ids = ids.clone()
@@ -199,11 +201,13 @@ class Reading(Core):
         return f"out holds {fields(held)}, but this call's fields and images give {fields(needed)}"
 
     def _require_something_to_draw(self, ring: Ring, read: Read) -> None:
-        if self._device.type == "meta" or capturing(self._device):  # neither can be waited for
+        """Waits for the device, unless the draw is being captured."""
+        if ring.table.streams.is_captured:
             return
-        if ring.drawn_from(read).total_mass().item() <= (math.prod(read.axes) - 1 if read.distinct else 0):
+        total = ring.drawn_from(read).total_mass().item()  # Without priorities, this is the count of entries.
+        if total <= (math.prod(read.axes) - 1 if read.distinct else 0):
             raise self._nothing_to_draw(ring, read)
-        self._has_drawn = True
+        self._known_drawable = total if read.distinct else 1
         self._report_faults(ring)
 
     def _nothing_to_draw(self, ring: Ring, read: Read) -> EmptyBufferError:

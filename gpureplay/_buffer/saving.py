@@ -200,6 +200,7 @@ class Saving(Core):
             schema = Schema(description.nest, description.leaves, self._device)
             ring = self._allocate(schema)
         if ring is not None and schema is not None:
+            self._known_drawable = 0
             ring.enter()
             self._has_breaks |= fill(ring, schema.leaves, description, chunks)
             if self._ring is None:

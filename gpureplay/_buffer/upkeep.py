@@ -32,6 +32,7 @@ class Upkeep(Writing):
         k = whole_number("k", k, 0)
         with self._lock, self._changing():
             if (ring := self._ring) is not None and k < ring.layout.rows:
+                self._known_drawable = min(self._known_drawable, k if k >= ring.layout.length else 0)
                 ring.enter()
                 if k:
                     ring.keep_newest(k)

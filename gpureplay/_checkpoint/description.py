@@ -15,6 +15,7 @@ from gpureplay_kernels.layout import (
     EPISODE_STRIDE,
     INSIDE,
     LOOKUP,
+    MISFIT,
     NO_WINDOWS,
     NOTHING_TO_DRAW,
     PAD,
@@ -33,7 +34,7 @@ FORMAT = 1
 MOST_BYTES = 1 << 48  # more than a process can address, so no buffer that was saved had more
 _MOST_AXES = 62  # NumPy's limit, less the row axes
 _BOUNDARIES = {"inside": INSIDE, "pad": PAD, "cross": CROSS}
-_FAULTS = {"bad_priority": BAD_PRIORITY, "nothing_to_draw": NOTHING_TO_DRAW}
+_FAULTS = {"bad_priority": BAD_PRIORITY, "nothing_to_draw": NOTHING_TO_DRAW, "misfit": MISFIT}
 
 
 @dataclass(frozen=True)

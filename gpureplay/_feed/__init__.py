@@ -135,8 +135,8 @@ class Feed:
 
     @property
     def inserted(self) -> int:
-        """The rows that this feed has put in the buffer."""
-        return self._limit.inserted
+        """The rows that this feed has put in the buffer. After a write with a mask on a GPU, it waits for the GPU."""
+        return self._hub.count_inserted()
 
     @property
     def sampled(self) -> int:

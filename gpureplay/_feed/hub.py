@@ -58,6 +58,9 @@ class Hub:
         self._asking: dict[Lane, tuple[int, int]] = {}  # rows and the request's number, first come first served
         self._credited: set[Lane] = set()
         self._drawing: dict[int, int] = {}  # the entries that each thread is drawing now
+        self._writes = 0
+        # Without a ratio, rows under a mask on the GPU are tallied there. The limit has counted this many of them.
+        self._tallied, self._tally_has_grown = 0, False
 
     def require_open(self) -> None:
         if self.closed is not None:
@@ -147,7 +150,11 @@ class Hub:
             None if mask is None else to_device(mask, torch.bool, device),
             None if priorities is None else to_device(priorities, torch.float32, device),
         )
+        if isinstance(mask, Tensor) and self.limit.ratio is None:
+            self.handle.tally(mask)
+            rows, self._tally_has_grown = 0, True
         self.limit.count_write(rows)
+        self._writes += 1
         lane.written += rows
         if lane.credit:
             lane.credit, lane.due = max(0, lane.credit - rows), 0
@@ -157,6 +164,15 @@ class Hub:
         self.sleepers.wake()
         if faults:
             self.handle.report_faults()
+
+    def count_inserted(self) -> int:
+        """The rows stored so far. It waits for the device if the latest have been counted only there."""
+        if self._tally_has_grown:
+            with self.lock:
+                before, self._tallied = self._tallied, self.handle.tallied()
+                self.limit.count_write(self._tallied - before)
+                self._tally_has_grown = False
+        return self.limit.inserted
 
     def store_break(self, lane: Lane, mask: Any) -> None:
         self.handle.end_episodes(lane.envs, mask)
@@ -215,7 +231,7 @@ class Hub:
             try:
                 if not self.sleepers.wait_for(lambda: self._begin_draw(thread, entries), deadline):
                     raise TimeoutError(f"sample timed out: {self._why_no_draw(entries)}")
-                inserted = limit.inserted
+                writes = self._writes
                 batch = sample()
                 with self.lock:
                     limit.count_draw(entries)
@@ -229,12 +245,14 @@ class Hub:
                 if thread in self._drawing:
                     with self.lock:
                         self._end_draw(thread)
-            self._starve(inserted, deadline)
+            self._starve(writes, deadline)
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"sample timed out: {reason}")
 
     def _begin_draw(self, thread: int, entries: int) -> bool:
         self.require_open()
+        if self.limit.inserted < self.limit.missing:
+            self.count_inserted()
         if self.limit.admits_draw(entries, sum(self._drawing.values()), self._settled()):
             self._drawing[thread] = entries
             return True
@@ -253,12 +271,12 @@ class Hub:
         if until < now:
             self.on_hunger()
 
-    def _starve(self, inserted: int, deadline: float) -> None:
-        """After a draw that found nothing among `inserted` rows: let more in, whatever the limit, and wait for them."""
+    def _starve(self, writes: int, deadline: float) -> None:
+        """After a draw that found nothing in so many writes: let more in, whatever the limit, and wait for them."""
         with turn(self.lock, deadline):
-            self.limit.starved = self.limit.inserted == inserted
+            self.limit.starved = self._writes == writes
             self._hunger()
-        self.sleepers.linger(lambda: self.limit.inserted != inserted or self.closed, next_sleep(deadline))
+        self.sleepers.linger(lambda: self._writes != writes or self.closed, next_sleep(deadline))
 
     def _why_no_draw(self, entries: int) -> str:
         limit = self.limit

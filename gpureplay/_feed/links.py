@@ -10,6 +10,7 @@ import torch
 
 from .._checkpoint.description import Description, decode
 from .._inputs.arrays import CPU
+from .._schema.leaf import MisfitRecorder
 from .hub import WRITER_CLOSED, Hub, Lane, Message
 from .packer import Chunk
 from .queue import Queue, Shape, part_of
@@ -23,6 +24,7 @@ class Link(ABC):
     """Calls take turns. They raise `RuntimeError` once the lane has ended, and `TimeoutError` at their deadline."""
 
     device: torch.device  # where chunks are packed
+    record_misfit: MisfitRecorder | None = None
     closing = False  # set by another thread, to end a write that the limit holds back
 
     @abstractmethod
@@ -57,6 +59,7 @@ class DirectLink(Link):
 
     def __init__(self, hub: Hub, lane: Lane) -> None:
         self._hub, self._lane, self.device = hub, lane, hub.device
+        self.record_misfit = hub.handle.record_misfit if hub.device.type == "cuda" else None
 
     def _require_open(self) -> None:
         if self._lane.ended is not None:
@@ -70,6 +73,11 @@ class DirectLink(Link):
 
     def send(self, chunk: Chunk, deadline: float) -> None:
         hub, lane = self._hub, self._lane
+        if hub.limit.ratio is not None and isinstance(chunk.mask, torch.Tensor):
+            self._require_open()
+            chunk = chunk._replace(rows=int(chunk.mask.sum()))  # The limit needs the count, so this waits for the GPU.
+            if not chunk.rows:
+                return
 
         def store_if_admitted() -> bool:
             self._require_open()

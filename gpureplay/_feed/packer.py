@@ -19,6 +19,7 @@ from .._inputs.arguments import one_a_row
 from .._inputs.arrays import Array, from_tensor
 from .._schema import nesting
 from .._schema.as_json import encode_nest
+from .._schema.leaf import MisfitRecorder
 from .._schema.nesting import Step
 from .._schema.schema import Schema, count_steps
 from .._schema.settings import Settings
@@ -33,7 +34,7 @@ class Chunk(NamedTuple):
 
     sources: Sequence[Source]
     steps: int
-    rows: int  # less those that the mask leaves out
+    rows: int  # This excludes those that the mask leaves out, unless the mask is on a GPU.
     mask: Array | None
     priorities: Array | None
 
@@ -62,10 +63,10 @@ class Packer:
         warn_of_misplaced_stacks(settings.layout(schema.leaves), schema.leaves, sources, lead, self._width)
         return json.dumps(encode_nest(schema.nest, schema.leaves))
 
-    def adopt(self, description: Description) -> None:
+    def adopt(self, description: Description, record_misfit: MisfitRecorder | None) -> None:
         leaves = self._leaves = description.leaves
         copied = self._settings.role("discount") if description.layout.discount == len(leaves) else None
-        self._writer = Writer(Schema(description.nest, leaves, self._device), discount=copied)
+        self._writer = Writer(Schema(description.nest, leaves, self._device), None, copied, record_misfit)
         self._time_leads = not leaves[0].field.batch_dim
         self.has_schema = True
 
@@ -85,7 +86,7 @@ class Packer:
         rows, kept = steps * self._width, None
         if mask is not None:
             kept = self.mask(mask, lead)
-            rows = int(kept.sum()) if isinstance(kept, Tensor) else int(np.count_nonzero(kept))
+            rows = rows if isinstance(kept, Tensor) else int(np.count_nonzero(kept))
         if priorities is not None:
             priorities = self._priorities(priorities, lead, kept)
         return Chunk(self._writer.sources(step, lead, mask, values), steps, rows, kept, priorities)

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from typing_extensions import Self
 
 from gpureplay_kernels.compat.torch import between_graphs
 
 from .._errors import nested_call
+from .._inputs.ids import ids_of_newest
 from .._schema.nesting import Step
 from .._schema.settings import Settings
 from .hub import WRITER_CLOSED
@@ -160,7 +160,7 @@ class FeedWriter(ABC):
             description = link.schema(None, deadline)
             if not description.leaves:
                 description = link.schema(packer.propose(step, timed, mask, priorities), deadline)
-            packer.adopt(description)
+            packer.adopt(description, link.record_misfit)
         chunk = packer.pack(step, timed, mask, priorities)
         if chunk.rows:
             link.send(chunk, deadline)
@@ -169,11 +169,8 @@ class FeedWriter(ABC):
     def _ids(self, chunk: Chunk, timed: bool, next_ids: list[int]) -> Tensor:
         """Of the chunk that was written last."""
         settings, env_axis = self._outline()
-        shape = chunk.steps, len(next_ids)
-        kept = np.ones(shape, bool) if chunk.mask is None else torch.as_tensor(chunk.mask).cpu().numpy().reshape(shape)
-        from_here_on = kept[::-1].cumsum(0)[::-1]
-        ids = np.where(kept, np.array(next_ids) - from_here_on * settings.envs, -1)
-        return torch.from_numpy(ids).reshape((chunk.steps, *env_axis) if timed else env_axis)
+        ids = ids_of_newest(next_ids, chunk.steps, chunk.mask, settings.envs)
+        return ids.reshape((chunk.steps, *env_axis) if timed else env_axis)
 
     def _end_episodes(self, link: Link, packer: Packer, deadline: float, mask: Any) -> None:
         env_axis = self._outline()[1]

@@ -24,7 +24,6 @@ from .arrays import (
     is_integer,
     is_plain,
     masked_message,
-    require_values,
     to_device,
 )
 
@@ -36,7 +35,7 @@ def whole_number(name: str, value: Any, least: int, most: int = 2**62) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if isinstance(value, Tensor):
-        require_values(name, as_array(name, value), CPU)
+        as_array(name, value)  # It refuses a tensor that has no values.
     try:
         number = operator.index(value)
     except TypeError:
@@ -66,8 +65,8 @@ def scalar(name: str, value: Any, most: float, device: torch.device) -> Scalar:
     """A number from 0 to `most`. A GPU tensor stays one, unread and so unchecked."""
     if not isinstance(value, Tensor | np.ndarray):
         return real_number(name, value, 0, most)
-    if isinstance(value, Tensor) and not (type(value) is Tensor and is_plain(value) and not value.is_meta):
-        value = _argument(name, value, device, None)
+    if isinstance(value, Tensor) and not (type(value) is Tensor and is_plain(value)):
+        value = _argument(name, value, None)
     if math.prod(value.shape) != 1:
         raise ValueError(f"{name} must be one number, got shape {tuple(value.shape)}")
     if isinstance(value, Tensor) and value.device == device and not value.is_cpu:
@@ -75,8 +74,8 @@ def scalar(name: str, value: Any, most: float, device: torch.device) -> Scalar:
     return real_number(name, value.item(), 0, most)
 
 
-def _argument(name: str, value: Any, device: torch.device, warned: Warned | None) -> Array:
-    array = require_values(name, as_array(name, list(value) if isinstance(value, tuple) else value), device)
+def _argument(name: str, value: Any, warned: Warned | None) -> Array:
+    array = as_array(name, list(value) if isinstance(value, tuple) else value)
     if (hidden := hidden_by_mask(name, value)) is not None and hidden.any():
         (Warned() if warned is None else warned).once(f"masked {name}", masked_message(name))
     return array
@@ -90,7 +89,7 @@ def id_vector(name: str, ids: Any, device: torch.device, warned: Warned | None =
             return ids  # type: ignore[no-any-return]
     except RuntimeError:
         pass  # `_argument` names the cause
-    array = _argument(name, ids, device, warned)
+    array = _argument(name, ids, warned)
     if not is_integer(dtype_of(array)) and 0 not in array.shape:
         raise TypeError(f"{name} must be integers, got {dtype_of(array)}")
     if tuple(array.shape[1:]) not in ((), (1,)):
@@ -120,7 +119,7 @@ def one_a_row(
             return values  # type: ignore[no-any-return]
     except RuntimeError:
         pass
-    array = _argument(name, values, device, warned)
+    array = _argument(name, values, warned)
     given = dtype_of(array)
     if given.is_complex or (dtype is torch.bool and given is not torch.bool and 0 not in array.shape):
         raise TypeError(f"{name} must be {'bool' if dtype is torch.bool else 'real numbers'}, got {given}")

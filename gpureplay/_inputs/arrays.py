@@ -12,7 +12,7 @@ from torch.utils.dlpack import from_dlpack
 
 from gpureplay_kernels.compat.torch import is_zero_tensor
 from gpureplay_kernels.contract import NUMPY_DTYPES
-from gpureplay_kernels.streams import refuse_capture
+from gpureplay_kernels.streams import SMALL_UPLOAD_BYTES, refuse_capture
 
 from . import cupy_arrays
 
@@ -24,6 +24,7 @@ LISTS = (list, deque, range)  # a tuple is nesting
 SURE_ADDRESS = 1 << 40
 _FOR_NUMPY = (np.ndarray, np.generic, int, float, complex)
 _MOST_AXES = 32
+_MOST_PINNED_BYTES = 1 << 28  # Torch never gives pinned memory back, so a larger upload waits instead.
 _TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 _DLPACK_CPU = 1
 
@@ -63,8 +64,7 @@ def from_tensor(tensor: Tensor) -> Array:
 
 def has_memory(tensor: Tensor) -> bool:
     """Whether a kernel may read at its address. Raises RuntimeError for a tensor that has no address at all."""
-    # A meta tensor passes, so that a buffer on that device takes the way that one on a GPU does.
-    return tensor.is_meta or tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -80,7 +80,9 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def readable(name: str, value: Tensor) -> Tensor:
-    """A detached `Tensor` whose memory holds its values, unless it is on the meta device."""
+    """A detached `Tensor` whose memory holds its values."""
+    if value.is_meta:
+        raise ValueError(f"{name} is a tensor on the meta device, which has no values")
     if value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a nested one; pad its parts to one shape and stack them")
     if value.layout is not torch.strided:
@@ -99,13 +101,6 @@ def readable(name: str, value: Tensor) -> Tensor:
             "pass a plain tensor, from outside any torch.func transform"
         ) from error
     raise ValueError(f"{name} is a {type(value).__name__} with no values: its memory was freed, or it never had any")
-
-
-def require_values(name: str, array: Array, device: torch.device) -> Array:
-    """Only a buffer on the meta device can do with shapes alone."""
-    if isinstance(array, Tensor) and array.is_meta and device.type != "meta":
-        raise ValueError(f"{name} is a tensor on the meta device, which has no values")
-    return array
 
 
 def first_item(name: str, value: Any) -> Any:
@@ -189,13 +184,18 @@ def as_tensor(array: Array) -> Tensor:
 
 
 def to_device(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A contiguous tensor on `device`. The caller may change `array` as soon as this returns."""
-    tensor = as_tensor(array).to(dtype)
-    if tensor.is_cpu and device.type != "cpu":
-        refuse_capture(device)
-        # An upload from pageable memory has read its source when it returns. One from pinned memory has not.
-        return tensor.contiguous().to(device, non_blocking=not isinstance(array, Tensor))
-    return tensor.to(device).contiguous()
+    """A contiguous tensor on `device`. The caller may change `array` as soon as this returns.
+
+    An upload is made from a copy, which torch or the driver keeps until it has run, so the host does not wait.
+    """
+    tensor = as_tensor(array)
+    if not tensor.is_cpu or device.type == "cpu":
+        return tensor.to(device, dtype).contiguous()
+    refuse_capture(device)
+    if (size := tensor.numel() * dtype.itemsize) > _MOST_PINNED_BYTES:
+        return tensor.to(dtype).contiguous().to(device)
+    staged = torch.empty(tensor.shape, dtype=dtype, device=CPU, pin_memory=size > SMALL_UPLOAD_BYTES)
+    return staged.copy_(tensor).to(device, non_blocking=True)
 
 
 def filled(shape: tuple[int, ...], number: Array, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -29,3 +29,11 @@ def shaped_ids(name: str, ids: Any, device: torch.device) -> tuple[Tensor, tuple
     if not (isinstance(ids, np.ndarray) or (type(ids) is Tensor and is_plain(ids))):
         ids = as_array(name, ids)
     return id_vector(name, ids.reshape(-1), device), tuple(ids.shape)
+
+
+def ids_of_newest(next_ids: Any, steps: int, mask: Any, envs: int) -> Tensor:
+    """int64 [steps, len(next_ids)] on the host: the ids of the latest write, from those of its envs' next rows."""
+    shape = steps, len(next_ids)
+    kept = np.ones(shape, bool) if mask is None else torch.as_tensor(mask).cpu().numpy().reshape(shape)
+    from_here_on = kept[::-1].cumsum(0)[::-1]
+    return torch.from_numpy(np.where(kept, np.asarray(next_ids) - from_here_on * envs, -1))

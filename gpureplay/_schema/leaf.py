@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ from .._inputs.arrays import (
     hidden_by_mask,
     holds_range,
     is_integer,
-    require_values,
+    on_host,
     to_device,
 )
 from .._options import Field, Path
@@ -32,6 +33,8 @@ from .losses import Losses
 from .nesting import label
 
 NUMBERS = (int, float, complex, np.generic)
+# It gets a leaf, and a 0-d bool on a GPU that says whether a value that was given to it does not fit.
+MisfitRecorder = Callable[["Leaf", Tensor], None]
 _can_cast = functools.cache(torch.can_cast)
 
 
@@ -91,11 +94,18 @@ class Leaf:
         return np.dtype(np.float64) if self.verbatim and self.dtype is torch.float32 and not self.is_flag else None
 
     def convert(
-        self, value: Any, lead: tuple[int, ...], device: torch.device, row_axes: int = 1, mask: Any = None
+        self,
+        value: Any,
+        lead: tuple[int, ...],
+        device: torch.device,
+        row_axes: int = 1,
+        mask: Any = None,
+        record_misfit: MisfitRecorder | None = None,
     ) -> Source:
         """`value` as rows [*lead, *shape] of the stored dtype. The last `row_axes` of `lead` sit at batch_dim.
 
-        Rows that the write's `mask` leaves out are not warned of.
+        Rows that the write's `mask` leaves out are not warned of. Without `record_misfit`, the host waits to check a
+        tensor on a GPU whose values the leaf may not hold.
         """
         if value is None and not self.optional:
             raise TypeError(f"{self.name} must be an array or a number, got None; only a next_* field may be None")
@@ -108,11 +118,9 @@ class Leaf:
         repeated = value is None or (isinstance(value, NUMBERS) and math.prod(self.shape) == 1)
         if not repeated:
             array = self._in_row_order(array, lead, row_axes)
-            if type(value) is not np.ndarray:
-                require_values(self.name, array, device)
-                if (hidden := hidden_by_mask(self.name, value)) is not None:
-                    self.losses.masked(np.asarray(self._in_row_order(hidden, lead, row_axes)), mask)
-        array = self._encoded(array, mask)
+            if type(value) is not np.ndarray and (hidden := hidden_by_mask(self.name, value)) is not None:
+                self.losses.masked(np.asarray(self._in_row_order(hidden, lead, row_axes)), mask)
+        array = self._encoded(array, mask, record_misfit)
         if repeated and isinstance(array, Tensor):
             return filled(lead + self.shape, array, self.stored, device)
         if repeated:
@@ -134,13 +142,19 @@ class Leaf:
         moved = (tuple(range(outer + dim, len(lead) + dim)), tuple(range(outer, len(lead))))
         return array.movedim(*moved) if isinstance(array, Tensor) else np.moveaxis(array, *moved)
 
-    def _encoded(self, array: Array, mask: Any) -> Array:
+    def _encoded(self, array: Array, mask: Any, record_misfit: MisfitRecorder | None) -> Array:
         given, quantize = dtype_of(array), self.field.quantize
         if given != self.dtype and self.is_flag:
             if given.is_floating_point:
                 self.losses.nan_flag(array, mask)
             array, given = as_array(self.name, array != 0), torch.bool
         if 0 not in array.shape:
+            if isinstance(array, Tensor) and array.is_cuda and self._takes_only_some_values(given):
+                if record_misfit is not None:
+                    cast = array.to(self.stored)
+                    record_misfit(self, (cast.double() != array.double()).any())
+                    return cast
+                array = from_tensor(array.cpu())
             self._check_cast(array, given)
             if quantize:
                 self.losses.clamping(array, *quantize, mask)
@@ -169,6 +183,12 @@ class Leaf:
         with np.errstate(all="ignore"):
             return array.astype(NUMPY_DTYPES[self.stored])
 
+    def _takes_only_some_values(self, given: torch.dtype) -> bool:
+        """Whether it depends on the values if the leaf takes this dtype, as for int64 in a leaf of int16."""
+        if not _can_cast(given, self.dtype):
+            return self.field.dtype is not None and not given.is_complex
+        return is_integer(given) and is_integer(self.dtype) and not holds_range(self.stored, given)
+
     def _check_cast(self, array: Array, given: torch.dtype) -> None:
         if given != self.dtype and not _can_cast(given, self.dtype) and not self._converts_exactly(array):
             advice = (
@@ -179,11 +199,6 @@ class Leaf:
             raise TypeError(f"{self.name} is {self.dtype}, which cannot hold the {given} given; {advice}")
         if not (is_integer(given) and is_integer(self.dtype)) or holds_range(self.stored, given):
             return
-        if isinstance(array, Tensor):
-            raise TypeError(
-                f"{self.name} is stored as {self.stored}, and the range of a {given} tensor on the GPU "
-                f"cannot be checked without waiting; if all its values fit, convert it with .to({self.stored})"
-            )
         limits = torch.iinfo(self.stored)
         for extreme in (int(array.min()), int(array.max())):
             if not limits.min <= extreme <= limits.max:
@@ -191,10 +206,10 @@ class Leaf:
 
     def _converts_exactly(self, array: Array) -> bool:
         """Field(dtype=...) asks for a conversion, so it also takes host values that happen to fit, such as 3.0."""
-        if self.field.dtype is None or isinstance(array, Tensor) or self.stored not in NUMPY_DTYPES:
+        if self.field.dtype is None or self.stored not in NUMPY_DTYPES or (values := on_host(array)) is None:
             return False
         with np.errstate(invalid="ignore"):
-            return not np.iscomplexobj(array) and np.array_equal(array.astype(NUMPY_DTYPES[self.stored]), array)
+            return not np.iscomplexobj(values) and np.array_equal(values.astype(NUMPY_DTYPES[self.stored]), values)
 
     def _quantized(self, tensor: Tensor) -> Tensor:
         assert self.field.quantize is not None

@@ -19,7 +19,7 @@ from gpureplay_kernels.contract import NUMPY_DTYPES, Ring, Source
 from .._inputs.arrays import SURE_ADDRESS, as_array, has_memory, is_plain
 from .._options import Path
 from . import nesting
-from .leaf import Leaf
+from .leaf import Leaf, MisfitRecorder
 from .schema import Schema
 
 KEPT_SHAPES = 8
@@ -80,9 +80,17 @@ class Writer:
     Args:
         ring: The one that takes the sources. Host values of one step are checked and copied to its staging in one pass.
         discount: The path of a discount that is not float32. Kernels read a copy that is, from a last column.
+        record_misfit: As for `Leaf.convert`.
     """
 
-    def __init__(self, schema: Schema, ring: Ring | None = None, discount: Path | None = None) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        ring: Ring | None = None,
+        discount: Path | None = None,
+        record_misfit: MisfitRecorder | None = None,
+    ) -> None:
+        self._record_misfit = record_misfit
         self._schema, self._ring, self._walk = schema, ring, nesting.Walk(schema.nest)
         self._discount = next((index for index, leaf in enumerate(schema.leaves) if leaf.path == discount), -1)
         self._flat_count = len(schema.nest) if schema.flat_names and len(schema.nest) > 1 else -1
@@ -158,7 +166,7 @@ class Writer:
                 if others.layered and (rows := self._rows_of_layers(leaf, value, *others.layered)) is not None:
                     value = rows
                 else:
-                    value = leaf.convert(value, lead, self._schema.device, 1, mask)
+                    value = leaf.convert(value, lead, self._schema.device, 1, mask, self._record_misfit)
                 if stage is not None and not isinstance(value, Tensor):
                     stage[...] = value
                     continue
@@ -250,7 +258,7 @@ class Writer:
             leaf, given = self._schema.leaves[index], (*(axes or lead[:1]), *lead[1:])
             if given == lead and _has_spare_axis(leaf, value, lead):
                 given = (lead[0], 1, *lead[1:])
-            source = leaf.convert(value, given, self._schema.device, row_axes=len(given))
+            source = leaf.convert(value, given, self._schema.device, len(given), None, self._record_misfit)
             sources[index] = source.reshape(lead + leaf.shape) if isinstance(source, Tensor | ndarray) else source
         return sources if self._discount < 0 else self._with_discount_copy(sources)
 

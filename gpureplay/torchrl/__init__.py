@@ -166,6 +166,7 @@ class ReplayBuffer(Writing, Reading):
         if "buffer" not in state:
             raise ValueError("this is not the state of a gpureplay.torchrl.ReplayBuffer; copy rows in with extend()")
         with self._handle.lock:
+            self._host_indices.forget()
             self._buffer.load_state_dict(state["buffer"])
             self._groups, self._stopped_at = dict(state["groups"]), list(state["stopped_at"])
             self._write_count, self.beta = state["write_count"], state["beta"]

@@ -15,8 +15,9 @@ from .._sequence import SequenceBuffer
 from ._breaks import JumpWatch
 from ._data import Groups
 from ._epochs import Epoch
+from ._indices import HostIndices
 
-_UNSAVED = ("_handle", "_rows", "_reward_path", "_watch", "_other_rewards", "_writing")
+_UNSAVED = ("_handle", "_rows", "_reward_path", "_watch", "_other_rewards", "_writing", "_host_indices")
 
 
 class Core:
@@ -47,6 +48,7 @@ class Core:
         self._watch = JumpWatch()
         self._other_rewards: list[Path] | None = None  # found by the first n-step read
         self._writing = False
+        self._host_indices = HostIndices(self._handle, self._buffer.num_envs or 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _UNSAVED}

@@ -7,6 +7,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from gpureplay_kernels.streams import capturing
+
+from .._inputs.arrays import CPU
 from . import _assigning, _breaks, _data, _slices
 from ._core import Core
 
@@ -59,7 +62,16 @@ class Writing(Core):
         priorities = None if priorities is None else time_first(_largest(priorities, size))
         if self._slice_len is not None:
             steps = _slices.with_endings(steps, self._endings, time)
+        device, indices = self._buffer.device, self._host_indices
+        if capturing(device):
+            if self._ordered:
+                raise RuntimeError(
+                    "with n_step, slices or single frames, each write is compared with the one before it, so it "
+                    "cannot be captured in a CUDA graph: write eagerly, and capture the sample and the update"
+                )
+            indices.is_in_a_graph = True
         with self._handle.lock:  # makes a write and its breaks one step
+            next_ids = indices.forget()
             if self._ordered and count:
                 ids = self._extend_in_order(steps, mask, priorities)
             else:
@@ -68,9 +80,13 @@ class Writing(Core):
             self._write_count += count
             if self._epoch is not None:
                 self._epoch.is_stale = True
+            indices.advance(next_ids, len(ids), mask)
+            # A TensorDict on the host would wait for the GPU to download its entry.
+            downloads = device.type == "cuda" and data.device == CPU and not data.is_locked
+            entry = indices.of_latest_write(len(ids), mask) if downloads else None
         index = (ids if envs is None else ids.T).reshape(size)
         if not data.is_locked:
-            data.set("index", index)
+            data.set("index", index if entry is None else entry.T.reshape(size))
         return index
 
     def _extend_in_order(self, steps: _data.Step, mask: Tensor | None, priorities: Tensor | None) -> Tensor:

@@ -57,7 +57,7 @@ def _triton_obstacle(device: torch.device) -> str | None:
         return f"Triton is not installed ({remedy})"
     if builds.release(version := _triton_version()) < OLDEST_TRITON:
         return f"Triton {version} is too old (torch 2.9 and later bring 3.5 or later)"
-    if device.type == "meta" or (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
         return None
     if device.type != "cuda":
         return "it needs a CUDA device, or TRITON_INTERPRET=1 on the CPU"

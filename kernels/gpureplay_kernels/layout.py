@@ -28,8 +28,8 @@ CURSOR_WORDS = 6
 # episode's start, or with CROSS from the last break. So rows t and t + j are joined iff steps differ by j.
 FIRST, TERMINAL, STEP_SHIFT = 1, 2, 2
 
-# Bits of header[FAULTS].
-BAD_PRIORITY, NOTHING_TO_DRAW, FRAMES_SHORT = 1, 2, 4
+# Bits of header[FAULTS]. MISFIT is for a value that its field cannot hold.
+BAD_PRIORITY, NOTHING_TO_DRAW, FRAMES_SHORT, MISFIT = 1, 2, 4, 8
 
 # Layout.boundary.
 NO_WINDOWS, INSIDE, PAD, CROSS = range(4)

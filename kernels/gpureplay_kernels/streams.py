@@ -3,11 +3,21 @@
 import torch
 from torch import Tensor
 
-from .compat.torch import stream_getter
+from .compat.torch import keep_with_graph, stream_getter
+
+# Up to here the driver takes its own copy of pageable memory at once, and does not wait for the stream.
+SMALL_UPLOAD_BYTES = 64 << 10
+_DEFAULT_STREAM = 0  # It cannot be captured.
 
 
 def capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    """Whether the device's current stream is capturing a CUDA graph."""
+    if device.type != "cuda":
+        return False
+    if device.index == torch.cuda.current_device():  # Torch can only be asked about this one.
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -17,10 +27,16 @@ def refuse_capture(device: torch.device) -> None:
 
 
 class StreamOrder:
-    def __init__(self, device: torch.device, held: list[Tensor]) -> None:
-        self.device = device
-        # Everything that kernels touch. It is never freed early, since a captured graph may point into it.
-        self.held = held
+    """Orders a table's work across streams, and keeps its memory for the graphs that capture that work.
+
+    Args:
+        held: The tensors from torch's allocator that kernels touch. The list may grow, and never shrinks.
+        offloaded: Likewise those in host memory, on which no stream can be recorded.
+    """
+
+    def __init__(self, device: torch.device, held: list[Tensor], offloaded: list[Tensor]) -> None:
+        self.device, self.held, self._offloaded = device, held, offloaded
+        self.is_captured = False  # This says whether the latest call went into a graph.
         self._latest = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._stream_of = stream_getter()
         self._recorded: dict[int, int] = {}  # for each stream's handle, how much of `held` is known to be used on it
@@ -30,12 +46,14 @@ class StreamOrder:
 
         It waits for all that is queued there by now, so calls that stay on one stream need no event.
         """
-        latest = self._latest
-        if latest is None or self._stream_of(self.device.index) == latest.cuda_stream:
+        if (latest := self._latest) is None:
             return
-        with torch.cuda.device(self.device):  # torch only tells whether the current device is capturing
-            if capturing(self.device):  # a graph cannot wait for work outside it; who replays it orders it
-                return
+        handle = self._stream_of(self.device.index)
+        self.is_captured = handle != _DEFAULT_STREAM and capturing(self.device)
+        if self.is_captured:  # A graph cannot wait for work outside it, so whoever replays it orders it.
+            return keep_with_graph(self, self.device)
+        if handle == latest.cuda_stream:
+            return
         current = torch.cuda.current_stream(self.device)
         current.wait_stream(latest)
         for tensor in self.held[self._recorded.get(current.cuda_stream, 0) :]:

@@ -123,6 +123,7 @@ class History:
         rows = {tag(row.values["action"]): row for stream in other.model.streams for row in stream.rows}
         has_priorities = other.setup.priority and not isinstance(source, Iterator | list)
         added, default = [stream.rows_added for stream in model.streams], model.largest_priority
+        len(self.buffer)  # A GPU warns here of what earlier writes have recorded.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             self.buffer.extend_episodes(source)
@@ -162,6 +163,7 @@ class History:
         assert_same(self.buffer.ids(newest=count), np.array(self.model.ids(count), np.int64), "the newest ids")
         self.buffer.keep_newest(count)
         self.model.keep_newest(count)
+        self.has_drawn &= count >= (self.setup.windows or {}).get("length", 1)
         if self.setup.priority:
             self.buffer.reset_max_priority()
             self.model.reset_max_priority()
@@ -169,6 +171,7 @@ class History:
     def clear(self, rng):
         self.buffer.clear()
         self.model.clear()
+        self.has_drawn = False
 
     def update(self, rng):
         ids = self._some_ids(rng)

@@ -9,8 +9,7 @@ import torch
 
 from gpureplay import EmptyBufferError, Image, Prioritized
 from tests.behaviour.frequencies import assert_frequencies
-from tests.behaviour.helpers import PROPORTIONAL, assert_same, filled, numbered, records_a_fault
-from tests.deferred import defer_faults
+from tests.behaviour.helpers import PROPORTIONAL, assert_same, filled, numbered
 
 
 def rows(target, **options):
@@ -116,10 +115,8 @@ def test_too_few_rows_are_nothing_to_draw(target, make):
     with pytest.raises(EmptyBufferError, match="among has 2 ids"):
         buffer.sample(3, replace=False, among=[0, 1])
     assert_same(buffer.sample(5, replace=False), twin.sample(5, replace=False))
-    defer_faults(buffer)
-    with records_a_fault(buffer):
-        batch = buffer.sample(6, replace=False)
-    assert batch.ids.tolist() == [-1] * 6 and not batch.mask.any() and not batch["x"].any()
+    with pytest.raises(EmptyBufferError, match="replace=False needs 6"):
+        buffer.sample(6, replace=False)
     assert_same(buffer.sample(2), twin.sample(2))
 
 

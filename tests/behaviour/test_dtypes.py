@@ -1,10 +1,12 @@
 """Dtypes are kept bit for bit, and later writes are cast only where that is safe."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 
-from gpureplay import Frames
+from gpureplay import BufferFault, Field, Frames, SlotPool
 from tests.behaviour.helpers import assert_same, everything, filled, transitions
 
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -98,13 +100,49 @@ def test_casts_that_lose_information_are_refused(target):
     assert_same(everything(buffer), step)
 
 
-def test_narrowing_an_integer_tensor_on_a_gpu_is_refused(target):
-    if target.device == "cpu":
-        pytest.skip("needs a GPU")
-    buffer = filled(target.replay(4), {"action": np.uint8([1])})
-    with pytest.raises((ValueError, TypeError), match="action"):
-        buffer.add({"action": target.tensor(1)})
-    assert len(buffer) == 1
+NARROWINGS = {
+    "by the first write": (Field(), np.int16, torch.int64, 2**15),
+    "unsigned": (Field(), np.uint8, torch.int8, -1),
+    "by store": (Field(store=torch.int16), np.int64, torch.int64, -(2**40)),
+    "of floats": (Field(dtype=torch.int16), np.int16, torch.float32, 0.5),
+    "to bool": (Field(dtype=torch.bool), np.bool_, torch.int64, 2),
+}
+WRITES = {
+    "add": lambda buffer, values: buffer.add({"action": values[0], "other": 0}),
+    "extend": lambda buffer, values: buffer.extend({"action": values, "other": 0}),
+    "update": lambda buffer, values: buffer.update([0], {"action": values}),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("narrowing", NARROWINGS)
+def test_a_wider_tensor_is_taken_and_a_value_that_does_not_fit_is_reported(target, narrowing, write):
+    field, first, given, misfit = NARROWINGS[narrowing]
+    buffer = filled(target.replay(1, fields={"action": field}), {"other": [0], "action": np.zeros(1, first)})
+    WRITES[write](buffer, target.tensor([1], given))
+    assert everything(buffer)["action"].tolist() == [1]
+    buffer.check()
+    if not target.defers_faults:
+        with pytest.raises((TypeError, ValueError), match="action"):
+            WRITES[write](buffer, target.tensor([misfit], given))
+        return
+    WRITES[write](buffer, target.tensor([misfit], given))
+    with pytest.warns(RuntimeWarning, match=r"cannot hold.*\([^;]*action[^;]*\)"):
+        saved = copy.deepcopy(buffer)
+    for faulty in (buffer, saved):
+        with pytest.raises(BufferFault, match="cannot hold"):
+            faulty.check()
+
+
+def test_a_first_write_and_a_pool_refuse_a_tensor_with_a_value_that_does_not_fit(target):
+    buffer = target.replay(4, fields={"action": Field(dtype=torch.int16)})
+    pool = SlotPool(1, 2, {"action": np.int16(0)}, **target.place)
+    slots = pool.acquire(1)
+    for write in (buffer.extend, lambda step: pool.write(slots, step)):
+        with pytest.raises(ValueError, match=r"action.*got 32768"):
+            write({"action": target.tensor([2**15])})
+        write({"action": target.tensor([-(2**15)])})
+    assert everything(buffer)["action"].tolist() == pool.gather([slots])["action"][0].tolist() == [-(2**15)]
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float32], ids=str)

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from gpureplay import BufferFault, Frames, Prioritized, ReplayBuffer
+from gpureplay import Frames, Prioritized, ReplayBuffer
 from gpureplay_kernels.layout import FRAME_HEAD, GOLDEN, HEAD, MIX_A, MIX_B
-from tests.deferred import defer_faults
 
 WORD = 2**64
 
@@ -118,23 +117,6 @@ def test_batches_too_large_for_one_program_repair_the_same_tree(target):
     np.testing.assert_allclose(batch.weights.cpu(), expected.min() / expected[batch.ids.cpu().numpy()], rtol=1e-6)
     ends = np.cumsum(expected, dtype=np.float64) / expected.sum(dtype=np.float64) * 300
     assert (ends[drawn] > np.arange(300)).all() and (np.append(0, ends)[drawn] < np.arange(1, 301)).all()
-
-
-@pytest.mark.parametrize("priority", [None, Prioritized()])
-def test_kernels_that_cannot_report_at_once_defer_an_empty_draw(target, priority):
-    buffer = target.replay(8, priority=priority)
-    buffer.add({"obs": 7, "reward": 1, "terminated": False})
-    defer_faults(buffer)
-    batch = buffer.sample(3, n_step=2, gamma=0.5)
-    buffer.clear()
-    buffer.sample(3, n_step=2, gamma=0.5, out=batch)
-    assert batch.ids.tolist() == [-1] * 3
-    assert not any(x.any() for x in (*batch.values(), batch.mask, batch.weights, batch.steps, batch.discounts))
-    with pytest.warns(RuntimeWarning, match="nothing to draw"):
-        assert len(buffer) == 0
-    with pytest.raises(BufferFault, match="nothing to draw"):
-        buffer.check()
-    buffer.check()
 
 
 def test_many_fields_and_large_copies_on_several_threads(target):

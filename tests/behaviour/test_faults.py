@@ -21,12 +21,38 @@ def test_an_empty_buffer_recovers_once_it_has_a_row(target):
     buffer.check()
 
 
+EMPTYINGS = {
+    "clear": lambda buffer, blank: buffer.clear(),
+    "keep_newest": lambda buffer, blank: buffer.keep_newest(0),
+    "load_state_dict": lambda buffer, blank: buffer.load_state_dict(blank),
+}
+
+
+@pytest.mark.tour
+@pytest.mark.parametrize("emptying", EMPTYINGS)
 @pytest.mark.parametrize("priority", [None, PROPORTIONAL], ids=["uniform", "prioritized"])
-def test_there_is_nothing_to_draw_after_clear(target, priority):
-    buffer = filled(target.replay(4, priority=priority), numbered(3))
-    buffer.sample(2)
-    buffer.clear()
-    assert_nothing_to_draw(target, buffer, has_drawn=True)
+def test_a_buffer_that_was_emptied_raises_until_it_has_a_row_again(target, priority, emptying):
+    buffer = target.replay(4, priority=priority)
+    blank = buffer.state_dict()
+    filled(buffer, numbered(3)).sample(2)
+    EMPTYINGS[emptying](buffer, blank)
+    assert_nothing_to_draw(target, buffer, has_drawn=False)
+    assert_nothing_to_draw(target, filled(buffer, numbered(1), mask=[False]), has_drawn=False)
+    assert filled(buffer, numbered(1, start=7)).sample(2)["x"].tolist() == [7, 7]
+    buffer.check()
+
+
+def test_keeping_too_few_rows_for_a_draw_raises(target):
+    windows, rows = (
+        filled(target.sequences(8, 3, boundary="inside"), numbered(8)),
+        filled(target.replay(8), numbered(8)),
+    )
+    for buffer in (windows, rows):
+        buffer.sample(3, replace=False)
+        buffer.keep_newest(2)
+    assert_nothing_to_draw(target, windows, has_drawn=False)
+    with pytest.raises(EmptyBufferError, match="needs 3 rows"):
+        rows.sample(3, replace=False)
 
 
 def test_there_is_nothing_to_draw_when_no_row_has_mass(target):

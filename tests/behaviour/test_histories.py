@@ -61,7 +61,7 @@ def follow_random_histories(target, share, setups):
     @settings(max_examples=target.scaled(150) // SHARES + 1 + target.is_slow)  # the first is always the simplest
     @given(setup=setups, calls=CALLS)
     def follow(setup, calls):
-        History(target, setup).play(calls[: target.scaled(40, at_least=3)])
+        History(target, setup).play(calls[:3] if target.is_slow else calls)
 
     follow()
 
@@ -98,7 +98,11 @@ def describe(setup):
     return f"{setup.windows['boundary'] if setup.windows else 'replay'}-{setup.schema}"
 
 
-@pytest.mark.parametrize("setup", TOURS, ids=describe)
+@pytest.mark.parametrize(
+    "setup",
+    [pytest.param(each, marks=[pytest.mark.tour] * (at in (4, 8))) for at, each in enumerate(TOURS)],
+    ids=describe,
+)
 def test_a_tour_of_every_call_follows_the_model(target, setup):
     calls = EVERY_CALL * 3
     if target.is_slow:  # the tours take turns at the last calls
@@ -111,6 +115,7 @@ def test_a_tour_of_every_call_follows_the_model(target, setup):
     [Setup(actor.SHARED, 2, 300, PROPORTIONAL), Setup(actor.PLAIN, 700, None, OVER_BUFFER, 0.02, windows(5, "pad", 2))],
     ids=["many-envs", "many-rows"],
 )
+@pytest.mark.slow
 def test_writes_of_hundreds_of_rows_follow_the_model(target, setup):
     if target.is_slow:
         pytest.skip("too large for this target")

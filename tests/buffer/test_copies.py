@@ -66,6 +66,7 @@ def test_a_loaders_workers_draw_apart_and_follow_torchs_seed(kind, how):
     assert buffer.sample(8).ids.tolist() == thousand(kind).sample(8).ids.tolist()
 
 
+@pytest.mark.slow
 def test_spawned_workers_draw_as_forked_ones_do():
     dataset = Draws(thousand())
     spawned = two_epochs(dataset, 0, "spawn", persistent_workers=True)

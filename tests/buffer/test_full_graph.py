@@ -90,6 +90,7 @@ def some_observations(target, count=3):
 @pytest.mark.parametrize(
     ("backend", "beta_type", "graphs"), [("inductor", float, 2), ("aot_eager", torch.Tensor, 1), ("eager", float, 2)]
 )
+@pytest.mark.slow
 def test_a_training_step_matches_eager_as_the_buffer_fills_and_beta_changes(target, backend, beta_type, graphs):
     """torch takes a float for a constant until it has seen it change, and so compiles twice."""
     weight = torch.full((3,), 0.5, device=target.device, requires_grad=True)
@@ -116,6 +117,7 @@ def test_a_training_step_matches_eager_as_the_buffer_fills_and_beta_changes(targ
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_calls_are_neither_dropped_nor_merged_nor_moved(target, backend):
     def step(buffer, obs):
         row, obs = transition(obs), obs.clone()
@@ -275,6 +277,7 @@ def test_a_graph_may_make_the_first_write_and_run_in_inference_mode(target):
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.slow
 def test_a_step_may_start_on_an_empty_buffer(target, backend):
     def step(buffer, obs):
         buffer.add(transition(obs * 2) | {"reward": 1, "action": obs[:, 0].long()})

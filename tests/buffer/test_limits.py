@@ -145,11 +145,6 @@ def test_file_cache_in_unified_memory_is_free_up_to_the_gpus_size(free_on_gpu, u
     assert free_on_gpu(**unified, file_cache=5000 * MB) == 800 * MB
 
 
-def test_meta_has_no_limit(host):
-    host(0)
-    _memory.require_memory("it", 2**60, torch.device("meta"), "")
-
-
 @pytest.mark.parametrize("options", [{"capacity": 2**62}, {"capacity": 9, "frames": Frames(1, spare=1e308)}])
 def test_absurd_capacities(target, options):
     with pytest.raises(MemoryError, match="capacity"):

@@ -83,13 +83,6 @@ def test_later_batches_see_later_writes(buffer):
         assert list(itertools.islice(batches, 3))[-1].ids.min() >= 50
 
 
-def test_batches_arrive_on_the_device_asked_for(target):
-    buffer = filled(target.replay(4), transitions(range(4)))
-    with buffer.batches(2, device="meta", gamma=0.5) as batches:
-        batch = next(batches)
-    assert all(tensor.is_meta for tensor in (*batch.values(), batch.ids, batch.discounts))
-
-
 @pytest.mark.parametrize(
     ("options", "named"),
     [

@@ -11,6 +11,8 @@ import torch
 
 from gpureplay import Frames, Prioritized
 
+pytestmark = pytest.mark.slow
+
 ENVS, BATCH, CALLS, VARIANTS = 2, 4, 10**6, 257
 
 

@@ -69,7 +69,7 @@ def test_an_empty_shard_reads_through_the_override(buffer, tmp_path):
         sharded = Sharded(buffer)
         assert sharded.sample(2)["x"].flatten().tolist() == [10, 10]
         buffer.clear()
-        sharded._all_reduce_stats = lambda stats: (stats, True)  # as if another rank had rows
+        sharded._all_reduce_stats = lambda stats, may_wait: (stats, True)  # as if another rank had rows
         assert sharded.sample(2).ids.tolist() == [-1, -1]
 
 

@@ -1,10 +1,14 @@
+from unittest import mock
+
 import pytest
+
+from tests.checkpoint.helpers import ON_TARGET, PLACE
 
 
 @pytest.fixture(autouse=True)
-def only_on_the_cpu_target(target):
-    if target.name != "cpu":
-        pytest.skip("no backend differs here; tests/behaviour/test_saving.py covers each")
+def on_the_target(target):
+    with mock.patch.dict(PLACE, target.place), mock.patch.dict(ON_TARGET, target.place):
+        yield
 
 
 @pytest.fixture

@@ -10,11 +10,12 @@ from gpureplay import Field, Frames, Keys, Prioritized, ReplayBuffer, SequenceBu
 from tests.behaviour.helpers import bits, filled, numbered
 
 DESCRIPTION, CHECKSUMS = "gpureplay.checkpoint.description", "gpureplay.checkpoint.checksums"
-ON_CPU = {"device": "cpu", "seed": 5}
+# These are the options for loading a buffer and for making one. conftest.py points both at the target.
+PLACE, ON_TARGET = {"device": "cpu"}, {"device": "cpu", "seed": 5}
 
 
 def counting(rows):
-    return filled(ReplayBuffer(max(rows, 1), **ON_CPU), numbered(rows))
+    return filled(ReplayBuffer(max(rows, 1), **ON_TARGET), numbered(rows))
 
 
 def stacked_steps(start, stop):
@@ -40,7 +41,7 @@ def replay_example():
         frames=Frames(2, spare=1),
         fields={("extra", "value"): Field(quantize=(0, 1))},
         keys=Keys(discount="discount"),
-        **ON_CPU,
+        **ON_TARGET,
     )
     steps = stacked_steps(0, 7)
     buffer.extend(steps, mask=steps["reward"] != 106, priorities=steps["reward"] + 1)
@@ -55,7 +56,7 @@ def window_steps(start, stop):
 
 def sequence_example(boundary="pad"):
     """Keeps t = 2..8, and an episode ends at t = 5."""
-    buffer = SequenceBuffer(7, 3, boundary=boundary, stride=2, frames=Frames(2, stacked=False, spare=1), **ON_CPU)
+    buffer = SequenceBuffer(7, 3, boundary=boundary, stride=2, frames=Frames(2, stacked=False, spare=1), **ON_TARGET)
     buffer.extend(window_steps(0, 9))
     buffer.sample(1)
     return buffer

@@ -15,6 +15,8 @@ from gpureplay._checkpoint import checks
 from tests.behaviour.helpers import everything
 from tests.checkpoint.helpers import counting, replay_example, sequence_example, split, write_checkpoint
 
+pytestmark = pytest.mark.needs("cpu")
+
 
 def cross_example():
     return sequence_example("cross")

@@ -6,13 +6,13 @@ import torch
 
 from gpureplay import ReplayBuffer, SequenceBuffer
 from tests.behaviour.helpers import assert_same, everything
-from tests.checkpoint.helpers import replay_example, sequence_example, stacked_steps, window_steps
+from tests.checkpoint.helpers import PLACE, replay_example, sequence_example, stacked_steps, window_steps
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def test_the_replay_fixture_holds_its_rows():
-    buffer = ReplayBuffer.load(FIXTURES / "replay-format-1.safetensors", "cpu")
+    buffer = ReplayBuffer.load(FIXTURES / "replay-format-1.safetensors", **PLACE)
     assert (buffer.capacity, buffer.num_envs) == (8, 2)
     assert buffer.ids().tolist() == [5, 6, 7, 8, 9, 10, 11, 12]
     t = torch.tensor([102, 3, 103, 4, 104, 5, 105, 6])
@@ -33,7 +33,7 @@ def test_the_replay_fixture_holds_its_rows():
 
 
 def test_the_sequence_fixture_holds_its_windows():
-    buffer = SequenceBuffer.load(FIXTURES / "sequence-format-1.safetensors", "cpu")
+    buffer = SequenceBuffer.load(FIXTURES / "sequence-format-1.safetensors", **PLACE)
     assert (len(buffer), buffer.ids().tolist()) == (7, [2, 4, 6])
     batch = everything(buffer)
     assert batch["obs"].tolist() == [[[1, 2], [2, 3], [3, 4]], [[3, 4], [4, 5], [0, 0]], [[6, 6], [6, 7], [7, 8]]]
@@ -42,8 +42,8 @@ def test_the_sequence_fixture_holds_its_windows():
 
 
 def test_the_fixtures_continue_as_the_runs_that_wrote_them():
-    replay = ReplayBuffer.load(FIXTURES / "replay-format-1.safetensors", "cpu")
-    sequence = SequenceBuffer.load(FIXTURES / "sequence-format-1.safetensors", "cpu")
+    replay = ReplayBuffer.load(FIXTURES / "replay-format-1.safetensors", **PLACE)
+    sequence = SequenceBuffer.load(FIXTURES / "sequence-format-1.safetensors", **PLACE)
     for loaded, rerun, steps, start, options in [
         (replay, replay_example(), stacked_steps, 7, {"n_step": 3, "gamma": 0.9}),
         (sequence, sequence_example(), window_steps, 9, {}),

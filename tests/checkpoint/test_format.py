@@ -21,7 +21,8 @@ from tests.behaviour.helpers import assert_same, everything, filled, numbered, t
 from tests.behaviour.test_saving import ROUTES, assert_same_state
 from tests.checkpoint.helpers import (
     DESCRIPTION,
-    ON_CPU,
+    ON_TARGET,
+    PLACE,
     counting,
     replay_example,
     sequence_example,
@@ -34,7 +35,7 @@ EXAMPLES = [replay_example, sequence_example]
 
 def reloaded(buffer, path):
     buffer.save(path)
-    return type(buffer).load(path, "cpu")
+    return type(buffer).load(path, **PLACE)
 
 
 @pytest.mark.parametrize("example", EXAMPLES)
@@ -47,7 +48,7 @@ def test_the_safetensors_library_reads_our_files_and_we_read_its(example, path):
         assert_same({name: file.get_tensor(name) for name in list(file.keys())}, tensors)
     theirs = path.with_name("theirs")
     write_checkpoint(theirs, description, tensors)
-    assert_same_state(type(buffer).load(theirs, "cpu"), buffer)
+    assert_same_state(type(buffer).load(theirs, **PLACE), buffer)
 
 
 def test_tensors_hold_live_rows_and_frames_env_by_env():
@@ -61,7 +62,7 @@ def test_tensors_hold_live_rows_and_frames_env_by_env():
 
 
 def test_a_file_holds_nothing_of_rows_that_are_gone_or_yet_to_come(path):
-    buffer = filled(ReplayBuffer(1_000_000, **ON_CPU), numbered(10_000))
+    buffer = filled(ReplayBuffer(1_000_000, **ON_TARGET), numbered(10_000))
     buffer.clear()
     filled(buffer, numbered(3)).save(path)
     assert path.stat().st_size < 2000
@@ -80,14 +81,15 @@ def test_chunks_and_the_copies_that_gpus_use_give_the_same_file(example, items, 
     assert path.read_bytes() == expected
 
 
+@pytest.mark.needs("cpu")
 def test_saving_and_loading_stream(path, monkeypatch):
     monkeypatch.setattr(checks, "CHUNK_BYTES", 1 << 18)
-    buffer = filled(ReplayBuffer(2000, **ON_CPU), {"x": np.ones((2000, 8192), np.uint8)})
+    buffer = filled(ReplayBuffer(2000, **ON_TARGET), {"x": np.ones((2000, 8192), np.uint8)})
     tracemalloc.start()  # it sees NumPy's arrays, and so a CPU buffer's storage
     try:
         buffer.save(path)
         saving = tracemalloc.get_traced_memory()[1]
-        ReplayBuffer.load(path, "cpu")
+        ReplayBuffer.load(path, **PLACE)
         loading = tracemalloc.get_traced_memory()[1] - buffer.nbytes
     finally:
         tracemalloc.stop()
@@ -101,8 +103,8 @@ def test_every_dtype_shape_and_field_option_survives(route, path):
     step = {str(dtype): torch.arange(6).reshape(3, 2).to(dtype) for dtype in dtypes}
     step |= {"empty": torch.zeros(3, 0, 2), "half": torch.rand(3), "level": torch.rand(3), "h": torch.rand(2, 3, 4)}
     fields = {"half": Field(store=torch.float16), "level": Field(quantize=(-0.1, 1.3)), "h": Field(batch_dim=1)}
-    buffer = filled(ReplayBuffer(2, fields=fields, **ON_CPU), step)
-    assert_same(everything(route(buffer, ReplayBuffer(2, fields=fields, **ON_CPU), path)), everything(buffer))
+    buffer = filled(ReplayBuffer(2, fields=fields, **ON_TARGET), step)
+    assert_same(everything(route(buffer, ReplayBuffer(2, fields=fields, **ON_TARGET), path)), everything(buffer))
 
 
 class Memory(NamedTuple):
@@ -120,7 +122,7 @@ class Eager(Memory):
 
 def test_nesting_and_odd_names_survive(path):
     step = {"b": {1: 1, "1": 2, "": (3, (), {"a.b": 4})}, 0: Memory(5, (6,)), "é\n\ud800": 7, "description": {}}
-    buffer = ReplayBuffer(2, **ON_CPU)
+    buffer = ReplayBuffer(2, **ON_TARGET)
     buffer.add(step)
     batch = everything(reloaded(buffer, path))
     assert_same(batch, everything(buffer))
@@ -130,7 +132,7 @@ def test_nesting_and_odd_names_survive(path):
 
 def test_a_namedtuple_that_is_not_imported_gets_a_stand_in_and_imports_nothing(path):
     kind = collections.namedtuple("Pair", ["x", "not valid"], rename=True, module="this")
-    buffer = ReplayBuffer(2, **ON_CPU)
+    buffer = ReplayBuffer(2, **ON_TARGET)
     buffer.add({"pair": kind(1, 2)})
     loaded = pickle.loads(pickle.dumps(reloaded(buffer, path)))
     loaded.add({"pair": kind(3, 4)})
@@ -141,7 +143,7 @@ def test_a_namedtuple_that_is_not_imported_gets_a_stand_in_and_imports_nothing(p
 
 
 def test_a_file_cannot_call_a_constructor(path):
-    buffer = ReplayBuffer(2, **ON_CPU)
+    buffer = ReplayBuffer(2, **ON_TARGET)
     buffer.add({"state": Eager(1, 2)})
     built = Eager.built
     assert everything(reloaded(buffer, path))["state"].c.tolist() == [2]
@@ -149,25 +151,25 @@ def test_a_file_cannot_call_a_constructor(path):
 
 
 def test_default_keys_stay_optional_and_given_ones_required(path):
-    reloaded(ReplayBuffer(2, **ON_CPU), path).add({"x": 1})
+    reloaded(ReplayBuffer(2, **ON_TARGET), path).add({"x": 1})
     with pytest.raises(ValueError, match=r"Keys\.reward"):
-        reloaded(ReplayBuffer(2, keys=Keys(reward="reward"), **ON_CPU), path).add({"x": 1})
+        reloaded(ReplayBuffer(2, keys=Keys(reward="reward"), **ON_TARGET), path).add({"x": 1})
     keys = Keys(reward=("next", "r"), terminated=None, last="late*")
-    buffer = reloaded(ReplayBuffer(2, keys=keys, **ON_CPU), path)
+    buffer = reloaded(ReplayBuffer(2, keys=keys, **ON_TARGET), path)
     buffer.extend({"next": {"r": [1, 2]}, "later": [3, 4]})
     batch = buffer.get([0], n_step=2, gamma=0.5)
     assert (batch["next"]["r"].item(), batch["later"].item()) == (2, 4)
 
 
 def test_the_warning_about_spare_is_not_given_again(path):
-    buffer = ReplayBuffer(20, frames=Frames(1, spare=0), **ON_CPU)
+    buffer = ReplayBuffer(20, frames=Frames(1, spare=0), **ON_TARGET)
     with pytest.warns(RuntimeWarning, match="spare"):
-        buffer.extend(transitions(range(20), terminated=True))
+        len(filled(buffer, transitions(range(20), terminated=True)))
     assert len(filled(reloaded(buffer, path), transitions(range(20), terminated=True))) == len(buffer)
 
 
 def test_rows_dropped_by_clear_are_not_taken_for_a_lack_of_frames(path):
-    buffer = filled(ReplayBuffer(20, frames=Frames(1), **ON_CPU), transitions(range(10)))
+    buffer = filled(ReplayBuffer(20, frames=Frames(1), **ON_TARGET), transitions(range(10)))
     buffer.clear()
     assert filled(reloaded(buffer, path), transitions([0])).ids().tolist() == [10]  # a warning would be an error
 
@@ -176,7 +178,7 @@ def test_ids_beyond_32_bits_survive(path):
     description, tensors = split(counting(3))
     tensors["envs.added"] += 2**40
     write_checkpoint(path, description, tensors)
-    buffer = reloaded(ReplayBuffer.load(path, "cpu"), path)
+    buffer = reloaded(ReplayBuffer.load(path, **PLACE), path)
     assert buffer.get([2**40, 2**40 + 2])["x"].tolist() == [0, 2]
 
 
@@ -184,7 +186,7 @@ def test_loading_ignores_torchs_modes_and_leaves_its_generator_alone(path):
     replay_example().save(path)
     generator = torch.get_rng_state()
     with torch.inference_mode(), torch.device("meta"):
-        buffer = pickle.loads(pickle.dumps(copy.deepcopy(ReplayBuffer.load(path, "cpu"))))
+        buffer = pickle.loads(pickle.dumps(copy.deepcopy(ReplayBuffer.load(path, **PLACE))))
     assert torch.equal(torch.get_rng_state(), generator)
     assert_same_state(buffer, replay_example())
     buffer.clear()
@@ -206,7 +208,7 @@ def test_a_pickle_from_a_gpu_opens_on_the_cpu(path):
 
 class Tagged(SequenceBuffer):
     def __init__(self, tag):
-        super().__init__(4, 2, boundary="cross", **ON_CPU)
+        super().__init__(4, 2, boundary="cross", **ON_TARGET)
         self.tags = [tag, self]
 
 

@@ -14,7 +14,7 @@ from gpureplay import CheckpointError, ReplayBuffer
 from gpureplay._buffer import pickling
 from tests.behaviour.helpers import everything, filled, numbered, warns_once
 from tests.behaviour.test_saving import assert_same_state
-from tests.checkpoint.helpers import ON_CPU, counting, replay_example, sequence_example
+from tests.checkpoint.helpers import ON_TARGET, PLACE, counting, replay_example, sequence_example
 from tests.concurrency import python, run_together
 
 
@@ -38,9 +38,9 @@ ROUTES = {
 EXAMPLES = {
     "replay": replay_example,
     "sequence": sequence_example,
-    "unwritten": lambda: ReplayBuffer(3, **ON_CPU),
-    "no rows": lambda: filled(ReplayBuffer(3, **ON_CPU), numbered(0)),
-    "no bytes": lambda: filled(ReplayBuffer(3, **ON_CPU), numbered(2, 0)),
+    "unwritten": lambda: ReplayBuffer(3, **ON_TARGET),
+    "no rows": lambda: filled(ReplayBuffer(3, **ON_TARGET), numbered(0)),
+    "no bytes": lambda: filled(ReplayBuffer(3, **ON_TARGET), numbered(2, 0)),
 }
 
 
@@ -70,7 +70,7 @@ class Portable(ReplayBuffer):
 
 
 def test_a_subclass_may_wrap_the_state_and_change_its_place():
-    buffer = filled(Portable(3, **ON_CPU), numbered(3))
+    buffer = filled(Portable(3, **ON_TARGET), numbered(3))
     twin = pickle.loads(pickle.dumps(buffer))
     assert type(twin) is Portable and everything(twin)["x"].tolist() == [0, 1, 2]
 
@@ -89,7 +89,7 @@ class Meddling(io.BytesIO):
 
 def wide(value, buffer=None):
     """Its pickle takes several writes."""
-    return filled(buffer or ReplayBuffer(8, **ON_CPU), {"x": np.full((8, 10_000), value)})
+    return filled(buffer or ReplayBuffer(8, **ON_TARGET), {"x": np.full((8, 10_000), value)})
 
 
 @pytest.mark.parametrize(
@@ -180,6 +180,7 @@ assert twin.get([0, ROWS - 1])["x"][:, -1].tolist() == [0, 99]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.needs("cpu")
 def test_neither_side_holds_a_second_copy_of_the_rows(path):
     saving, loading = map(float, python("-c", PEAKS, path).split())
     assert saving < 0.2 and 0.9 < loading < 1.2
@@ -192,8 +193,8 @@ def test_load_called_on_a_buffer_is_warned_of_and_its_advice_fills_that_buffer(p
     buffer.clear()
     kind = type(buffer)
     with warns_once(rf"buffer = {kind.__name__}.load\(path\).*extend_episodes"):
-        buffer.load(path, "cpu")
-        assert_same_state(buffer.load(path, device="cpu"), saved)
+        buffer.load(path, **PLACE)
+        assert_same_state(buffer.load(path, **PLACE), saved)
     assert len(buffer) == 0
     buffer.load_state_dict(kind.load(path).state_dict())
     assert_same_state(buffer, saved)

@@ -2,11 +2,8 @@
 
 import copy
 import pickle
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,9 +12,8 @@ from gpureplay import Frames, Prioritized, ReplayBuffer
 from gpureplay._checkpoint import checks
 from tests.behaviour.helpers import everything
 from tests.behaviour.test_saving import assert_same_state
-from tests.checkpoint.helpers import ON_CPU, replay_example
-
-ROOT = Path(__file__).parent.parent.parent
+from tests.checkpoint.helpers import ON_TARGET, PLACE, replay_example
+from tests.concurrency import python
 
 ROUNDS = """
 for t in range(7, 17):
@@ -30,25 +26,24 @@ import sys, torch
 before = set(sys.modules)
 import gpureplay
 assert not {{"safetensors", "tqdm"}} & (set(sys.modules) - before)
-buffer = gpureplay.ReplayBuffer.load(sys.argv[1], "cpu")
+buffer = gpureplay.ReplayBuffer.load(sys.argv[1], sys.argv[2], backend=sys.argv[3])
 step = dict(buffer.get([6, 7]))
 {ROUNDS}
 buffer.save(sys.argv[1])
 """
 
 
-def test_a_new_process_continues_as_an_uninterrupted_run(path, monkeypatch):
+def test_a_new_process_continues_as_an_uninterrupted_run(path):
     buffer = replay_example()
     buffer.save(path)
     exec(ROUNDS, {"buffer": buffer, "step": dict(buffer.get([6, 7]))})
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "kernels"))
-    subprocess.run([sys.executable, "-c", RESUME, path], cwd=ROOT, check=True, timeout=600)
-    assert_same_state(ReplayBuffer.load(path, "cpu"), buffer)
+    python("-c", RESUME, path, buffer.device, buffer.backend)
+    assert_same_state(ReplayBuffer.load(path, **PLACE), buffer)
 
 
 def test_saves_beside_writers_and_samplers_each_hold_one_moment(path, monkeypatch):
     monkeypatch.setattr(checks, "CHUNK_ITEMS", 16)
-    buffer = ReplayBuffer(64, num_envs=2, priority=Prioritized(), frames=Frames(1), **ON_CPU)
+    buffer = ReplayBuffer(64, num_envs=2, priority=Prioritized(), frames=Frames(1), **ON_TARGET)
     stop, progress = threading.Event(), threading.Semaphore(0)
 
     def add(env, t):
@@ -70,7 +65,7 @@ def test_saves_beside_writers_and_samplers_each_hold_one_moment(path, monkeypatc
 
     def through_a_file():
         buffer.save(path)
-        return ReplayBuffer.load(path, "cpu")
+        return ReplayBuffer.load(path, **PLACE)
 
     def snapshots(take):
         newest = set()

@@ -4,11 +4,14 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from tensordict import TensorDict
 
 import gpureplay
 from gpureplay.distributed import Sharded
+
+pytestmark = pytest.mark.needs("cpu")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

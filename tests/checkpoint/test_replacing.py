@@ -19,6 +19,8 @@ from gpureplay_kernels.layout import FIRST, NEXT_MARK
 from tests.behaviour.helpers import everything
 from tests.checkpoint.helpers import counting
 
+pytestmark = pytest.mark.needs("cpu")
+
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, signals, links or modes")
 
 

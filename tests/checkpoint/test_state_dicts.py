@@ -8,18 +8,18 @@ from gpureplay._buffer import saving
 from gpureplay._checkpoint import checks
 from tests.behaviour.helpers import assert_same, everything, filled, numbered, transitions
 from tests.behaviour.test_saving import assert_same_state
-from tests.checkpoint.helpers import ON_CPU, counting, replay_example, sequence_example, stacked_steps
+from tests.checkpoint.helpers import ON_TARGET, counting, replay_example, sequence_example, stacked_steps
 
 
 @pytest.mark.parametrize(
     ("other", "cause"),
     [
         (lambda: counting(4), "capacity=4"),
-        (lambda: ReplayBuffer(3, num_envs=1, **ON_CPU), "num_envs=1"),
-        (lambda: ReplayBuffer(3, priority=Prioritized(), **ON_CPU), "priority="),
-        (lambda: ReplayBuffer(3, keys=Keys(terminated=None), **ON_CPU), "keys="),
-        (lambda: filled(ReplayBuffer(3, **ON_CPU), {"x": [0.5]}), r"x: float32.*x: int64"),
-        (lambda: filled(ReplayBuffer(3, **ON_CPU), {"x": [0], "y": [0]}), "y: int64"),
+        (lambda: ReplayBuffer(3, num_envs=1, **ON_TARGET), "num_envs=1"),
+        (lambda: ReplayBuffer(3, priority=Prioritized(), **ON_TARGET), "priority="),
+        (lambda: ReplayBuffer(3, keys=Keys(terminated=None), **ON_TARGET), "keys="),
+        (lambda: filled(ReplayBuffer(3, **ON_TARGET), {"x": [0.5]}), r"x: float32.*x: int64"),
+        (lambda: filled(ReplayBuffer(3, **ON_TARGET), {"x": [0], "y": [0]}), "y: int64"),
         (sequence_example, "holds a SequenceBuffer"),
     ],
 )
@@ -67,7 +67,7 @@ def test_strided_tensors_are_taken_and_the_state_is_left_alone():
 
 def test_fields_first_written_in_another_order_fit():
     steps = transitions([1, 2, 3], terminated=[False, True, False]) | {"d": torch.tensor([0.5, 1, 1]).double()}
-    options = {"keys": Keys(discount="d"), **ON_CPU}
+    options = {"keys": Keys(discount="d"), **ON_TARGET}
     saved = filled(ReplayBuffer(3, **options), steps)
     buffer = filled(ReplayBuffer(3, **options), {name: steps[name][2:] for name in reversed(steps)})
     buffer.load_state_dict(saved.state_dict())
@@ -79,7 +79,7 @@ def test_fields_first_written_in_another_order_fit():
 def test_a_state_from_before_the_first_write_starts_a_used_buffer_afresh():
     buffer = filled(ReplayBuffer(3, device="cpu", seed=99), numbered(5))
     buffer.sample(1)
-    buffer.load_state_dict(ReplayBuffer(3, **ON_CPU).state_dict())
+    buffer.load_state_dict(ReplayBuffer(3, **ON_TARGET).state_dict())
     assert_same_state(filled(buffer, numbered(3)), counting(3))
 
 

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from gpureplay import BufferFault, EmptyBufferError
+from gpureplay import EmptyBufferError
 from gpureplay.distributed import Sharded
 from tests.concurrency import only_rank, python
-from tests.deferred import defer_faults
 
 from .ranks import ALPHA, BETA, KINDS, RANKS, State, make, values_of
 
@@ -127,32 +126,6 @@ def test_a_lost_rank_is_an_error_on_the_others(results, scenario):
         assert any("Timed out" in str(error) for error in errors)
 
 
-def test_on_a_gpu_only_an_empty_whole_is_a_fault(one_rank, monkeypatch):
-    """The CPU stands in for a GPU that has drawn before, and a patched sum for a second rank."""
-    sharded, other_mass = Sharded(buffer := make("rows", "batch", [1.0])), 5.0
-    sharded.sample(2)
-    defer_faults(buffer)
-    monkeypatch.setattr(torch.distributed, "all_reduce", lambda stats, group: stats[1].fill_(other_mass))
-    sharded._ranks = 2
-    sharded.clear()
-    assert sharded.sample(2).weights.tolist() == [0, 0]
-    sharded.check()
-    for other_mass in (0.0, 5.0):  # noqa: B007 - the fault outlasts a good draw
-        assert sharded.sample(2).weights.tolist() == [0, 0]
-    with pytest.raises(BufferFault, match="nothing to draw"):
-        sharded.check()
-
-
-@pytest.mark.parametrize("replace", [False, np.False_, 0], ids=repr)
-def test_a_gpus_shard_with_too_few_distinct_rows_has_no_mass(one_rank, replace):
-    sharded = Sharded(buffer := make("rows", "batch", [1.0]))
-    sharded.sample(2)
-    defer_faults(buffer)
-    sharded.sample(2, uniform=True, replace=replace)
-    with pytest.raises(BufferFault, match="nothing to draw"):
-        sharded.check()
-
-
 def test_an_empty_shard_takes_fields_from_an_iterator(one_rank, monkeypatch):
     sharded = Sharded(make("rows", "batch", [1.0]))
     sharded.sample(2)
@@ -174,6 +147,7 @@ def test_misuse(one_rank):
         copy.deepcopy(sharded)
 
 
+@pytest.mark.slow
 def test_the_example_learns_values_that_span_both_shards(tmp_path):
     loopback = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     example = ["examples/data_parallel.py", "--updates", 200, "--checkpoints", tmp_path]

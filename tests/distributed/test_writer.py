@@ -328,6 +328,7 @@ def test_no_thread_outlives_a_close(ranks):
     ranks(learner, actor)
 
 
+@pytest.mark.slow
 def test_a_program_that_closes_nothing_still_exits_cleanly(tmp_path):
     script = tmp_path / "careless.py"
     script.write_text(

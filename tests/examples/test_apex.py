@@ -7,9 +7,9 @@ import pytest
 from tests.concurrency import ROOT, python
 from tests.feed.helpers import needs_linux
 
-pytestmark = needs_linux
+pytestmark = [pytest.mark.slow, needs_linux]
 EXAMPLE = "examples/apex_cartpole.py"
-WITH_PROCESSES, RESUMING, WITH_RANKS = re.findall(
+WITH_PROCESSES, RESUMING, WITH_RANKS, _CAPTURING = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/actors.md").read_text(), re.DOTALL
 )
 

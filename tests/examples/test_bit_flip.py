@@ -1,6 +1,10 @@
 """Hindsight is what solves bit flipping."""
 
+import pytest
+
 from examples import bit_flip_her
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_agent_learns_with_hindsight_and_not_without():

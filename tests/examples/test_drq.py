@@ -23,6 +23,8 @@ def one_thread(target):
     torch.set_num_threads(threads)
 
 
+@pytest.mark.needs("speed")
+@pytest.mark.slow
 def test_the_puck_learns_to_reach_its_target():
     before, after = drq_pixels.train(steps=900)
     assert before > 0.65 and after < 0.45  # a puck that stays put ends 0.78 away, and one in the middle 0.57
@@ -51,6 +53,7 @@ def test_short_episodes_cost_no_rows():
     assert len(agent.buffer) == 3200
 
 
+@pytest.mark.needs("speed")
 def test_the_benchmark_times_each_way_at_both_sizes(tmp_path, capsys):
     bench.main(["--tiny", "--rounds=2", f"--out={tmp_path / 'run.json'}"])
     sizes = json.loads((tmp_path / "run.json").read_text())["sizes"]

@@ -123,6 +123,7 @@ def act_until_killed(writer, life, progress):
 
 
 @pytest.mark.parametrize("ratio", [None, 0.5])
+@pytest.mark.slow
 def test_actors_that_are_killed_at_random_moments_leave_whole_rows_in_order(buffer, ratio):
     rng, began, reached = random.Random(0), [0, 0], 0  # each env's next t; lives that got a row in
     buffer.extend(numbered(0, 0, 0), env=0)

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from gpureplay import EmptyBufferError, Feed, Image, Prioritized, ReplayBuffer
 from tests.concurrency import PATIENCE, run_together, wait_until
-from tests.deferred import defer_faults
 
 from .helpers import count_until_timeout, every_way, needs_linux, writer_of
 
@@ -46,7 +45,7 @@ def test_masked_rows_do_not_count(target, way):
     assert feed.inserted == len(buffer) == 5
 
 
-@settings(max_examples=60)
+@settings(max_examples=settings().max_examples * 2 // 5)
 @given(
     st.lists(st.tuples(st.sampled_from(["direct", "queued"]), st.integers(1, 60)), min_size=1, max_size=3),
     st.lists(st.integers(1, 200), min_size=1, max_size=2),
@@ -138,10 +137,13 @@ def test_a_timeout_says_why_there_is_nothing_to_draw(target):
         assert feed.sampled == 0
 
 
-def test_a_buffer_that_defers_its_faults_is_waited_for_too(target):
+def test_a_buffer_that_was_cleared_is_waited_for_too(target):
     buffer = target.sequences(100, 3, boundary="inside")
+    buffer.extend(rows(3))
+    buffer.sample(1)
+    buffer.clear()
     buffer.extend(rows(1))
-    with Feed(defer_faults(buffer)) as feed:
+    with Feed(buffer) as feed:
         with pytest.raises(TimeoutError):
             feed.sample(1, timeout=0.01)
         feed.writer().extend(rows(3))

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from gpureplay import Feed
-from gpureplay._feed import collector, hub, seats, waiting
+from gpureplay._feed import collector, seats, waiting
 from gpureplay._mailbox import Mailbox
 from tests.concurrency import PATIENCE, run_together, wait_until
 
@@ -116,16 +116,6 @@ def test_an_actor_that_has_ended_can_be_replaced_however_late_the_learner_notice
         writer._link._hang_up()  # as the system does for a process that is killed
         feed.writer().add({"obs": 2})
     assert buffer.get(buffer.ids())["obs"].tolist() == [1, 2]
-
-
-def test_calls_are_refused_while_a_graph_is_captured(target):
-    with Feed(target.replay(8)) as feed, feed.writer() as writer:
-        writer.add({"obs": 1})
-        with mock.patch.object(hub, "capturing", return_value=True):
-            for call in (lambda: writer.add({"obs": 2}), writer.end_episodes, lambda: feed.sample(1)):
-                with pytest.raises(RuntimeError, match="cannot be captured"):
-                    call()
-    assert (feed.inserted, feed.sampled) == (1, 0)
 
 
 def test_an_empty_mailbox_gives_up_however_short_the_wait():

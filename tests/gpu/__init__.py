@@ -1,1 +1,1 @@
-"""What only a real GPU can prove. With `--target cpu` the same bodies run as a rehearsal."""
+"""What only a GPU does, be it simulated or real: graphs, streams, waits and launches."""

@@ -1,9 +1,15 @@
-"""A small training loop on each kind of buffer, with inputs at fixed addresses as a graph needs."""
+"""A small training loop on each kind of buffer, and ways to see what a call asks of the GPU."""
+
+import contextlib
+import warnings
 
 import pytest
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
 from gpureplay import Frames, Prioritized
+from tests import simulator
 
 ENVS, STACK, WINDOW, BATCH, CAPACITY = 3, 3, 4, 32, 60
 KINDS = ["plain", "prioritized", "frames", "windows"]
@@ -11,15 +17,45 @@ KINDS = ["plain", "prioritized", "frames", "windows"]
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-def needs_a_gpu(target):
-    if target.device != "cuda":
-        pytest.skip("has no meaning without a GPU")
+def keep_busy():
+    """Queues half a second of work on the current stream. On the simulator it lasts until the host waits."""
+    torch.cuda._sleep(10**9)
 
 
-def keep_busy(target):
-    """Queues about half a second of work on the current stream."""
-    if target.device == "cuda":
-        torch.cuda._sleep(10**9)
+def new_stream(device=None):
+    return torch.cuda.stream(torch.cuda.Stream(device))
+
+
+@contextlib.contextmanager
+def no_waits():
+    """Torch raises at the waits that it knows of. Any other lets the GPU finish the work that is queued here."""
+    keep_busy()
+    finished = torch.cuda.current_stream().record_event()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert not finished.query(), "a call waited for the GPU"
+
+
+def launches(call):
+    """The names of all that a warm call runs on the GPU, with "torch" for each of torch's kernels, and "copy"."""
+    call()
+    if simulator.is_running():
+        with simulator.launches() as seen:
+            call()
+        return [{"kernel": each.name, "operator": "torch", "copy": "copy"}[each.kind] for each in seen]
+    torch.cuda.synchronize()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=UserWarning, module="torch.profiler")
+        with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], acc_events=True) as trace:
+            call()
+            torch.cuda.synchronize()
+        names = [event.name for event in trace.events() if event.device_type == DeviceType.CUDA]
+    return ["copy" if name.startswith("Mem") else "torch" if "at::" in name else name for name in names]
 
 
 def stacks(ids):
@@ -47,7 +83,10 @@ def step(t):
 
 
 class Loop:
-    """`turn` adds, samples and updates. Frames come with priorities and 3-step returns."""
+    """`turn` adds, samples and updates. Its inputs stay at their addresses, as a graph needs.
+
+    Frames come with priorities and 3-step returns.
+    """
 
     def __init__(self, target, kind, **options):
         options |= {"num_envs": ENVS, "priority": None if kind == "plain" else Prioritized()}

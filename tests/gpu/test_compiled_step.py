@@ -7,6 +7,7 @@ from gpureplay_kernels.compat.torch import TAKES_OPERATORS
 from tests.gpu.helpers import Loop
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(not TAKES_OPERATORS, reason="operators need torch 2.11"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning:torch"),  # the compiler's own
 ]

@@ -1,15 +1,18 @@
 """Real CuPy arrays in and out, on either GPU backend."""
 
+import contextlib
+
 import pytest
 import torch
 
 from gpureplay import Prioritized
-from tests.gpu.helpers import ENVS, keep_busy, needs_a_gpu, rows, step
+from tests.gpu.helpers import ENVS, keep_busy, no_waits, rows, step
+
+pytestmark = pytest.mark.needs("card")  # CuPy's arrays need a real driver.
 
 
 @pytest.fixture
-def cupy(target):
-    needs_a_gpu(target)
+def cupy():
     return pytest.importorskip("cupy")
 
 
@@ -17,21 +20,17 @@ def as_torch_stream(stream):
     return torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr))
 
 
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 def test_arrays_go_into_every_write_without_a_wait(target, cupy):
     buffer = target.replay(12, num_envs=ENVS, priority=Prioritized())
     fields = {name: cupy.asarray(value.numpy()) for name, value in step(0).items()}
     mask, priorities = cupy.asarray([True, False, True]), cupy.asarray([2.0, 3.0, 4.0])
     ids, actions = cupy.asarray([2]), cupy.asarray([2])
-    for mode in ("default", "error"):  # the first turn warms up
-        torch.cuda.set_sync_debug_mode(mode)
-        try:
+    for surrounding in (contextlib.nullcontext, no_waits):  # The first turn warms up.
+        with surrounding():
             buffer.add(fields, mask=mask, priorities=priorities)
             buffer.update_priorities(ids, priorities[1:2])
             buffer.update(ids, {"action": actions})
             buffer.end_episodes(mask)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
     assert buffer.priorities([0, 1, 2]).tolist() == [2, 0, 3]
     torch.testing.assert_close(dict(buffer.get([0, 2]).to("cpu")), rows(torch.tensor([0, 2])))
 
@@ -54,7 +53,7 @@ def test_a_write_is_ordered_with_the_arrays_stream(target, cupy, late):
         buffer.add({"x": x})
         torch.cuda.synchronize()
         with as_torch_stream(stream) if late == "cupy" else torch.cuda.stream(None):
-            keep_busy(target)
+            keep_busy()
         x.fill(1)
         buffer.add({"x": x})
         x.fill(2)
@@ -76,7 +75,7 @@ def test_to_cupy_gives_views_that_are_ready_on_cupys_stream(target, cupy):
     buffer.add(step(0))
     batch = buffer.sample(64, gamma=0.5)
     batch["action"].fill_(-1)
-    keep_busy(target)
+    keep_busy()
     buffer.sample(64, gamma=0.5, out=batch)
     with cupy.cuda.Stream(non_blocking=True):
         views = batch.to_cupy()

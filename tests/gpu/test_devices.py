@@ -1,15 +1,15 @@
-"""Inputs come from any device, calls from any stream."""
+"""Inputs come from any device, calls from any stream, and a buffer may be on a GPU that is not the current one."""
 
 import pytest
 import torch
 
 from gpureplay import Prioritized
-from tests.gpu.helpers import BATCH, ENVS, Loop, every_kind, keep_busy, rows, step
+from tests.gpu.helpers import BATCH, ENVS, Loop, every_kind, keep_busy, new_stream, rows, step
 
 PLACES = {
     "numpy": lambda tensor, device: tensor.numpy(),
     "host": lambda tensor, device: tensor,
-    "pinned": lambda tensor, device: tensor.pin_memory() if device == "cuda" else tensor,
+    "pinned": lambda tensor, device: tensor.pin_memory(),
     "device": lambda tensor, device: tensor.to(device),
 }
 
@@ -36,7 +36,7 @@ def test_inputs_from_anywhere_give_the_same_rows(target, place, obs_place):
 def test_a_host_input_may_be_reused_while_the_gpu_is_behind(target, place):
     buffer, x = target.replay(64), PLACES[place](torch.zeros(5), target.device)
     buffer.add({"x": x})
-    keep_busy(target)
+    keep_busy()
     for t in range(1, 64):
         x[:] = t
         buffer.add({"x": x})
@@ -46,25 +46,71 @@ def test_a_host_input_may_be_reused_while_the_gpu_is_behind(target, place):
 
 @every_kind
 def test_calls_on_different_streams_keep_their_order(target, kind):
-    device = torch.get_device_module(target.device)
     loop, one_stream = Loop(target, kind), Loop(target, kind)
     loop.advance()
     one_stream.advance()
     late = {name: value.clone() for name, value in loop.inputs.items()}
     for value in loop.inputs.values():
         value.zero_()
-    device.synchronize()
+    torch.cuda.synchronize()
 
-    with device.stream(device.Stream()):
-        keep_busy(target)
+    with new_stream():
+        keep_busy()
         for name, value in late.items():  # a launch on any other stream would store the zeros
             loop.inputs[name].copy_(value)
         loop.buffer.add(loop.inputs)
-    with device.stream(device.Stream()):
+    with new_stream():
         batch = loop.buffer.sample(BATCH, **loop.read)
-    device.synchronize()
+    torch.cuda.synchronize()
 
     one_stream.buffer.add(one_stream.inputs)
     assert torch.equal(batch.ids, one_stream.buffer.sample(BATCH, **loop.read).ids)
     loop.assert_right(batch)
     loop.assert_right(loop.buffer.get(loop.buffer.ids(), **loop.read))
+
+
+@pytest.fixture
+def second_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    return torch.device("cuda", 1)
+
+
+def test_a_buffer_on_the_second_gpu_takes_rows_from_the_first_and_leaves_it_current(target, second_gpu):
+    loop, twin = Loop(target, "prioritized", device=second_gpu), Loop(target, "prioritized")
+    loop.inputs = twin.inputs
+    loop.advance()
+    twin.advance()
+    batch = loop.turn()
+    loop.assert_right(batch)
+    assert {tensor.device for tensor in (*batch.values(), batch.ids, batch.weights)} == {second_gpu}
+    assert batch.ids.tolist() == twin.turn().ids.tolist() and torch.cuda.current_device() == 0
+
+
+def test_a_capture_on_another_gpu_does_not_stop_the_ordering(target, second_gpu):
+    loop, x = Loop(target, "prioritized", device=second_gpu), target.tensor(0)
+    out, side = loop.turn(), torch.cuda.Stream(second_gpu)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
+        x.add_(1)
+        with torch.cuda.stream(side), torch.cuda.device(0):
+            loop.buffer.sample(BATCH, out=out)
+    assert loop.buffer.get(loop.buffer.ids()).mask.all() and torch.equal(
+        out["obs"].cpu(), rows(out["action"].cpu())["obs"]
+    )
+
+
+@pytest.mark.parametrize("destination", ["cpu", "cuda:0"])
+def test_prefetched_batches_leave_the_second_gpu_after_the_work_that_made_their_options(
+    target, second_gpu, destination
+):
+    buffer = target.replay(8, device=second_gpu)
+    buffer.extend({"x": torch.arange(8)})
+    with buffer.batches(
+        4, among=(among := torch.zeros(1, dtype=torch.int64, device=second_gpu)), device=destination
+    ) as batches:
+        with torch.cuda.device(second_gpu):
+            keep_busy()
+        among.fill_(5)
+        batch = next(batches)
+    assert {tensor.device for tensor in (batch["x"], batch.ids, batch.mask)} == {torch.device(destination)}
+    assert batch["x"].tolist() == [5] * 4

@@ -5,8 +5,7 @@ import torch
 
 from bench.graphs import capture
 from gpureplay import Hindsight, Prioritized
-from tests.gpu.helpers import BATCH, CAPACITY, ENVS, Loop, every_kind, needs_a_gpu
-from tests.gpu.test_waits import no_waits, pytestmark  # noqa: F401
+from tests.gpu.helpers import BATCH, CAPACITY, ENVS, Loop, every_kind, no_waits
 
 
 def choose(loop):
@@ -61,7 +60,7 @@ def test_no_such_call_waits(target, kind):
 
     passes = buffer.epochs(BATCH, 9)
     every_call()
-    with no_waits(target):
+    with no_waits():
         every_call()
 
 
@@ -83,12 +82,11 @@ def test_hindsight_is_captured_and_never_waits(target):
         assert torch.equal(out.discounts, 0.5 * (out.ids != out.goal_ids).where(relabelled, out.ids % 8 != 7))
         goals.add(tuple(out.goal_ids.tolist()))
     assert len(goals) == 3
-    with no_waits(target):
+    with no_waits():
         buffer.sample(BATCH, hindsight=hindsight, gamma=gamma)
 
 
 def test_state_that_is_made_on_first_use_is_refused_where_a_graph_would_miss_it(target):
-    needs_a_gpu(target)
     loop = Loop(target, "windows")
     ids = loop.buffer.ids()
     with pytest.raises(RuntimeError, match="before a graph is captured"):

@@ -1,9 +1,14 @@
 """Calls captured in a CUDA graph replay as if they were made again."""
 
+import gc
+import weakref
+from functools import partial
+
+import pytest
 import torch
 
 from bench.graphs import capture
-from gpureplay import Prioritized
+from gpureplay import Hindsight, Mix, Prioritized
 from tests.gpu.helpers import BATCH, CAPACITY, ENVS, Loop, every_kind
 
 
@@ -118,3 +123,67 @@ def test_masks_episode_ends_updates_and_gets_replay(target):
     ending.copy_(target.tensor([True, False]))
     rewards.fill_(10)
     assert replay()["reward"].tolist() == [12, 12]
+
+
+def goal_buffer(target, **options):
+    t = torch.arange(16.0)
+    seen = [{"achieved_goal": at, "desired_goal": t * 0 - 1} for at in (t, t + 1)]
+    buffer = target.replay(16, **options)
+    buffer.extend({"obs": seen[0], "next_obs": seen[1], "reward": 9.0, "terminated": t % 8 == 7, "x": t})
+    return buffer
+
+
+# Each gives the call to capture, which alone refers to the buffers.
+READS = {
+    "sample": lambda target: partial(goal_buffer(target).sample, 64, gamma=0.5),
+    "get": lambda target: partial(goal_buffer(target).get, target.tensor(range(16))),
+    "offload": lambda target: partial(goal_buffer(target, offload=["x"]).sample, 64),
+    "hindsight": lambda target: partial(goal_buffer(target).sample, 64, hindsight=Hindsight(torch.sub)),
+    "mix": lambda target: partial(Mix([goal_buffer(target), goal_buffer(target)], [1, 1]).sample, 64),
+}
+
+
+@pytest.fixture(params=["as it is", "before retain_object"])
+def any_torch(request, monkeypatch):
+    if request.param != "as it is":
+        monkeypatch.delattr(torch.cuda.CUDAGraph, "retain_object", raising=False)
+
+
+@pytest.mark.parametrize("same_stream", [False, True], ids=["new stream", "the buffer's stream"])
+@pytest.mark.parametrize("read", READS)
+def test_a_graph_keeps_alive_all_that_it_writes(target, any_torch, read, same_stream):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream if same_stream else None):
+        call = READS[read](target)
+        batch = call()
+    with torch.cuda.graph(graph, stream=stream):
+        call(out=batch)
+    x, ids, inputs = batch["x"], batch.ids.data_ptr(), call.args
+    del batch
+    with torch.cuda.stream(stream if same_stream else None):
+        fresh = call()
+        drawn = fresh.ids.tolist()
+        del call
+        gc.collect()
+        others = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in (64, 512, 2048, 32768) * 20]
+        x.fill_(-1)
+        graph.replay()
+        assert fresh.ids.tolist() == drawn and fresh.ids.data_ptr() != ids and not torch.cat(others).any()
+        assert x.min() >= 0 and len(x.unique()) > 8 and inputs
+
+
+def test_a_graph_that_is_dropped_lets_go_of_the_batch_and_the_buffers_memory(target, any_torch):
+    unrelated, graph, x = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), target.tensor(0)
+    with torch.cuda.graph(unrelated):
+        x.add_(1)
+    buffer = goal_buffer(target)
+    batch = buffer.sample(8)
+    with torch.cuda.graph(graph):
+        buffer.sample(8, out=batch)
+    kept = [weakref.ref(batch["x"]), weakref.ref(buffer._ring.table.memory)]
+    del buffer, batch
+    gc.collect()
+    assert all(each() is not None for each in kept)
+    del graph
+    gc.collect()
+    assert all(each() is None for each in kept)

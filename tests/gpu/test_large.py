@@ -5,6 +5,8 @@ import torch
 
 from gpureplay import Frames
 
+pytestmark = pytest.mark.slow
+
 ROWS, WIDTH = 2100, 2**20
 
 
@@ -15,7 +17,7 @@ def contents(ids, width):
 
 
 def test_rows_at_both_ends_of_a_large_input_and_field(target):
-    """Only the two ends are written, so a CPU never has to map the rest."""
+    """Only the two ends are written, so the simulator never has to map the rest."""
     ends = target.tensor([0, 1, ROWS - 2, ROWS - 1])
     x = torch.empty(ROWS, WIDTH, dtype=torch.uint8, device=target.device)
     assert x[: ROWS - 2].numel() > 2**31
@@ -29,7 +31,7 @@ def test_rows_at_both_ends_of_a_large_input_and_field(target):
 
 @pytest.mark.parametrize("frames", [None, Frames(1)], ids=["plain", "frames"])
 def test_every_row_of_a_large_wrapped_ring_in_one_batch(target, frames):
-    width = WIDTH if target.device == "cuda" else 256
+    width = 256 if target.simulated else WIDTH
     buffer = target.replay(ROWS, frames=frames)
     for ids in torch.arange(ROWS + 300, device=target.device).split(100):
         buffer.extend({"obs": contents(ids, width), "next_obs": contents(ids + 1, width)})

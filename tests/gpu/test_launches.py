@@ -1,66 +1,145 @@
-"""What the GPU really runs for a call, as the profiler sees it."""
+"""What the GPU runs for a call, by the simulator's log or, on a card, by the profiler."""
 
+import contextlib
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
 
-from gpureplay import Frames, Prioritized
-from tests.gpu.helpers import ENVS, STACK, needs_a_gpu, step
+from gpureplay import Image, Prioritized, SlotPool
+from tests import simulator
+from tests.gpu.helpers import launches as really_launched
+from tests.gpu.scenarios import atari, compact, control, ids, kernels_without_running, transition, windows, zeros
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch.profiler")
-
-REPEATS = 4
-
-
-def launches(target, call):
-    """The names of all that runs on the GPU, copies included, in `REPEATS` warm calls."""
-    call()
-    call()
-    device = torch.get_device_module(target.device)
-    device.synchronize()
-    activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (target.device == "cuda")
-    with profile(activities=activities, acc_events=True) as trace:
-        for _ in range(REPEATS):
-            call()
-        device.synchronize()
-    return [event.name for event in trace.events() if event.device_type == DeviceType.CUDA]
+MULTIPROCESSORS = 132  # An H100 has so many.
+IMAGES = {"obs": Image(shift=4, dtype=torch.bfloat16, scale=1 / 255)}
+# A first write looks at its values, which are garbage where kernels do not run.
+pytestmark = pytest.mark.filterwarnings("ignore:.*(stack|stream):RuntimeWarning")
 
 
-def is_torchs(name):
-    return "at::" in name or name.startswith(("Memcpy", "Memset"))
+@pytest.fixture
+def launches(target):
+    """These buffers are large, so the simulator only logs their work."""
+    with simulator.dry_run() if target.simulated else contextlib.nullcontext():
+        yield really_launched
 
 
-@pytest.mark.parametrize(
-    ("options", "extra_fields", "add_budget"),
-    [({}, 0, 2), ({}, 12, 2), ({"frames": Frames(STACK)}, 0, 3), ({"priority": Prioritized()}, 0, 4)],
-    ids=["plain", "many fields", "frames", "prioritized"],
-)
-def test_calls_keep_to_their_launch_budgets(target, options, extra_fields, add_budget):
-    buffer = target.replay(ENVS * 2**16, num_envs=ENVS, **options)
-    fields = step(0) | {f"extra{i}": torch.zeros(ENVS, i + 1) for i in range(extra_fields)}
-    fields = {name: value.to(target.device) for name, value in fields.items()}
-    buffer.add(fields)
-    out, priorities = buffer.sample(1024), torch.ones(1024, device=target.device)
-    calls = {
-        "add": (add_budget, lambda: buffer.add(fields)),
-        "sample": (2, lambda: buffer.sample(1024)),
-        "sample out=": (2, lambda: buffer.sample(1024, out=out)),
-        "sample n-step": (2, lambda: buffer.sample(1024, n_step=3, gamma=0.99)),
-    }
-    if "priority" in options:
-        calls["update_priorities"] = (2, lambda: buffer.update_priorities(out.ids, priorities))
-    seen = {name: launches(target, call) for name, (_, call) in calls.items()}
-
-    needs_a_gpu(target)
-    for name, (budget, _) in calls.items():
-        assert 0 < len(seen[name]) <= budget * REPEATS, (name, seen[name])
-        assert not any(map(is_torchs, seen[name])), (name, seen[name])
+@pytest.mark.parametrize("extra_fields", [0, 12])
+def test_a_plain_buffer_takes_two_launches_a_call(target, launches, extra_fields):
+    buffer, step = control(target)
+    one, many = (
+        step(*lead) | {f"extra{i}": zeros(*lead, i + 1) for i in range(extra_fields)} for lead in [(8,), (1000, 8)]
+    )
+    assert launches(lambda: buffer.add(one)) == ["place", "scatter"]
+    assert launches(lambda: buffer.extend(many, return_ids=True)) == ["place", "scatter"]
+    batch = buffer.sample(1024)
+    assert launches(lambda: buffer.sample(1024)) == ["draw", "gather"]
+    assert launches(lambda: buffer.sample(1024, out=batch)) == ["draw", "gather"]
+    assert launches(lambda: buffer.sample(1024, n_step=3, gamma=0.99)) == ["draw", "gather"]
 
 
-def test_torchs_own_kernels_are_recognised(target):
-    needs_a_gpu(target)
-    x, y = torch.ones(2, 64, device=target.device)
-    names = launches(target, lambda: y.copy_(x + 1))
-    assert len(names) == 2 * REPEATS
-    assert all(map(is_torchs, names)), names
+def test_frames_add_one_launch_and_a_small_repair_at_most_two(target, launches):
+    buffer, step = atari(target)
+    one, gamma, some, priorities = step(8), zeros(), ids(1025), zeros(1025)
+    assert launches(lambda: buffer.add(one)) == ["compare", "place", "scatter", "refresh"]
+    assert launches(lambda: buffer.sample(32, n_step=3, gamma=gamma, beta=gamma)) == ["draw", "gather"]
+    assert launches(lambda: buffer.sample(32, n_step=3, gamma=0.99, images=IMAGES)) == ["draw", "gather_images"]
+    assert launches(lambda: buffer.update_priorities(some[1:], priorities[1:])) == ["set_priorities"]
+    assert launches(lambda: buffer.update_priorities(some, priorities)) == ["set_priorities"] * 2 + ["repair"] * 3
+    buffer, step = atari(target, envs=1024)
+    one = step(1024)
+    assert launches(lambda: buffer.add(one)) == ["compare", "place", "scatter", "refresh", "repair"]
+
+
+def test_torchs_kernels_and_uploads_are_seen(target, launches):
+    buffer, step = control(target)
+    buffer.add(one := step(8))
+    needs_a_cast, on_host = one | {"reward": zeros(8, dtype=torch.float64)}, one | {"reward": np.zeros(8, np.float32)}
+    assert launches(lambda: buffer.add(needs_a_cast)) == ["torch", "place", "scatter"]
+    assert launches(lambda: buffer.add(on_host)) == ["copy", "place", "scatter"]
+
+
+@pytest.mark.needs("cupy")
+@pytest.mark.parametrize(("fields", "ahead"), [(448, 0), (449, 1), (1024, 2)])
+def test_only_hundreds_of_fields_cost_more_launches(target, launches, fields, ahead):
+    buffer, step = target.replay(10), dict.fromkeys(map(str, range(fields)), zeros(3))
+    assert launches(lambda: buffer.add(step)) == ["place", *["point"] * ahead, "scatter"]
+
+
+def test_a_pools_write_and_gather_are_one_kernel_each_whatever_their_size(target, launches):
+    def step(*lead):
+        return {"obs": zeros(*lead, 84, 84, dtype=torch.uint8), "state": (zeros(*lead, 5), zeros(*lead).long())}
+
+    pool = SlotPool(1000, 16, step(), **target.place)
+    for count, steps in [(1, 2), (16, 16), (3, 100)]:
+        trajectories, rows = [[] for _ in range(count)], step(count)
+        for t in range(0, steps, 2):  # `launches` writes twice.
+            if t % pool.slot_length == 0:
+                slots = pool.acquire(count)
+                trajectories = [[*own, slot] for own, slot in zip(trajectories, slots, strict=True)]
+            assert launches(partial(pool.write, slots, rows)) == ["copy", "scatter_slots"]
+        # The copies are of the plan, the lengths and the mask.
+        assert launches(partial(pool.gather, trajectories, release=False)) == ["copy", "gather_slots", "copy", "copy"]
+        assert pool.gather(trajectories)["obs"].shape == (count, steps, 84, 84)
+
+
+@pytest.mark.needs("simulator")
+def test_both_small_and_large_calls_fill_the_card(target):
+    with kernels_without_running() as small:
+        buffer, step = atari(target)
+        buffer.add(step(8))
+        buffer.sample(32, n_step=3, gamma=0.99)
+        buffer.sample(32, n_step=3, gamma=0.99, images=IMAGES)
+    with kernels_without_running() as large:
+        buffer, step = control(target, envs=2**16)
+        buffer.add(step(2**16))
+        buffer.sample(2**15 if target.backend == "triton" else 2**16)
+    gathers = [each for each in small if each.name.startswith("gather")]
+    assert [each.blocks >= MULTIPROCESSORS for each in gathers + large] == [True] * 6
+
+
+def compiled_for(use):
+    """The variants of our kernels that a function launches."""
+    with kernels_without_running() as kernels:
+        use()
+    return {each.function for each in kernels}
+
+
+@pytest.mark.needs("simulator")
+def test_other_arguments_and_sizes_compile_nothing(target):
+    def use(capacity, envs, count, shape=(4, 16)):
+        buffer, _ = atari(target, capacity, envs)
+        for _ in range(2):
+            buffer.add(transition((envs,), shape, torch.uint8))
+            batch = buffer.sample(count, n_step=1 + count, gamma=1 / count, beta=1 / count)
+            buffer.update_priorities(ids(count + 1)[1:], batch.weights)
+
+    compiled = compiled_for(lambda: use(1000, 8, 32))
+    for sizes in [(1, 1, 1), (4096, 16, 16), (10**7, 3, 1000), (2**34, 5, 7)]:
+        assert compiled_for(partial(use, *sizes)) == compiled
+    # Triton compiles for each schema, and CuPy once for all.
+    assert (compiled_for(lambda: use(1000, 8, 32, (4, 84, 84))) == compiled) == (target.backend == "cupy")
+
+
+@pytest.mark.needs("simulator")
+def test_views_of_narrow_columns_at_any_offset_compile_nothing(target):
+    def use():
+        buffer, step = control(target, envs=3)
+        rollout = step(16, 3) | {"action": zeros(16, 3, 5)}
+        for t in range(16):
+            buffer.add({name: rows[t] for name, rows in rollout.items()})
+
+    assert len(compiled_for(use)) == 2
+
+
+@pytest.mark.needs("simulator", "cupy")
+def test_one_compilation_serves_every_kind_of_buffer(target):
+    def use(make, envs):
+        buffer, step = make()
+        buffer.add(step(envs))
+        buffer.sample(7)
+
+    compiled = compiled_for(lambda: use(lambda: atari(target), 8))
+    assert compiled_for(lambda: use(lambda: compact(target), 32)) <= compiled
+    assert compiled_for(lambda: use(lambda: windows(target, "pad", envs=3, priority=Prioritized()), 3)) <= compiled

@@ -6,8 +6,7 @@ import torch
 import gpureplay
 from bench.graphs import capture
 from gpureplay import Frames, Mix, Prioritized
-from tests.gpu.helpers import BATCH, STACK, Loop, every_kind, rows
-from tests.gpu.test_waits import no_waits, pytestmark  # noqa: F401
+from tests.gpu.helpers import BATCH, STACK, Loop, every_kind, no_waits, rows
 
 
 @pytest.mark.parametrize("offload", [None, ["obs", "next_obs"]])
@@ -44,6 +43,6 @@ def test_a_mix_is_captured_and_never_waits(target, kind, size):
             assert (loops[1].buffer.priorities(out.ids[..., -BATCH // 4 :]) == 8).all()
         seen.add(tuple(ids.view(-1).tolist()))
     assert len(seen) == 3
-    with no_waits(target):
+    with no_waits():
         turn()
         mix.sample(size)

@@ -10,7 +10,7 @@ import torch
 from bench.graphs import capture
 from gpureplay import _memory
 from gpureplay_kernels.gpu import driver
-from tests.gpu.helpers import CAPACITY, ENVS, Loop, every_kind, keep_busy, needs_a_gpu
+from tests.gpu.helpers import CAPACITY, ENVS, Loop, every_kind, keep_busy
 
 MB = 2**20
 ROWS = 1100  # of a megabyte, so that a power of two would be nearly twice as much
@@ -36,7 +36,6 @@ def test_a_graph_writes_and_reads_offloaded_rows(target, kind):
 
 
 def test_it_takes_its_stated_size_on_the_host_and_gives_it_back(target):
-    needs_a_gpu(target)
     target.replay(2, offload=["x"]).add(row(target, 0))  # compiles
     buffer, (host, card) = target.replay(ROWS, offload=["x"]), memory()
     buffer.add(row(target, 1))
@@ -55,7 +54,7 @@ def test_a_read_that_is_still_queued_outlives_the_buffer(target):
     buffer = target.replay(64, offload=["x"])
     buffer.add(row(target, 7))
     buffer.sample(4)
-    keep_busy(target)
+    keep_busy()
     batch = buffer.sample(4)
     del buffer
     target.replay(64, offload=["x"]).add(row(target, 9))
@@ -69,8 +68,19 @@ def test_dropping_one_does_not_spoil_a_capture(target):
     assert replay()[1].item() == 1
 
 
+def test_one_that_was_dropped_during_a_capture_is_freed_before_the_next_needs_room(target):
+    buffers, x = [target.replay(4, offload=["x"])], torch.zeros(1, device=target.device)
+    buffers[0].add({"x": 1})
+    library, freed_by_then = driver.library(), []
+    with mock.patch.object(library, "cuMemFreeHost", wraps=library.cuMemFreeHost) as free:
+        capture(lambda: (buffers.clear(), x.add_(1)), target.device)
+        assert not free.called
+        with mock.patch.object(_memory, "require_memory", lambda *_: freed_by_then.append(free.called)):
+            target.replay(4, offload=["x"]).add({"x": 1})
+    assert set(freed_by_then) == {True}
+
+
 def test_only_the_host_need_have_room(target):
-    needs_a_gpu(target)
     with mock.patch.object(_memory, "_free_on_gpu", lambda device: 64 * MB):
         with pytest.raises(MemoryError, match="offload="):
             target.replay(256).add(row(target, 1))
@@ -80,7 +90,6 @@ def test_only_the_host_need_have_room(target):
 
 
 def test_memory_that_cannot_be_locked_is_an_error_that_changes_nothing(target):
-    needs_a_gpu(target)
     buffer = target.replay(4, offload=["x"])
     out_of_memory = mock.patch.object(driver.library(), "cuMemHostAlloc", lambda *arguments: 2)
     with out_of_memory, pytest.raises(MemoryError, match=r"could not lock them .*out of memory"):

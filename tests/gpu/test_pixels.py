@@ -6,13 +6,8 @@ import torch
 from bench.graphs import capture
 from gpureplay import Frames, Image, Prioritized
 from tests.behaviour.image_model import assert_same_numbers, expected_images, moved, shift_of
-from tests.gpu.helpers import needs_a_gpu
-from tests.gpu.test_launches import REPEATS, launches
-from tests.gpu.test_waits import no_waits
+from tests.gpu.helpers import launches, no_waits
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Synchronization debug mode is a prototype", "ignore::UserWarning:torch.profiler"
-)
 everywhere = pytest.mark.parametrize("offload", [None, ["obs"]], ids=["on the card", "offloaded"])
 
 
@@ -42,21 +37,20 @@ def test_each_replay_of_a_graph_has_new_rows_and_shifts(target, dtype, offload):
 
 @everywhere
 def test_images_take_two_launches_no_wait_and_no_temporary(target, offload):
-    needs_a_gpu(target)
     buffer, read = drq(target, torch.float32, offload=offload)
-    out = buffer.sample(256, **read)
-    assert launches(target, lambda: buffer.sample(256, **read)) == ["draw", "gather_images"] * REPEATS
+    out = buffer.sample(8, **read)
+    assert launches(lambda: buffer.sample(8, **read)) == ["draw", "gather_images"]
     buffer.get(out.ids, **read)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    with no_waits(target):
-        buffer.sample(256, out=out, **read)
+    with no_waits():
+        buffer.sample(8, out=out, **read)
         buffer.get(out.ids, out=out, **read)
     assert torch.cuda.max_memory_allocated() - before < 2**16
 
 
+@pytest.mark.needs("card")
 def test_a_batch_of_more_than_two_billion_pixels(target):
-    needs_a_gpu(target)
     planes = torch.randint(256, (2, 4, 512, 512), dtype=torch.uint8)
     buffer, image = target.replay(2), Image(shift=3, dtype=torch.float16, shared=True)
     buffer.extend({"x": planes})

@@ -1,5 +1,6 @@
 """Record around real Gymnasium and ALE envs."""
 
+import contextlib
 import copy
 from functools import partial
 
@@ -12,9 +13,10 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from gpureplay import Frames, Keys, ReplayBuffer
+from gpureplay import Feed, Frames, Keys
 from gpureplay.gymnasium import Record
 from tests.envs import NESTED, NUMBER, Counter, nested, transitions
+from tests.gpu.helpers import no_waits
 
 NEXT_STEP, SAME_STEP, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 every_mode = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
@@ -188,16 +190,19 @@ class Simulator(VectorEnv):
         self.observation_space, self.action_space = batch_space(NUMBER, 2), self.inner.action_space
         self.obs, self.flags = torch.zeros(2, 1, device=device), torch.zeros(2, 2, dtype=torch.int64, device=device)
 
+    def sent(self, array):
+        return torch.from_numpy(array).to(self.obs.device, non_blocking=True)
+
     def reset(self, *, seed=None, options=None):
-        return self.obs.copy_(torch.from_numpy(self.inner.reset(options=options)[0])), {}
+        return self.obs.copy_(self.sent(self.inner.reset(options=options)[0])), {}
 
     def step(self, actions):
         obs, reward, *flags, info = self.inner.step(np.zeros((2, 1), np.float32))
         final = np.array([[-1] if row is None else row for row in info.get("final_obs", [None] * 2)], np.float32)
-        self.flags.copy_(torch.from_numpy(np.array(flags)))
-        reward, final = (torch.from_numpy(array).to(self.obs.device) for array in (reward, final))
+        self.flags.copy_(self.sent(np.array(flags)))
+        reward, final = self.sent(reward), self.sent(final)
         info = {} if self.drops_final else {"final_obs": final}
-        return self.obs.copy_(torch.from_numpy(obs)), reward, *self.flags, info
+        return self.obs.copy_(self.sent(obs)), reward, *self.flags, info
 
 
 @every_mode
@@ -210,22 +215,17 @@ def test_tensor_envs(target, mode):
 
 
 @every_mode
-def test_tensors_stay_on_their_device(mode):
-    """A meta tensor has no data, so reading one on the host raises."""
-    given = []
-
-    class Spy(ReplayBuffer):
-        def add(self, step, mask):
-            given.extend([*step.values(), mask])
-
-        def end_episodes(self, mask):
-            pass
-
-    envs = Record(Simulator(mode, "meta"), Spy(100, num_envs=2))
-    for _ in range(2):
-        envs.reset()
-        envs.step(torch.zeros(2, 1, device="meta"))
-    assert [tensor.device.type for tensor in given] == ["meta"] * 14
+@pytest.mark.needs("gpu")
+@pytest.mark.parametrize("fed", [False, True], ids=["buffer", "feed"])
+def test_tensors_on_a_gpu_are_recorded_without_a_wait(target, mode, fed):
+    buffer, action = target.replay(100, num_envs=2), torch.zeros(2, 1, device="cuda")
+    with Feed(buffer) as feed:
+        envs = Record(Simulator(mode, "cuda"), feed.writer() if fed else buffer)
+        for surrounding in (contextlib.nullcontext, no_waits):
+            with surrounding():
+                envs.reset()
+                envs.step(action)
+        assert (len(buffer), feed.inserted) == (4, 4 * fed)
 
 
 def test_a_missing_final_observation_is_an_error_that_gives_the_recipe(target):

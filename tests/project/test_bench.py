@@ -3,13 +3,12 @@
 import json
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from bench import ROOT, gpu_check, machine
-from bench.__main__ import main, parse
+from bench import ROOT, machine
+from bench.__main__ import main
 from bench.calls import make_call
 from bench.contenders import LIBRARIES, build, variants
 from bench.contenders.base import Absent
@@ -239,80 +238,8 @@ def test_results_hold_no_paths_of_the_machine():
     assert machine.without_paths(text) == 'bench/run.py:3 and File "a.py", b.py, 1/2'
 
 
-def test_the_rehearsal_runs_every_stage_and_carries_on_past_a_failure(tmp_path):
-    planted = tmp_path / "test_planted.py"
-    planted.write_text("def test_planted():\n    raise ValueError('planted')\n")
-    narrowed = {
-        "behaviour": ("--ignore-glob=*/behaviour/test_[!s]*", "-k", "seeds or planted", str(planted)),
-        "gpu": ("-k", "ring_wraps"),
-        "training": ("--version",),  # the CPU runs these tests as they are
-        **dict.fromkeys(("compiled", "gymnasium", "sb3", "torchrl"), ("--version",)),  # and these
-        "memcheck": ("--version",),  # their tests are among the gpu stage's, and a process costs seconds
-        "racecheck": ("--version",),
-        **dict.fromkeys(("cupy", "cupy-memcheck", "cupy-racecheck"), ("--version",)),
-        "benchmarks": ("--workloads", "prioritized", "growth-control", "--peers", RING),
-    }
-    stages = [replace(stage, args=stage.args + narrowed[stage.name]) for stage in gpu_check.STAGES]
-    stages[0] = replace(stages[0], core_share=0)
-    out = tmp_path / "check.json"
-    assert gpu_check.main(["--rehearse", f"--out={out}"], stages) == 1
-
-    results = json.loads(out.read_text())["stages"]
-    statuses = {name: record["status"] for name, record in results.items()}
-    assert statuses == dict.fromkeys(narrowed, "passed") | {"behaviour": "failed"}, results
-    assert list(results["behaviour"]["failed"].values()) == ["ValueError: planted"]
-    assert results["behaviour"]["passed"] and results["gpu"]["passed"]
-    cycle = results["benchmarks"]["results"]["groups"]["prioritized"]["cases"][-1]
-    assert {f"{OURS} {GRAPH}", f"{RING} {GRAPH}"} <= set(cycle["timings"])
-    assert str(ROOT) not in out.read_text()
-
-
-def test_a_sanitizer_wraps_its_stage_or_is_skipped_by_name(tmp_path, monkeypatch):
-    (stage,) = (stage for stage in gpu_check.STAGES if stage.name == "racecheck")
-    assert all((ROOT / path).exists() for path in stage.args)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert "compute-sanitizer is not installed" in gpu_check.run_stage(stage, rehearse=False)["reason"]
-
-    tool = tmp_path / "compute-sanitizer"
-    tool.write_text('#!/bin/sh\necho "$@"\nexit 1\n')
-    tool.chmod(0o755)
-    record = gpu_check.run_stage(stage, rehearse=False)
-    assert record["status"] == "failed"
-    assert {"--tool=racecheck", "--target=triton", *stage.args} <= set(record["output"][0].split())
-
-
-def test_an_adapter_without_its_library_is_skipped_by_name(monkeypatch):
-    stages = {stage.name: stage for stage in gpu_check.STAGES}
-    assert all((ROOT / path).exists() for name in stages.keys() - {"benchmarks"} for path in stages[name].args)
-    monkeypatch.setitem(sys.modules, "stable_baselines3", None)
-    record = gpu_check.run_stage(stages["sb3"], rehearse=False)
-    assert record == {"status": "skipped", "reason": "stable_baselines3 is not installed"}
-
-
-def test_the_check_ends_in_8_minutes_though_every_stage_overruns(tmp_path, monkeypatch):
-    ends, clock = [0], {"now": 0}
-
-    def overrun(stage, rehearse):
-        ends.append(clock["now"] + stage.timeout_s + gpu_check.GRACE_S)
-        if len(ends) == len(gpu_check.STAGES):  # the last of the tests, which all began together
-            clock["now"] = max(ends)
-        return {"status": "timed out", "seconds": stage.timeout_s}
-
-    monkeypatch.setattr(gpu_check, "time", SimpleNamespace(monotonic=lambda: clock["now"]))
-    monkeypatch.setattr(gpu_check, "run_stage", overrun)
-    monkeypatch.setattr(machine, "describe", lambda device: {})
-    gpu_check.check(gpu_check.STAGES, tmp_path / "check.json", rehearse=False)
-    assert clock["now"] + 120 < max(ends) < 8 * 60  # and the benchmarks have had two minutes
-    assert parse([*gpu_check.STAGES[-1].args, "--rehearse-gpu"]).workloads == [*gpu_check.WORKLOADS]
-
-
-def test_a_stage_that_overruns_is_stopped():
-    stage = gpu_check.Benchmarks("endless", timeout_s=0.01)
-    assert gpu_check.run_stage(stage, rehearse=True)["status"] == "timed out"
-
-
 @pytest.mark.parametrize(("workload", "count"), [("moving", 9), ("writes", 10), ("fresh", 1)])
+@pytest.mark.slow
 def test_each_pair_is_timed_and_judged(tmp_path, capsys, workload, count):
     assert run_suite(tmp_path, workload, "--peers") == 0
     pairs = json.loads((tmp_path / "run.json").read_text())["pairs"][workload]

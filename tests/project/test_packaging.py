@@ -8,6 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.simulator import build
+
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PACKAGED = ("pyproject.toml", "README.md", "gpureplay", "kernels")
 
@@ -25,6 +29,7 @@ gpureplay.ReplayBuffer(4, device="cpu")  # loads the CPU backend; running it wou
 def run(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def pip(*arguments):
@@ -57,3 +62,8 @@ def test_an_install_works_outside_the_checkout(tmp_path, route):
     assert sources(site, "gpureplay", "gpureplay_kernels") == expected >= {"gpureplay/py.typed"}
     environment = os.environ | {"PYTHONPATH": str(site), "TRITON_INTERPRET": "1"}
     run(sys.executable, "-c", USE, site, cwd=tmp_path, env=environment)
+    if route == "wheel" and build.obstacle() is None:
+        simulated = build.environment([90])
+        simulated["PYTHONPATH"] = os.pathsep.join([str(site), simulated["PYTHONPATH"]])
+        printed = run(sys.executable, "-m", "gpureplay", cwd=tmp_path, env=simulated)
+        assert printed.count("self-check passed") == 3

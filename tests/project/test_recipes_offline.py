@@ -77,6 +77,7 @@ def test_recipe(title, tmp_path, monkeypatch):
     run_and_check(title)
 
 
+@pytest.mark.slow
 def test_the_minari_recipe(tmp_path):
     """In a process of its own: the collector imports JAX, whose fork hook would warn in later tests."""
     code = f"from {__name__} import run_and_check; run_and_check('A Minari data set')"

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from gpureplay import Frames
+from gpureplay import EmptyBufferError, Frames
 from gpureplay.sb3 import ReplayBuffer
 
 VECTOR = spaces.Box(-50, 50, (3,), np.float32)
@@ -205,12 +205,22 @@ def test_reset_and_extend(filled):
     assert_same(*pair)
 
 
+def test_a_buffer_that_was_reset_has_nothing_to_sample(filled, target):
+    ours, _ = filled(buffers.ReplayBuffer, VECTOR, only_ours={"storage_device": target.device})
+    ours.sample(2)
+    ours.reset()
+    with pytest.raises(EmptyBufferError):
+        ours.sample(2)
+
+
+@pytest.mark.needs("gpu")
 def test_batches_follow_the_device_that_is_assigned(filled, target):
     ours, _ = filled(buffers.DictReplayBuffer, SPACES["dict"], only_ours={"storage_device": target.device})
-    ours.device = torch.device("meta")
-    samples = ours.sample(2)
-    assert all(part.is_meta for part in (samples.observations["a"], samples.actions, samples.dones, samples.rewards))
-    ours.device = target.device
+    for device in ("cuda", "cpu"):
+        ours.device = torch.device(device)
+        samples = ours.sample(2)
+        parts = samples.observations["a"], samples.actions, samples.dones, samples.rewards
+        assert {part.device.type for part in parts} == {device}
     assert len(held(ours)["actions"]) == 24
 
 

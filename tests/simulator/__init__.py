@@ -16,6 +16,7 @@ import contextlib
 import ctypes
 import json
 import os
+import sys
 from dataclasses import dataclass
 from functools import cache
 
@@ -70,12 +71,13 @@ def take_faults():
 
 @contextlib.contextmanager
 def dry_run():
-    """Work is launched and never run, and a GPU's memory has no limit. Reading a value from the device gives garbage."""
+    """Work is launched and never run, and a GPU's memory has no limit. A value read from the device is garbage."""
     _driver().simulator_set_dry(True)
     try:
         yield
     finally:
         _driver().simulator_set_dry(False)
+        sys.modules["torch"].cuda.empty_cache()  # Or its blocks would count against the limit from now on.
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,14 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 CACHE = ROOT / ".cache" / "simulator"
 FLAGS = ("-std=c++20", "-fPIC", "-fno-strict-aliasing", "-fno-semantic-interposition", "-ffp-contract=off", "-Wall")
+
+# The interpreter's loops over a warp's lanes become vector instructions.
+INTERPRETER_FLAGS = (
+    "-O2",
+    "-ftree-vectorize",
+    "-frounding-math",
+    *["-march=x86-64-v3"] * (platform.machine() == "x86_64"),
+)
 
 
 def _folder_of(package):
@@ -57,7 +66,7 @@ def _build(folder):
     library = _folder_of("torch") / "lib"
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     options = {HERE / "operators.cpp": ("-O1", abi, f"-isystem{library.parent / 'include'}")}
-    options |= dict.fromkeys(sorted(HERE.glob("ptx/*.cpp")), ("-O2", abi, "-ftree-vectorize", "-frounding-math"))
+    options |= dict.fromkeys(sorted(HERE.glob("ptx/*.cpp")), (*INTERPRETER_FLAGS, abi))
     options |= dict.fromkeys(sorted(HERE.glob("device/*.cpp")), ("-O1", abi))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         operators, *device = pool.map(lambda source: _compile(source, folder, options[source]), options)

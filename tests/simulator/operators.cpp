@@ -24,13 +24,25 @@ using c10::OperatorHandle;
 using torch::jit::Stack;
 using Names = std::set<std::string>;
 
-// These launch no kernel, so their real CUDA code runs. So does that of views.
+// These launch no kernel of their own, so their real CUDA code runs. So does that of views.
 const Names REAL = {
-    "empty", "empty_strided", "resize_", "set_", "is_set_to", "record_stream", "_local_scalar_dense",
-    "_efficientzerotensor", "is_pinned", "_pin_memory", "as_strided_", "_fused_sdp_choice",
+    "empty",
+    "empty_strided",
+    "resize_",
+    "set_",
+    "is_set_to",
+    "record_stream",
+    "_local_scalar_dense",
+    "_efficientzerotensor",
+    "is_pinned",
+    "_pin_memory",
+    "as_strided_",
+    "_fused_sdp_choice",
+    "_to_sparse",
+    "_to_sparse_csr",
 };
-// These have no CUDA kernel in the dispatcher, and yet launch one.
-const Names LAUNCH_DIRECTLY = {"copy_", "sum"};
+// These have no CUDA kernel in the dispatcher. They launch one themselves, or call one whose shapes cannot be inferred.
+const Names LAUNCH_DIRECTLY = {"copy_", "sum", "convolution", "convolution_backward"};
 // Their second argument lists indices, which may be on the host.
 const Names INDEXING = {"index", "_index_put_impl_"};
 
@@ -59,8 +71,10 @@ std::vector<Tensor> tensors_in(c10::ArrayRef<IValue> values) {
 // A tensor with the layout of another, over memory that it does not own. With no memory it is a meta tensor.
 Tensor laid_out_like(const Tensor& tensor, std::optional<char*> bytes) {
     const size_t size = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-    Tensor twin = at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
-    if (bytes) {
+    Tensor twin;
+    if (!bytes) {
+        twin = at::detail::empty_strided_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type());
+    } else {
         // An out= tensor without elements may be resized.
         at::Allocator* allocator = size ? nullptr : c10::GetCPUAllocator();
         c10::Storage storage({}, size, at::DataPtr(*bytes, at::kCPU), allocator, allocator);
@@ -87,7 +101,7 @@ class HostCall {
             const bool writes = declared[index].alias_info() && declared[index].alias_info()->isWrite();
             arguments.push_back(map_tensors(given[index], [&](const Tensor& each) { return on_host(each, writes); }));
             if (given[index].isDevice()) arguments.back() = c10::Device(at::kCPU);
-            if (*declared[index].type() == *c10::OptionalType::create(c10::GeneratorType::get())) {
+            if (declared[index].name() == "generator") {
                 random_state = advance_generator(given[index], device);
                 generator_at = index;
             }
@@ -169,7 +183,12 @@ c10::Device common_device(const OperatorHandle& op, const Stack& given) {
             const bool may_be_on_host = INDEXING.count(name) && index < 2 ? index == 1 : is_number;
             TORCH_CHECK(
                 !device || tensor.device() == *device || (tensor.is_cpu() && may_be_on_host),
-                "Expected all tensors to be on the same device, but ", name, " got ", *device, " and ", tensor.device()
+                "Expected all tensors to be on the same device, but ",
+                name,
+                " got ",
+                *device,
+                " and ",
+                tensor.device()
             );
         }
     }
@@ -181,7 +200,9 @@ bool synchronizes(const OperatorHandle& op, const Stack& given) {
     const std::string name = name_of(op.operator_name());
     if (INDEXING.count(name)) {
         const std::vector<Tensor> indices = tensors_in(given[1]);
-        const auto is_mask = [](const Tensor& index) { return index.dtype() == at::kBool || index.dtype() == at::kByte; };
+        const auto is_mask = [](const Tensor& index) {
+            return index.dtype() == at::kBool || index.dtype() == at::kByte;
+        };
         const bool fills = name != "index" && given[2].toTensor().is_cpu() && !given[3].toBool();
         const bool is_masked_fill = fills && indices.size() == 1 && is_mask(indices[0]);
         return std::any_of(indices.begin(), indices.end(), [&](const Tensor& index) {
@@ -344,7 +365,8 @@ void watch_allocator() {
                 Segment& segment = *memory::find(start);
                 segment.is_split = true;
                 segment.in_graph_pool = bool(streams::of(entry.stream_, entry.device_).end.capture);
-                if constexpr (requires { entry.mempool_; }) segment.in_graph_pool = entry.mempool_ != c10::cuda::MempoolId_t{};
+                if constexpr (requires { entry.mempool_; })
+                    segment.in_graph_pool = entry.mempool_ != c10::cuda::MempoolId_t{};
             } else if (entry.action_ == Entry::ALLOC) {
                 const uint64_t serial = streams::next_tensor_serial();
                 streams::in_turn([start, size = entry.size_, serial] { memory::add_tensor(start, size, serial); });

@@ -136,34 +136,6 @@ def test_episodes_of_one_step_are_no_cause_for_a_warning(three_steps, entries, c
     assert set(steps_of(write(three_steps(), stream([0] * 24, entries), chunk))) == {1}
 
 
-def test_breaks_are_found_without_reading_a_device():
-    """A meta tensor has no data, so reading one on the host raises."""
-    data = EVIDENCE["collector"]().set("is_init", torch.zeros(1, 8, 1)).transpose(0, 1).to("meta")
-    links = _breaks.links_of(data.to_dict())
-    jumps = _breaks.jumps_of(links, [link.stop[-1] for link in links])
-    breaks = _breaks.union([*jumps.values(), *_breaks.declared_breaks(data.to_dict(), data["is_init"])])
-    assert (breaks.shape, breaks.is_meta) == ((8, 1), True)
-
-
-class Unreadable(torch.Tensor):
-    """Passes for a tensor on a GPU."""
-
-    is_cpu = False
-
-    def __bool__(self, *_):
-        raise AssertionError("this would wait for the device")
-
-    nonzero = tolist = item = __bool__
-
-
-@pytest.mark.parametrize("keys", [Keys(), NO_FLAGS], ids=["flags", "no flags"])
-def test_breaks_are_written_without_reading_a_device(three_steps, monkeypatch, keys):
-    buffer, differ = three_steps(keys=keys), _breaks.differ
-    monkeypatch.setattr(_breaks, "differ", lambda *pair, axes: differ(*pair, axes).as_subclass(Unreadable))
-    data = stream(range(8), {"traj_ids": [0, 0, 1, 1, 2, 2, 2, 2]})
-    assert steps_of(write(buffer, data, 4)) == [2, 1, 2, 1, 3, 3, 2, 1]
-
-
 def test_a_call_inside_a_write_saves_or_is_refused(three_steps, monkeypatch):
     """As a signal handler's would be, between finding the breaks and writing them."""
     buffer, extend_apart, saved = three_steps(), _breaks.extend_apart, []

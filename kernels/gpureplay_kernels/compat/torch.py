@@ -1,5 +1,6 @@
 """torch's private names, each behind the public call that is slower."""
 
+import gc
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
@@ -44,6 +45,30 @@ def tensor_maker(shape: tuple[int, ...], dtype: torch.dtype, device_type: str) -
         lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device_type),
     )
     return partial(empty, shape, tuple(strides), dtype)
+
+
+def keep_with_graph(owner: object, device: torch.device) -> None:
+    """Keeps `owner` alive for as long as the CUDA graph that the device's current stream is capturing.
+
+    A graph holds only addresses, so its replays would write to memory that torch has given to other tensors.
+    """
+    kind: Any = torch.cuda.CUDAGraph
+    if hasattr(kind, "retain_object"):
+        with torch.cuda.device(device):
+            kind.get_currently_capturing_graph().retain_object(owner)
+        return
+    # An older torch does not say which graph is being captured, but only a finished one has a pool.
+    for graph in gc.get_referrers(kind, *kind.__subclasses__()):
+        if issubclass(type(graph), kind):
+            try:
+                graph.pool()
+            except RuntimeError:
+                vars(graph).setdefault("_gpureplay_owners", {})[id(owner)] = owner
+
+
+def keep_gpu_busy() -> None:
+    """Queues about a tenth of a second of work on the current stream, if torch has a way."""
+    _private("cuda._sleep", lambda cycles: None)(2 * 10**8)
 
 
 def between_graphs(function: Function) -> Function:

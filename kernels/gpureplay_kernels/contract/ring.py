@@ -21,6 +21,7 @@ from ..layout import (
     DRAW,
     EPS,
     EVEN_ROWS,
+    FAULTS,
     FIRST,
     FLOOR,
     HEAD,
@@ -214,6 +215,10 @@ class Ring(ABC):
         if self.needs_rebuild:
             self.rebuild()
 
+    def record_fault(self, bits: int, happened: Tensor) -> None:
+        """Set these bits of header[FAULTS] if the 0-d `happened` is true, without waiting to know."""
+        self.header[FAULTS].bitwise_or_(happened.to(self.device) * bits)
+
     def prepare(self, read: Read) -> PreparedRead:
         return self.drawn_from(read)._prepare(read)
 
@@ -231,7 +236,7 @@ class Ring(ABC):
                         "the first draw of prioritized windows with uniform=True starts a count of them, which a "
                         "graph that was captured before it would not keep: draw once before capturing any write"
                     )
-                twin.tree = self._allocate_late("draw with uniform=True", len(self.tree), torch.float64)
+                twin.tree = self.allocate_late("draw with uniform=True", len(self.tree), torch.float64)
                 twin.state = self.state | {"tree": twin.tree}
             twin._bind()
             self.enter()
@@ -260,7 +265,7 @@ class Ring(ABC):
             self._changed_in_a_graph |= capturing(self.device)
         return self._unprioritized if self._counts_windows else None
 
-    def _allocate_late(self, what: str, count: int, dtype: torch.dtype) -> Tensor:
+    def allocate_late(self, what: str, count: int, dtype: torch.dtype) -> Tensor:
         """Zeros, for state that only some programs need."""
         if capturing(self.device):
             raise RuntimeError(f"the first {what} allocates, so it must come before a graph is captured")
@@ -273,8 +278,8 @@ class Ring(ABC):
         if self._episode_index is None:
             if self.layout.rows > 2**32:
                 raise ValueError(f"episodes are numbered in 32 bits, so an env may keep at most {2**32:,} rows")
-            numbers = self._allocate_late("call that looks up episodes", self.layout.slots, torch.int32)
-            self._episode_index = EpisodeIndex(numbers, self._allocate_late("such call", self.layout.envs, torch.int64))
+            numbers = self.allocate_late("call that looks up episodes", self.layout.slots, torch.int32)
+            self._episode_index = EpisodeIndex(numbers, self.allocate_late("such call", self.layout.envs, torch.int64))
         return self._episode_index
 
     def refresh(self, steps: int, envs: range, dropped: int = 0) -> None:

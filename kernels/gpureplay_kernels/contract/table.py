@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ from .values import Source
 class Table(ABC):
     """Slots that each hold one row of every column, and the two copies in and out of them."""
 
+    # A copy of more columns than this takes further launches. It is None for a backend that has no such limit.
+    columns_in_a_launch: ClassVar[int | None] = None
+
     def __init__(
         self, columns: Sequence[Column], slots: int, frame_slots: int, device: torch.device, memory: Tensor | None
     ) -> None:
@@ -26,8 +30,7 @@ class Table(ABC):
         offloaded = [self.allocate_offloaded(offloaded_size, device)] if any(c.offloaded for c in columns) else []
         self.memory = self.allocate(size, device) if memory is None else memory
         blocks = [self.memory, *offloaded]
-        # The offloaded block is not from torch's allocator, so no stream can be recorded on it. `stores` keeps it.
-        self.streams = StreamOrder(device, [self.memory])
+        self.streams = StreamOrder(device, [self.memory], offloaded)
         # uint8 [slots or frame slots, slot_bytes] for each column.
         self.stores = [
             blocks[c.offloaded][offset:].as_strided((frame_slots if c.framed else slots, c.slot_bytes), (pitch, 1))

@@ -79,6 +79,8 @@ def _image_members(image: ImageCopy, column: Column) -> dict[str, Any]:
 
 
 class CupyTable(GpuTable):
+    columns_in_a_launch = MANY_COLUMNS
+
     def __init__(
         self, columns: Sequence[Column], slots: int, frame_slots: int, device: torch.device, memory: Tensor | None
     ) -> None:

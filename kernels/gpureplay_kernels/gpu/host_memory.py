@@ -30,7 +30,8 @@ class _Block:
 def _release(address: int, device: torch.device, owner: int) -> None:
     if os.getpid() == owner:  # a forked child cannot call the driver
         _unreleased.append((address, device))
-        if not capturing(device):  # waiting for the GPU would spoil the capture
+        # Waiting for the GPU would spoil a capture, also one on another GPU.
+        if not (capturing(device) or torch.cuda.is_current_stream_capturing()):
             release_dropped()
 
 

@@ -14,7 +14,6 @@ from ..contract import Output, PreparedRead, Read, Scalar
 from ..layout import DRAW, GET, NO_WINDOWS, READ_LANES
 from .geometry import MOST_MINIMA, blocks
 from .launch import BoundLaunch, Late, Packed
-from .spares import Spares
 
 if TYPE_CHECKING:
     from .ring import GpuRing
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 # The attributes end an output's tensors. The last is the discounts of rows, or the `first` of windows.
 ATTRIBUTE_COUNT = 5
 _PLACES = {"ids": -5, "steps": -4, "weights": -3, "mask": -2, "discounts": -1, "first": -1}
-_NO_SPARES = (None,) * ATTRIBUTE_COUNT
 # What each call brings to the launches, ahead of its output's tensors.
 _PLAN, _GIVEN, _GIVEN_COUNT, _GAMMA, _GAMMA_BITS, _BETA, _BETA_BITS, _OUTPUT = map(Late, range(8))
 
@@ -38,18 +36,9 @@ def address_and_bits(scalar: Scalar) -> tuple[int, int]:
 
 
 class GpuOutput(Output):
-    __slots__ = ("__weakref__", "unread")
-    unread: list[Tensor | None]  # the attributes again, but None for each that has been handed out
+    __slots__ = ()
 
     def attribute(self, name: str) -> Tensor:
-        place = _PLACES[name]
-        self.unread[place] = None
-        return self.tensors[place]
-
-    def traced_attribute(self, name: str) -> Tensor:
-        from .tracing import note_traced_attribute
-
-        note_traced_attribute()
         return self.tensors[_PLACES[name]]
 
 
@@ -69,7 +58,7 @@ class GpuRead(PreparedRead):
             math.prod(shape) * dtype.itemsize for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
         ]
         self._gpu = ring.device.index if ring.device.type == "cuda" else None
-        self._current_gpu, self._spares = gpu_getter(), Spares(self._gpu, math.prod(lead))
+        self._current_gpu = gpu_getter()
         # A function that makes each tensor of an output; and a quicker one, for when the ring's GPU is current.
         forms = [*zip(self._shapes, self._dtypes, strict=True)]
         self._makers: list[Callable[[], Tensor]] = [
@@ -86,21 +75,15 @@ class GpuRead(PreparedRead):
 
     def allocate(self) -> GpuOutput:
         makers = self._makers_here if self._gpu is not None and self._current_gpu() == self._gpu else self._makers
-        output = GpuOutput()
-        output.form, output.sizes, output.unread = self.form, self._sizes, []
-        spare = self._spares.exchange(output, output.unread)
-        tensors = [make() for make in makers[:-ATTRIBUTE_COUNT]]
-        for make, tensor in zip(makers[-ATTRIBUTE_COUNT:], spare or _NO_SPARES):  # noqa: B905
-            tensors.append(make() if tensor is None else tensor)
-        output.unread += tensors[-ATTRIBUTE_COUNT:]
-        output.tensors, output.addresses = tensors, [*map(_address, tensors)]
-        return output
+        return self._output_of([make() for make in makers])
 
     def allocate_around(self, fields: Mapping[int, Tensor]) -> GpuOutput:
+        return self._output_of([fields[at] if at in fields else make() for at, make in enumerate(self._makers)])
+
+    def _output_of(self, tensors: list[Tensor]) -> GpuOutput:
         output = GpuOutput()
-        output.form, output.sizes, output.unread = self.form, self._sizes, [*_NO_SPARES]
-        output.tensors = [fields[place] if place in fields else make() for place, make in enumerate(self._makers)]
-        output.addresses = [*map(_address, output.tensors)]
+        output.form, output.sizes = self.form, self._sizes
+        output.tensors, output.addresses = tensors, [*map(_address, tensors)]
         return output
 
     def run(self, output: Output, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:

@@ -10,10 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..contract import NUMPY_DTYPES, Source, Table
-from ..streams import refuse_capture
-
-# Up to here the driver takes its own copy of pageable memory at once, and does not wait for the stream.
-SMALL_BYTES = 64 << 10
+from ..streams import SMALL_UPLOAD_BYTES, refuse_capture
 
 
 class Stage(NamedTuple):
@@ -65,7 +62,7 @@ class Uploader:
             length = rows * math.prod(self._columns[index].shape) * self._columns[index].stored.itemsize
             spans.append(slice(size, size + length))
             size += length + -length % 16
-        small = size <= SMALL_BYTES
+        small = size <= SMALL_UPLOAD_BYTES
         with torch.inference_mode(False):
             # torch's allocator keeps a pinned block from reuse until the copy out of it has run.
             pinned = not small and self._device.type == "cuda"
@@ -82,6 +79,6 @@ class Uploader:
 
     def _small(self) -> Tensor:
         if self._small_block is None:
-            self._held.append(torch.empty(SMALL_BYTES, dtype=torch.uint8, device=self._device))
+            self._held.append(torch.empty(SMALL_UPLOAD_BYTES, dtype=torch.uint8, device=self._device))
             self._small_block = self._held[-1]
         return self._small_block

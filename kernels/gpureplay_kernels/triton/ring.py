@@ -48,7 +48,7 @@ class TritonRing(GpuRing):
         self.state["sizes"].copy_(torch.tensor([self.numbers()[name] for name in SIZES], device="cpu"))
 
     def _own_sizes(self) -> None:
-        self.state = self.state | {"sizes": self._allocate_late("read of single rows", len(SIZES), torch.int64)}
+        self.state = self.state | {"sizes": self.allocate_late("read of single rows", len(SIZES), torch.int64)}
         self._write_sizes()
 
     @classmethod

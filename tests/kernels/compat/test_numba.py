@@ -173,6 +173,7 @@ print(buffer.sample(2)["x"].tolist())
 """
 
 
+@pytest.mark.slow
 def test_the_real_kernels_need_only_public_numba(cache, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(cache))
     assert python("-c", PUBLIC_NUMBA).strip() == "[[0, 1, 2], [0, 1, 2]]"
@@ -187,6 +188,7 @@ buffer.sample(2)
 """
 
 
+@pytest.mark.slow
 def test_a_plain_buffer_compiles_no_option_that_it_does_not_use(cache, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(cache))
     python("-c", PLAIN_BUFFER)

@@ -24,6 +24,7 @@ def test_the_triton_that_torch_brought_serves_or_leaves_the_gpu_to_cupy():
 
 
 @pytest.mark.parametrize("file", sorted(set(program.FILES.values())))
+@pytest.mark.slow
 def test_cupy_compiles_with_the_nvrtc_that_torch_brought(file):
     assert program._cuda().nvrtc.getVersion() == builds.release(torch.version.cuda)
     cubin = program.compile_file(file, program.target_for((8, 0)), FEW_COLUMNS)

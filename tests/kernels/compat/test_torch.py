@@ -30,6 +30,7 @@ print([step(torch.tensor(float(x))).tolist() for x in range(3)], len(graphs))
 """
 
 
+@pytest.mark.slow
 def test_buffers_run_between_graphs_without_the_compilers_internals():
     assert python("-c", COMPILED_STEP).strip() == "[[0.0, 0.0], [2.0, 2.0], [6.0, 6.0]] 2"
 

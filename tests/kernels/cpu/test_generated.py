@@ -19,6 +19,7 @@ def round_trip(width, buffer=None):
     return buffer
 
 
+@pytest.mark.slow
 def test_dropped_schemas_leave_no_memory_behind_and_a_kept_one_keeps_its_code():
     def resident_after(widths):
         for width in widths:

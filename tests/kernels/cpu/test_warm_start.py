@@ -4,8 +4,12 @@ import ast
 import importlib
 from pathlib import Path
 
+import pytest
+
 from gpureplay_kernels.cpu import native
 from tests.concurrency import python
+
+pytestmark = pytest.mark.slow
 
 EVERY_KERNEL = """
 import numpy as np, torch

@@ -4,20 +4,19 @@ import ctypes
 import importlib.metadata
 import re
 import shutil
-import struct
 import subprocess
 from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
 
-from bench.stubs.cuda_driver import FakeLibrary
-from bench.stubs.triton_driver import disassemble
 from gpureplay_kernels import images, layout
 from gpureplay_kernels.cupy import launch, program, ring, table
 from gpureplay_kernels.gpu import geometry
+from tests.kernels.machine_code import disassemble
+
+pytestmark = [pytest.mark.slow, pytest.mark.needs("cpu")]
 
 FILES = sorted(set(program.FILES.values()))
 COPIES = ("scatter.cu", "gather.cu", "gather_images.cu", "table.cu")
@@ -117,28 +116,6 @@ def test_nvcc_accepts_the_sources_as_they_are(tmp_path):
 def test_a_gpu_gets_its_machine_code_or_ptx_for_an_older_one(capability, expected):
     with mock.patch.object(program._cuda().nvrtc, "getSupportedArchs", lambda: (75, 80, 90)):
         assert program.target_for(capability) == expected
-
-
-def test_a_launch_gives_the_driver_cupys_function_and_one_struct():
-    """All that needs a driver is mocked, with a GPU newer than NVRTC knows."""
-    cuda, device, seen = program._cuda(), torch.device("cuda", 0), []
-    fake = FakeLibrary(lambda *launch: seen.append(launch))
-    fake.cuDriverGetVersion = lambda result: 0
-    with (
-        fake.installed(),
-        mock.patch.object(cuda, "Module", mock.create_autospec(cuda.Module)) as module,
-        mock.patch.object(program, "_module", program._module.__wrapped__),
-        mock.patch.object(torch.cuda, "get_device_capability", lambda device: (99, 0)),
-    ):
-        module().get_function.return_value = mock.Mock(cuda.Function, ptr=fake.register("function"))
-        ids, launcher = torch.zeros(3), launch.CupyLauncher("find", device, {"ring": struct.pack("q", -5)})
-        launcher(9, count=3, slots=None, ids=ids)
-        (image,), _ = module().load.call_args
-        assert b".entry find" in image
-        module().get_function.assert_called_once_with("find")
-    ((function, config, (packed,), size),) = seen
-    assert (function, config.grid[0], config.block[0], config.shared_bytes) == ("function", 9, geometry.BLOCK, 0)
-    assert struct.unpack("4q", ctypes.string_at(packed, size)) == (ids.data_ptr(), 0, 3, -5)
 
 
 @pytest.mark.parametrize("file", FILES)

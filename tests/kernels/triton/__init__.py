@@ -1,1 +1,1 @@
-"""What can be proven of the Triton backend without a GPU."""
+"""The Triton backend's machine code and fallbacks, and the checks of Triton's interpreter."""

@@ -1,42 +1,75 @@
-"""Triton may lose its undocumented names, or be unable to compile. Run apart from interpreted tests."""
+"""Triton may lose its undocumented names, or be unable to compile."""
 
-import contextlib
-import os
-import subprocess
-import sys
 import sysconfig
+from unittest import mock
 
 import pytest
 import torch
 import triton
+import triton.language as tl
 from triton.backends.nvidia.driver import CudaDriver
 
-from bench.stubs import triton_driver
-from bench.stubs.scenarios import ON_META, ids, meta
 from gpureplay import ReplayBuffer
-from gpureplay_kernels.triton import probe
+from gpureplay_kernels.gpu import driver
+from gpureplay_kernels.triton import launch, probe
+from gpureplay_kernels.triton.kernel import kernel
+from gpureplay_kernels.triton.launch import TritonLauncher
+from tests import simulator
+from tests.concurrency import python
+from tests.gpu.helpers import BATCH, Loop
 
-
-@pytest.fixture(scope="module", autouse=True)
-def compiled_only(target):
-    if target.name != "cpu":
-        pytest.skip("needs the compiler, and replaces the driver")
+pytestmark = pytest.mark.needs("simulator", "triton")
 
 
 def launches():
-    """The kernels that we launch, and those that Triton does, on an H100."""
-    driver, buffer = triton_driver.install(90), ReplayBuffer(8, **ON_META)
-    buffer.add({"obs": meta(4)})
-    buffer.get(ids(2))
-    return driver.launches, driver.triton_launches
+    """The name and the grid of each kernel of a write and a read, and how many of them we launched ourselves."""
+    buffer, own = ReplayBuffer(8, device="cuda", backend="triton"), driver.Kernel.launch
+    with simulator.launches() as seen, mock.patch.object(driver.Kernel, "launch", autospec=True) as direct:
+        direct.side_effect = own
+        buffer.add({"obs": torch.arange(4, device="cuda")})
+        assert buffer.get([0, 1])["obs"].tolist() == [[0, 1, 2, 3], [0, 0, 0, 0]]
+    kernels = [each for each in seen if each.kind == "kernel"]
+    assert direct.called or not any(each.starts_early for each in kernels)
+    return [(each.name, each.blocks, each.threads) for each in kernels], direct.call_count
+
+
+def test_a_direct_launch_passes_what_tritons_own_would(target):
+    def arguments_of_a_turn():
+        loop.buffer.add(loop.inputs)
+        with simulator.launches() as seen:
+            loop.buffer.add(loop.inputs)
+            loop.buffer.update_priorities(loop.buffer.sample(BATCH, out=out, **loop.read).ids, out.weights)
+        return [(each.name, each.blocks, each.arguments) for each in seen]
+
+    loop = Loop(target, "frames")
+    out = loop.turn()
+    direct = arguments_of_a_turn()
+    for launcher in loop.buffer._ring._launchers.values():
+        launcher._variants.clear()
+    loop.buffer._prepared.clear()
+    with (
+        mock.patch.object(launch, "_takes_words", lambda compiled, count: False),
+        mock.patch.object(driver.Kernel, "launch", pytest.fail),
+    ):
+        assert arguments_of_a_turn() == direct and len(direct) == 7
+
+
+def test_a_kernel_with_other_parameters_is_left_to_triton():
+    @kernel()
+    def narrow(values: tl.tensor, count: tl.int32):
+        tl.store(values, count)
+
+    values = torch.zeros(1, device="cuda")
+    assert TritonLauncher(narrow, values.device, {})(1, values=values, count=5) is None
+    assert values.item() == 5
 
 
 def test_without_compiling_ahead_triton_makes_the_same_launches(monkeypatch):
-    ours, _ = launches()
+    ours, direct = launches()
     for owner in triton.JITFunction.__mro__:
         if "warmup" in vars(owner):
             monkeypatch.delattr(owner, "warmup")
-    assert ours and launches() == ([], ours)
+    assert direct == 4 and launches() == (ours, 0)
 
 
 @pytest.mark.parametrize("name", ["metadata", "asm", "kernel", "name"])
@@ -53,39 +86,36 @@ def test_without_a_compiled_kernels_insides_triton_makes_the_same_launches(monke
                 raise AttributeError(name)
             return getattr(self.compiled, wanted)
 
-    (ours, _), warmup = launches(), triton.JITFunction.warmup
+    (ours, direct), warmup = launches(), triton.JITFunction.warmup
     monkeypatch.setattr(triton.JITFunction, "warmup", lambda *given, **options: Renamed(warmup(*given, **options)))
-    assert ours and launches() == ([], ours)
+    assert direct == 4 and launches() == (ours, 0)
 
 
 def test_a_kernel_that_cannot_wait_for_the_one_ahead_is_not_started_early():
     script = (
         "import sys, triton; del sys.modules['triton.language.extra.cuda'].gdc_wait;"
-        f"from {__name__} import launches; ours, tritons = launches(); print(ours, *(x.name for x in tritons))"
+        f"from {__name__} import launches; kernels, direct = launches(); print(direct, *(x[0] for x in kernels))"
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert printed.strip() == "[] place scatter draw gather"
+    assert python("-c", script).strip() == "0 place scatter draw gather"
 
 
 @pytest.fixture
 def failure(monkeypatch, tmp_path):
     """Probes a GPU with an empty cache."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(probe, "_probe", triton.jit(probe._probe.fn))  # The original has compiled already.
     return lambda: probe.failure_on.__wrapped__(torch.device("cuda", 0))
 
 
 def test_the_probe_passes_a_working_triton_and_launches_nothing(failure):
-    driver = triton_driver.install(90)
-    assert failure() is None
-    assert driver.launches == driver.triton_launches == []
+    with simulator.launches() as seen:
+        assert failure() is None
+    assert seen == []
 
 
 def test_the_probe_finds_a_cache_that_cannot_be_written_to(failure, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file"))
-    triton_driver.install(90)
     assert failure().startswith("Triton cannot compile here (NotADirectoryError")
 
 
@@ -93,6 +123,5 @@ def test_the_probe_names_missing_python_headers(failure, monkeypatch, tmp_path):
     """Triton's real driver runs the real C compiler."""
     paths = sysconfig.get_paths() | {"include": str(tmp_path / "include")}
     monkeypatch.setattr(sysconfig, "get_paths", lambda *given, **options: paths)
-    monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
     monkeypatch.setattr(type(triton.runtime.driver), "active", property(lambda _: CudaDriver()))
     assert failure().startswith(f"Triton needs Python.h, which is not in {tmp_path / 'include'} (install")

@@ -64,6 +64,9 @@ Status call(const std::function<void()>& body) {
     }
 }
 
-const char* message_of(int status) { return status == latest_status ? latest_message.c_str() : "unknown error"; }
+const char* message_of(int status) {
+    if (status == latest_status) return latest_message.c_str();
+    return status == OUT_OF_MEMORY ? "out of memory" : "unknown error";
+}
 
 }  // namespace simulator

@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <fstream>
+#include <map>
 #include <sstream>
 #include <utility>
 
@@ -14,14 +15,15 @@ using namespace simulator;
 namespace {
 
 // Neither is ever unloaded, since a graph may still hold its kernels.
+struct Function {
+    const struct Module& module;
+    std::shared_ptr<const ptx::Kernel> kernel;
+};
+
 struct Module {
     std::string text;
     int device;
-};
-
-struct Function {
-    const Module& module;
-    std::shared_ptr<const ptx::Kernel> kernel;
+    std::map<std::string, Function> functions = {};  // These have been asked for, and keep their handles.
 };
 
 CUresult checked(const std::function<void()>& body) { return CUresult(call(body)); }
@@ -153,10 +155,13 @@ CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* name) {
     return checked([&] {
-        const Module& module = *reinterpret_cast<Module*>(handle);
-        const auto kernel = ptx::parse(module.text, name);
-        if (kernel->target > capabilities()[module.device]) throw Error(INVALID_PTX, "the PTX is for a later GPU");
-        *function = reinterpret_cast<CUfunction>(new Function{module, kernel});
+        Module& module = *reinterpret_cast<Module*>(handle);
+        if (!module.functions.count(name))
+            module.functions.emplace(name, Function{module, ptx::parse(module.text, name)});
+        Function& found = module.functions.at(name);
+        if (found.kernel->target > capabilities()[module.device])
+            throw Error(INVALID_PTX, "the PTX is for a later GPU");
+        *function = reinterpret_cast<CUfunction>(&found);
     });
 }
 
@@ -181,7 +186,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
             launch.arguments.append(static_cast<const char*>(*parameters++), parameter.size);
         }
         ptx::check_limits(launch);
-        const std::string details = controls().is_logging ? details_of(launch, handle) : "";
+        const std::string details = controls().is_logging || stream.end.capture ? details_of(launch, handle) : "";
         const auto run = [launch](Footprint& footprint) { ptx::run(launch, footprint); };
         streams::submit(stream, {Work::KERNEL, function.kernel->name, run, details});
     });

@@ -136,7 +136,7 @@ Footprint::Allocation& Footprint::look_up(Address address, size_t size) {
         refuse("another device's memory", address, size);
 
     Address start = segment->start, stop = start + segment->size;
-    if (segment->is_split && !(segment->in_graph_pool && captured_at)) {
+    if (segment->is_split && !segment->in_graph_pool) {
         const auto* tensor = at_or_below(tensors, address);
         if (!tensor || address >= tensor->first + tensor->second.size)
             refuse("freed memory, or past the end of a tensor", address, size);

@@ -22,7 +22,7 @@ struct Segment {
     char* bytes;
     int device;
     bool is_split = false;       // Torch's allocator owns it, and only the tensors in it may be touched.
-    bool in_graph_pool = false;  // Graphs keep using its tensors after they are freed.
+    bool in_graph_pool = false;  // Graphs and Inductor keep using its tensors after they are freed.
 
     bool is_on_host() const { return kind == PINNED || kind == REGISTERED; }
 };

@@ -196,7 +196,9 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind k
 }
 
 cudaError_t cudaMemsetAsync(void* start, int byte, size_t size, cudaStream_t stream) {
-    const auto run = [=](Footprint& footprint) { std::memset(footprint.touch(Address(start), size, true), byte, size); };
+    const auto run = [=](Footprint& footprint) {
+        std::memset(footprint.touch(Address(start), size, true), byte, size);
+    };
     return checked([&] { streams::submit(stream_of(stream), {Work::COPY, "memset", run}); });
 }
 

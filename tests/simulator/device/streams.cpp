@@ -71,8 +71,8 @@ void check_order(Stream& stream, const Clock& clock, const Footprint& footprint,
 void log(const Work& work, const Stream& stream, bool is_replayed) {
     static const char* const KINDS[] = {"kernel", "operator", "copy"};
     controls().log += std::string(R"({"kind": ")") + KINDS[work.kind] + R"(", "name": ")" + work.name +
-                      R"(", "stream": )" + std::to_string(stream.index) +
-                      R"(, "replayed": )" + (is_replayed ? "true" : "false") + work.details + "}\n";
+                      R"(", "stream": )" + std::to_string(stream.index) + R"(, "replayed": )" +
+                      (is_replayed ? "true" : "false") + work.details + "}\n";
 }
 
 void enqueue(Stream& stream, Work work, uint64_t captured_at) {

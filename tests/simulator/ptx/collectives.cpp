@@ -30,7 +30,10 @@ Instruction shuffle(Statement& statement) {
         for (int lane = 0; lane < LANES; ++lane) {
             const int by = warp[distance][lane] % LANES, segments = (warp[control][lane] >> 8) % LANES;
             const int first = lane & segments, bound = first | (warp[control][lane] % LANES & ~segments);
-            const int source = kind == 'u' ? lane - by : kind == 'd' ? lane + by : kind == 'b' ? lane ^ by : first | (by & ~segments);
+            const int source = kind == 'u'   ? lane - by
+                               : kind == 'd' ? lane + by
+                               : kind == 'b' ? lane ^ by
+                                             : first | (by & ~segments);
             results[1][lane] = kind == 'u' ? source >= bound : source <= bound;
             results[0][lane] = warp[offered][results[1][lane] ? source : lane];
         }
@@ -41,14 +44,18 @@ Instruction shuffle(Statement& statement) {
 // Gives every lane the one value that `combine` makes of the warp's.
 Instruction broadcast(Statement& statement, std::function<uint64_t(const Warp&, Operand)> combine) {
     const Operand target = statement.operand(0), source = statement.operand(1);
-    return of_whole_warp(statement, [=](Warp& warp, Mask) { warp.registers[target.index].fill(combine(warp, source)); });
+    return of_whole_warp(statement, [=](Warp& warp, Mask) {
+        warp.registers[target.index].fill(combine(warp, source));
+    });
 }
 
 Instruction vote(Statement& statement) {
     statement.take_type();
     if (statement.take("ballot")) return broadcast(statement, &Warp::where);
-    if (statement.take("any")) return broadcast(statement, [](const Warp& warp, Operand votes) { return warp.where(votes) != 0; });
-    if (statement.take("all")) return broadcast(statement, [](const Warp& warp, Operand votes) { return warp.where(votes) == ALL_LANES; });
+    if (statement.take("any"))
+        return broadcast(statement, [](const Warp& warp, Operand votes) { return warp.where(votes) != 0; });
+    if (statement.take("all"))
+        return broadcast(statement, [](const Warp& warp, Operand votes) { return warp.where(votes) == ALL_LANES; });
     throw Unknown{};
 }
 

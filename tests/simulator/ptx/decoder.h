@@ -59,19 +59,28 @@ std::optional<Instruction> decode_collective(Statement& statement);
 // A register's bits as a value, and back. Signed integers are extended to 64 bits.
 template <class Value>
 inline Value from_bits(uint64_t bits) {
-    if constexpr (std::is_same_v<Value, bool>) return bits & 1;
-    else if constexpr (std::is_integral_v<Value>) return Value(bits);
-    else if constexpr (sizeof(Value) == 8) return std::bit_cast<Value>(bits);
-    else if constexpr (sizeof(Value) == 4) return std::bit_cast<Value>(uint32_t(bits));
-    else return std::bit_cast<Value>(uint16_t(bits));
+    if constexpr (std::is_same_v<Value, bool>)
+        return bits & 1;
+    else if constexpr (std::is_integral_v<Value>)
+        return Value(bits);
+    else if constexpr (sizeof(Value) == 8)
+        return std::bit_cast<Value>(bits);
+    else if constexpr (sizeof(Value) == 4)
+        return std::bit_cast<Value>(uint32_t(bits));
+    else
+        return std::bit_cast<Value>(uint16_t(bits));
 }
 
 template <class Value>
 inline uint64_t to_bits(Value value) {
-    if constexpr (std::is_integral_v<Value>) return uint64_t(value);
-    else if constexpr (sizeof(Value) == 8) return std::bit_cast<uint64_t>(value);
-    else if constexpr (sizeof(Value) == 4) return std::bit_cast<uint32_t>(value);
-    else return std::bit_cast<uint16_t>(value);
+    if constexpr (std::is_integral_v<Value>)
+        return uint64_t(value);
+    else if constexpr (sizeof(Value) == 8)
+        return std::bit_cast<uint64_t>(value);
+    else if constexpr (sizeof(Value) == 4)
+        return std::bit_cast<uint32_t>(value);
+    else
+        return std::bit_cast<uint16_t>(value);
 }
 
 // The instruction `target = function(sources...)`, where each lane works on its own values.

@@ -76,11 +76,18 @@ template <class Float>
 Instruction compare(Statement& statement) {
     enum { LESS = 1, EQUAL = 2, GREATER = 4, UNORDERED = 8 };
     static const std::map<std::string, int> ORDERED = {
-        {"eq", EQUAL},   {"ne", LESS | GREATER},  {"lt", LESS},       {"le", LESS | EQUAL},
-        {"gt", GREATER}, {"ge", GREATER | EQUAL}, {"nan", UNORDERED}, {"num", LESS | EQUAL | GREATER},
+        {"eq", EQUAL},
+        {"ne", LESS | GREATER},
+        {"lt", LESS},
+        {"le", LESS | EQUAL},
+        {"gt", GREATER},
+        {"ge", GREATER | EQUAL},
+        {"nan", UNORDERED},
+        {"num", LESS | EQUAL | GREATER},
     };
     int outcomes = 0;
-    for (const auto& [name, set] : ORDERED) outcomes |= statement.take(name) ? set : statement.take(name + "u") ? set | UNORDERED : 0;
+    for (const auto& [name, set] : ORDERED)
+        outcomes |= statement.take(name) ? set : statement.take(name + "u") ? set | UNORDERED : 0;
     const Limits limits(statement);
     return lanewise<bool, Float, Float>(statement, [=](Computed<Float> a, Computed<Float> b) {
         a = limits.operand(a), b = limits.operand(b);
@@ -156,9 +163,13 @@ Instruction convert(Statement& statement, bool makes_whole) {
             });
         });
     return with_format(from, [&]<class From>(From) {
-        const auto read = [=](Computed<From> a) { return makes_whole ? std::nearbyint(limits.operand(a)) : limits.operand(a); };
+        const auto read = [=](Computed<From> a) {
+            return makes_whole ? std::nearbyint(limits.operand(a)) : limits.operand(a);
+        };
         if (to.is_integer())
-            return lanewise<uint64_t, From>(statement, [=](From a) { return to_integer(read(a), to, from.bits == 64); });
+            return lanewise<uint64_t, From>(statement, [=](From a) {
+                return to_integer(read(a), to, from.bits == 64);
+            });
         return with_format(to, [&]<class To>(To) {
             return lanewise<To, From>(statement, [=](From a) { return limits.result(Computed<To>(read(a))); });
         });
@@ -173,7 +184,9 @@ Instruction convert_pair(Statement& statement, const std::string& rounding, cons
         const std::string half = statement.assembler.temporary();
         statement.assembler.emit(opcode + half + ", " + std::exchange(statement.operands[index], half));
     }
-    return lanewise<uint32_t, uint16_t, uint16_t>(statement, [](uint32_t high, uint32_t low) { return high << 16 | low; });
+    return lanewise<uint32_t, uint16_t, uint16_t>(statement, [](uint32_t high, uint32_t low) {
+        return high << 16 | low;
+    });
 }
 
 }  // namespace

@@ -46,7 +46,8 @@ std::optional<size_t> run_path(Warp& warp, const Path& path) {
     for (size_t at = path.next; at < meeting; ++at) {
         const Instruction& instruction = *(warp.instruction = &instructions[at]);
         Mask active = path.lanes;
-        if (instruction.guard) active &= warp.where(*instruction.guard) ^ (instruction.is_guard_negated ? ALL_LANES : 0);
+        if (instruction.guard)
+            active &= warp.where(*instruction.guard) ^ (instruction.is_guard_negated ? ALL_LANES : 0);
         if (!active) continue;
         if (instruction.flow == Instruction::NEXT) {
             instruction.execute(warp, active);
@@ -98,7 +99,8 @@ bool run_block(Block& block, uint64_t place) {
     shared_races.forget_before(block.number);
     std::ranges::fill(block.shared, char(0xCD));
     std::vector<Warp> warps;
-    for (unsigned index = 0; index < block.launch.threads / LANES; ++index) warps.push_back(start_warp(block, index, place));
+    for (unsigned index = 0; index < block.launch.threads / LANES; ++index)
+        warps.push_back(start_warp(block, index, place));
 
     std::vector<size_t> order(warps.size()), stops(warps.size());
     std::iota(order.begin(), order.end(), 0);
@@ -107,7 +109,9 @@ bool run_block(Block& block, uint64_t place) {
         std::ranges::shuffle(order, shuffler);
         for (const size_t index : order) stops[index] = run_warp(warps[index]);
         if (std::ranges::min(stops) != std::ranges::max(stops))
-            throw Fault("a block's warps diverge at " + block.launch.kernel->instructions[std::ranges::min(stops)].description);
+            throw Fault(
+                "a block's warps diverge at " + block.launch.kernel->instructions[std::ranges::min(stops)].description
+            );
     } while (stops[0] != EXITED);
     return std::ranges::any_of(warps, &Warp::has_waited);
 }
@@ -119,7 +123,9 @@ void check_limits(const Launch& launch) {
     const auto require = [&](bool holds, const char* what) {
         if (!holds) throw Error(INVALID_VALUE, "the launch of " + kernel.name + " has " + what);
     };
-    require(launch.blocks() && launch.grid[0] <= INT32_MAX && (launch.grid[1] | launch.grid[2]) <= 65535, "no such grid");
+    require(
+        launch.blocks() && launch.grid[0] <= INT32_MAX && (launch.grid[1] | launch.grid[2]) <= 65535, "no such grid"
+    );
     require(kernel.least_threads <= launch.threads && launch.threads <= kernel.most_threads, "the wrong block size");
     require(launch.threads % LANES == 0, "a warp that is not full");
     require(kernel.static_shared_bytes + launch.dynamic_shared_bytes <= SHARED_BYTES, "too much shared memory");

@@ -16,7 +16,9 @@ Instruction multiply(Statement& statement) {
     if (half.empty()) throw Unknown{};
     if (statement.name == "mul") statement.operands.push_back("0");
     if (half == "hi")
-        return lanewise<Int, Int, Int, Int>(statement, [](Int a, Int b, u64 c) { return u64(Wide(a) * b >> BITS) + c; });
+        return lanewise<Int, Int, Int, Int>(statement, [](Int a, Int b, u64 c) {
+            return u64(Wide(a) * b >> BITS) + c;
+        });
     return lanewise<u64, Int, Int, u64>(statement, [](u64 a, u64 b, u64 c) { return a * b + c; });
 }
 
@@ -44,7 +46,8 @@ Instruction typed(Statement& statement) {
 
     if (name == "mul" || name == "mad") return multiply<Int>(statement);
     if (name == "setp") return compare<Int>(statement);
-    if (name == "div") return binary([=](Int a, Int b) { return !b ? ~u64{0} : is_minus_one(b) ? -u64(a) : u64(a / b); });
+    if (name == "div")
+        return binary([=](Int a, Int b) { return !b ? ~u64{0} : is_minus_one(b) ? -u64(a) : u64(a / b); });
     if (name == "rem") return binary([=](Int a, Int b) { return !b ? ~u64{0} : is_minus_one(b) ? 0 : u64(a % b); });
     if (name == "min") return binary([](Int a, Int b) { return std::min(a, b); });
     if (name == "max") return binary([](Int a, Int b) { return std::max(a, b); });
@@ -88,7 +91,9 @@ std::optional<Instruction> on_bits(Statement& statement, Type type) {
     if (name == "clz") return unary([=](u64 a) { return bits - std::bit_width(a); });
     if (name == "bfind" && !is_signed) {
         const bool gives_shift = statement.take("shiftamt");
-        return unary([=](u64 a) { return !a ? ~u32{0} : gives_shift ? bits - std::bit_width(a) : std::bit_width(a) - 1; });
+        return unary([=](u64 a) {
+            return !a ? ~u32{0} : gives_shift ? bits - std::bit_width(a) : std::bit_width(a) - 1;
+        });
     }
     if (name == "brev")
         return unary([=](u64 a) {

@@ -17,14 +17,24 @@ struct Location {
     // Shared memory is never reached through a generic address, since `cvta.shared` is not known.
     Location(Statement& statement, size_t index, size_t size) : size(size) {
         const std::string name = statement.take_one({"global", "shared", "shared::cta", "param", "param::entry"});
-        space = name.starts_with("shared") ? Space::SHARED : name.starts_with("param") ? Space::PARAMETER : Space::GLOBAL;
+        space = name.starts_with("shared")  ? Space::SHARED
+                : name.starts_with("param") ? Space::PARAMETER
+                                            : Space::GLOBAL;
         const std::vector<Operand> terms = statement.vector(index);
         base = terms.at(0), offset = terms.size() > 1 ? terms[1] : statement.assembler.operand("0");
+        if (!offset.is_constant) throw Unknown{};
     }
 
     Address address(const Warp& warp, int lane) const {
         const Address sum = warp[base][lane] + warp[offset][lane];
         return space == Space::GLOBAL ? sum : uint32_t(sum);
+    }
+
+    // Whether every lane has the same address. The offset is always a constant.
+    bool is_uniform(const Warp& warp) const {
+        uint64_t differences = 0;
+        for (const uint64_t word : warp[base]) differences |= word ^ warp[base][0];
+        return !differences;
     }
 
     char* bytes(Warp& warp, Address address, bool writes) const {
@@ -41,7 +51,9 @@ struct Location {
         throw Fault("access past the end of shared memory or of the arguments");
     }
 
-    Races& races(Warp& warp) const { return space == Space::SHARED ? warp.block.shared_races : warp.block.global_races; }
+    Races& races(Warp& warp) const {
+        return space == Space::SHARED ? warp.block.shared_races : warp.block.global_races;
+    }
 };
 
 template <class Visit>
@@ -51,11 +63,51 @@ void for_each_lane(Mask mask, Visit visit) {
 
 // Hints to the cache change no result.
 void take_hints(Statement& statement) {
-    while (!statement.take_one({"nc", "ca", "cg", "cs", "wb", "L1::evict_first", "L1::evict_last"}).empty()) {}
+    while (!statement.take_one({"nc", "ca", "cg", "cs", "wb", "L1::evict_first", "L1::evict_last"}).empty()) {
+    }
     if (statement.take("L2::cache_hint")) statement.operands.pop_back();
 }
 
-// A load or store of one element, or of a vector of them. A volatile one is meant to race, and is not checked.
+// A load of one element, or of a vector of them. A volatile one is meant to race, and is not checked.
+template <class Element>
+Execute load(const Location& location, const std::vector<Operand>& items, bool is_checked) {
+    return [=](Warp& warp, Mask mask) {
+        const auto fetch = [&](int lane) {
+            const Address address = location.address(warp, lane);
+            const char* bytes = location.bytes(warp, address, false);
+            for (size_t offset = 0; is_checked && offset < location.size; offset += sizeof(Element))
+                location.races(warp).read(address + offset, warp.accessor(lane));
+            return reinterpret_cast<const Element*>(bytes);
+        };
+        // Most loads are of one address by the whole warp. Two lanes then stand for all of them.
+        if (mask == ALL_LANES && location.is_uniform(warp)) {
+            const Element* element = (fetch(0), fetch(1));
+            for (const Operand item : items) warp.registers[item.index].fill(*element++);
+            return;
+        }
+        for_each_lane(mask, [&](int lane) {
+            const Element* element = fetch(lane);
+            for (const Operand item : items) warp.registers[item.index][lane] = *element++;
+        });
+    };
+}
+
+template <class Element>
+Execute store(const Location& location, const std::vector<Operand>& items, bool is_checked) {
+    return [=](Warp& warp, Mask mask) {
+        for_each_lane(mask, [&](int lane) {
+            Address address = location.address(warp, lane);
+            Element* element = reinterpret_cast<Element*>(location.bytes(warp, address, true));
+            for (const Operand item : items) {
+                const Element value = warp[item][lane];
+                const bool changes = std::exchange(*element++, value) != value;
+                if (is_checked) location.races(warp).write(address, warp.accessor(lane), changes);
+                address += sizeof(Element);
+            }
+        });
+    };
+}
+
 template <class Element>
 Instruction transfer(Statement& statement) {
     const bool stores = statement.name == "st", is_volatile = statement.take("volatile");
@@ -64,24 +116,7 @@ Instruction transfer(Statement& statement) {
     if (items.size() != (statement.take("v2") ? 2u : statement.take("v4") ? 4u : 1u)) throw Unknown{};
     const Location location(statement, !stores, items.size() * sizeof(Element));
     const bool is_checked = !is_volatile && location.space != Space::PARAMETER;
-
-    return {Instruction::NEXT, [=](Warp& warp, Mask mask) {
-        for_each_lane(mask, [&](int lane) {
-            const Address address = location.address(warp, lane);
-            Element* element = reinterpret_cast<Element*>(location.bytes(warp, address, stores));
-            if (stores) {
-                bool changes = false;
-                for (const Operand item : items) {
-                    const Element value = warp[item][lane];
-                    changes |= std::exchange(*element++, value) != value;
-                }
-                if (is_checked) location.races(warp).write(address, warp.accessor(lane), changes);
-            } else {
-                for (const Operand item : items) warp.registers[item.index][lane] = *element++;
-                if (is_checked) location.races(warp).read(address, warp.accessor(lane));
-            }
-        });
-    }};
+    return {Instruction::NEXT, (stores ? store<Element> : load<Element>)(location, items, is_checked)};
 }
 
 Instruction load_or_store(Statement& statement) {
@@ -185,7 +220,9 @@ std::optional<Instruction> decode_move(Statement& statement) {
     if (statement.name == "cvta" && statement.take("global")) return statement.take("to"), move(statement);
     if (statement.name != "selp") return std::nullopt;
     statement.take_type();
-    const auto select = [](uint64_t chosen, uint64_t otherwise, bool condition) { return condition ? chosen : otherwise; };
+    const auto select = [](uint64_t chosen, uint64_t otherwise, bool condition) {
+        return condition ? chosen : otherwise;
+    };
     return lanewise<uint64_t, uint64_t, uint64_t, bool>(statement, select);
 }
 

@@ -43,7 +43,8 @@ struct Variable {
         size = alignment = 1;
         for (auto word = words.begin(); word != end; ++word) {
             if (*word == ".align") alignment = std::stoul(word[1]);
-            if (word->size() > 2 && (*word)[0] == '.' && std::isdigit((*word)[2])) size = std::stoul(word->substr(2)) / 8;
+            if (word->size() > 2 && (*word)[0] == '.' && std::isdigit((*word)[2]))
+                size = std::stoul(word->substr(2)) / 8;
         }
         alignment = std::max(alignment, size);
         if (name != words.back()) size *= std::atol(words.back().c_str() + name.size() + 1);
@@ -125,7 +126,9 @@ class Parser final : Assembler {
     // the null address, since kernels only pass those on to failed assertions.
     void read_variables(const string& text, size_t body) {
         std::vector<Variable> dynamic;
-        std::istringstream lines(text.substr(0, text.find(".entry")) + text.substr(body, text.find(".entry", body) - body));
+        std::istringstream lines(
+            text.substr(0, text.find(".entry")) + text.substr(body, text.find(".entry", body) - body)
+        );
         for (string line; std::getline(lines, line);) {
             const string declaration = line.substr(0, line.find(';'));
             if (line.starts_with(".global")) symbols[Variable(declaration).name] = 0;
@@ -177,7 +180,9 @@ class Parser final : Assembler {
                 emit(is_guarded ? trimmed(text.substr(words[0].size())) : text);
                 guard.reset();
             } catch (const Unknown&) {
-                throw Error(INVALID_PTX, "the simulator does not know this instruction of " + kernel.name + ": " + description);
+                throw Error(
+                    INVALID_PTX, "the simulator does not know this instruction of " + kernel.name + ": " + description
+                );
             }
         }
     }
@@ -186,7 +191,8 @@ class Parser final : Assembler {
         const size_t gap = std::min(text.find_first_of(" \t\n"), text.size());
         const std::vector<string> opcode = split(text.substr(0, gap), ".");
         Statement statement{*this, opcode[0], {opcode.begin() + 1, opcode.end()}, split(text.substr(gap), ",")};
-        if (opcode[0] != "cvt" && opcode.back().ends_with("16x2")) return emit_halves(statement, text.substr(0, gap - 2));
+        if (opcode[0] != "cvt" && opcode.back().ends_with("16x2"))
+            return emit_halves(statement, text.substr(0, gap - 2));
         std::optional<Instruction> instruction = decode_flow(statement);
         for (const auto decode : {decode_move, decode_access, decode_collective, decode_float, decode_integer})
             if (!instruction) instruction = decode(statement);
@@ -227,9 +233,15 @@ class Parser final : Assembler {
 
     Operand operand(const string& text) override {
         static const std::map<string, uint32_t> SPECIAL = {
-            {"%tid.x", THREAD},    {"%laneid", LANE},         {"%ntid.x", THREADS},
-            {"%ctaid.x", BLOCK},   {"%ctaid.y", BLOCK + 1},   {"%ctaid.z", BLOCK + 2},
-            {"%nctaid.x", BLOCKS}, {"%nctaid.y", BLOCKS + 1}, {"%nctaid.z", BLOCKS + 2},
+            {"%tid.x", THREAD},
+            {"%laneid", LANE},
+            {"%ntid.x", THREADS},
+            {"%ctaid.x", BLOCK},
+            {"%ctaid.y", BLOCK + 1},
+            {"%ctaid.z", BLOCK + 2},
+            {"%nctaid.x", BLOCKS},
+            {"%nctaid.y", BLOCKS + 1},
+            {"%nctaid.z", BLOCKS + 2},
         };
         if (text == "_") return operand(temporary());
         if (text[0] == '!') {
@@ -289,10 +301,23 @@ string Statement::take_one(std::initializer_list<const char*> choices) {
 
 Type Statement::take_type() {
     static const std::map<string, Type> TYPES = {
-        {"b8", {'b', 8}},   {"b16", {'b', 16}}, {"b32", {'b', 32}}, {"b64", {'b', 64}},  {"s8", {'s', 8}},
-        {"s16", {'s', 16}}, {"s32", {'s', 32}}, {"s64", {'s', 64}}, {"u8", {'u', 8}},    {"u16", {'u', 16}},
-        {"u32", {'u', 32}}, {"u64", {'u', 64}}, {"f16", {'f', 16}}, {"bf16", {'h', 16}}, {"f32", {'f', 32}},
-        {"f64", {'f', 64}}, {"pred", {'p', 1}},
+        {"b8", {'b', 8}},
+        {"b16", {'b', 16}},
+        {"b32", {'b', 32}},
+        {"b64", {'b', 64}},
+        {"s8", {'s', 8}},
+        {"s16", {'s', 16}},
+        {"s32", {'s', 32}},
+        {"s64", {'s', 64}},
+        {"u8", {'u', 8}},
+        {"u16", {'u', 16}},
+        {"u32", {'u', 32}},
+        {"u64", {'u', 64}},
+        {"f16", {'f', 16}},
+        {"bf16", {'h', 16}},
+        {"f32", {'f', 32}},
+        {"f64", {'f', 64}},
+        {"pred", {'p', 1}},
     };
     if (modifiers.empty() || !TYPES.count(modifiers.back())) throw Unknown{};
     const Type type = TYPES.at(modifiers.back());

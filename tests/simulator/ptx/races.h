@@ -2,8 +2,8 @@
 //
 // Blocks are never ordered. Within a block a barrier orders all threads, and within a warp any collective instruction
 // does. A store that leaves the value as it was races with nothing, so threads may all store the same result.
-// Only the latest accesses to a bounded number of addresses are remembered. A race can therefore be missed in a large
-// launch, but none is reported that did not happen.
+// An element is known by its first byte, and only the latest accesses to a bounded number of them are remembered. So a
+// race can be missed in a large launch, or between elements of two sizes, but none is reported that did not happen.
 #pragma once
 
 #include <utility>
@@ -15,14 +15,15 @@ namespace simulator::ptx {
 
 struct Accessor {
     static constexpr int SEVERAL = -1;
-    uint64_t block;  // Blocks are numbered in the order in which they run, over all launches, from 1.
+    uint64_t block;                  // Blocks are numbered in the order in which they run, over all launches, from 1.
     uint32_t barriers, collectives;  // How many of each it has passed.
     int warp, lane;
     const Instruction* instruction;
 
     bool is_before(const Accessor& later) const {
         if (block != later.block) return false;
-        return barriers < later.barriers || (warp == later.warp && (collectives < later.collectives || lane == later.lane));
+        return barriers < later.barriers ||
+               (warp == later.warp && (collectives < later.collectives || lane == later.lane));
     }
 };
 
@@ -81,7 +82,9 @@ class Races {
     void require_order(const Accessor& earlier, const Accessor& later) const {
         if (!races(earlier, later)) return;
         const char* kind = earlier.block != later.block ? "race between blocks" : "missing barrier";
-        throw Fault(std::string(kind) + ": another thread uses the same address in " + earlier.instruction->description);
+        throw Fault(
+            std::string(kind) + ": another thread uses the same address in " + earlier.instruction->description
+        );
     }
 
     std::vector<History> histories = std::vector<History>(1 << BITS);

@@ -34,7 +34,9 @@ struct Warp {
     uint32_t collectives = 0;
     bool has_waited = false;  // It has waited for the kernel ahead.
 
-    const Lanes& operator[](Operand operand) const { return (operand.is_constant ? constants : registers)[operand.index]; }
+    const Lanes& operator[](Operand operand) const {
+        return (operand.is_constant ? constants : registers)[operand.index];
+    }
 
     void write(Operand target, const Lanes& values, Mask mask) {
         if (mask == ALL_LANES)

@@ -20,6 +20,8 @@ from gpureplay_kernels.cupy import program
 from gpureplay_kernels.triton import probe
 from tests.kernels.gpus import one_gpu
 
+pytestmark = pytest.mark.needs("cpu")
+
 NVRTC_12, NVRTC_13 = (50, 60, 70, 75, 80, 90), (75, 80, 90)
 TORCH_12, TORCH_13 = "sm_50 sm_70 sm_86 sm_90a", "sm_75 sm_80 sm_90 sm_100 sm_120"  # PyPI's, in part
 
