@@ -99,8 +99,8 @@ class ReplayBuffer(Upkeep, Relabeller, Passing, Moving):
             out: An earlier batch of the same size and fields, to refill in place.
 
         Raises:
-            EmptyBufferError: There is nothing to draw. On a GPU that has drawn before, the batch has
-                `mask` false instead, and a fault is recorded.
+            EmptyBufferError: There is nothing to draw. Where only a GPU can know that, as when every
+                priority has become 0, the batch has `mask` false instead, and a fault is recorded.
         """
         if torch.compiler.is_dynamo_compiling():
             options = {"n_step": n_step, "gamma": gamma, "beta": beta, "among": among, "out": out}

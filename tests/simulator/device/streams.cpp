@@ -180,6 +180,9 @@ bool streams::is_reached(Point& point) {
 void streams::begin_capture(Stream& stream, CaptureMode mode) {
     if (stream.end.capture || &stream == &of(nullptr, stream.device))
         throw Error(CAPTURE_UNSUPPORTED, "a capture needs a stream that is neither the default nor capturing");
+    // Torch has just waited for the device. Its older releases then set the generator's state on this stream, and never
+    // order that with the replays that set it again.
+    if (backlog.empty()) host_has_seen(stream.end);
     stream.end.capture = std::make_shared<Graph>(Graph{++graph_count, mode, std::this_thread::get_id()});
     captures.push_back(stream.end.capture);
 }
