@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from bench import actors, first_call, fresh, machine, moving, pairs, steps, writes
+from bench import actors, boundaries, first_call, fresh, machine, moving, pairs, steps, writes
 from bench.contenders import CONTENDERS
 from bench.report import markdown
 from bench.run import run_group
 from bench.workloads import GROUPS, OURS, Setup, cases_of
 
 FIRST_CALL, STEPS, FRESH, ACTORS = "first-call", "steps", "fresh", "actors"
-PAIRS = {"writes": writes.pairs, "moving": moving.pairs}
+PAIRS = {"writes": writes.pairs, "moving": moving.pairs, "boundaries": boundaries.pairs}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

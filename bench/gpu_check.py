@@ -79,7 +79,10 @@ WAVES = (
         limit_s=180,
     ),
     # No card has a figure for these workloads yet.
-    Wave(_timed("new-benchmarks", "pixels", "offload", "steps", "hindsight", "moving", "writes"), limit_s=200),
+    Wave(
+        _timed("new-benchmarks", "pixels", "offload", "steps", "hindsight", "boundaries", "moving", "writes"),
+        limit_s=200,
+    ),
     Wave(
         (
             Tests("feed", ("tests/feed",), core_share=0.15),

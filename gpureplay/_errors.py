@@ -12,6 +12,10 @@ class BufferFault(RuntimeError):
     """Raised by `check()` for bad values that only the kernels could see."""
 
 
+class NoStreamError(ValueError):
+    """Most rows do not follow the row before them. Adapters catch it to give their own remedies."""
+
+
 class CheckpointError(Exception):
     """A checkpoint is damaged, is not gpureplay's, or comes from a newer release."""
 

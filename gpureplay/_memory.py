@@ -98,7 +98,7 @@ def ways_to_shrink(layout: Layout, needed: int, device: torch.device, repeats_ob
         ways.append("store each observation once with frames=Frames(...)")
     if layout.frames is not None and 10 * layout.frames.length > 11 * layout.rows + 20 * layout.frames.stack + 10:
         ways.append("lower Frames(spare=...)")
-    roles = (layout.reward, layout.discount, layout.terminated, layout.truncated)
+    roles = (*layout.sums, layout.discount, layout.terminated, layout.truncated)
     stored = {column.stored for index, column in enumerate(layout.columns) if index not in roles}
     if any(dtype.itemsize > 1 and not dtype.is_complex for dtype in stored):
         ways.append("narrow a field with Field(store=...)")

@@ -1,5 +1,6 @@
 """The option objects that configure a buffer. Each checks itself when it is made."""
 
+import enum
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, TypeAlias
@@ -18,8 +19,17 @@ class _Default(str):
     __slots__ = ()
 
 
-def is_default(name: Name | None) -> bool:
-    return isinstance(name, _Default)
+class Unset(enum.Enum):
+    """The default of a role that has no usual name. Unlike None, it does not say that no field has the role."""
+
+    UNSET = "unset"
+
+    def __repr__(self) -> str:
+        return "<unset>"
+
+
+def is_default(name: Name | Unset | None) -> bool:
+    return isinstance(name, _Default | Unset)
 
 
 def as_path(what: str, name: Any) -> Path:
@@ -39,15 +49,23 @@ def _one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must be one of {choices}, got {value!r}")
 
 
-ROLES = ("obs", "next_obs", "reward", "terminated", "truncated", "discount")
+ROLES = ("obs", "next_obs", "reward", "terminated", "truncated", "discount", "episode")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Keys:
     """Names the fields that have a role. A nested one is named by a tuple, and None turns a role off.
 
-    `discount` is a per-step multiplier on gamma. `last` holds glob patterns for the top-level fields that
-    an n-step row takes from its last step. A name that you give must exist; a default need not.
+    A name that you give must exist; a default need not.
+
+    Args:
+        obs, next_obs: An episode ends wherever a row's `obs` is not the previous row's `next_obs`.
+        reward: N-step rows hold its discounted sum.
+        terminated, truncated: Either flag ends an episode, and `terminated` also stops bootstrapping.
+        discount: A per-step multiplier on gamma.
+        last: Glob patterns for the top-level fields that an n-step row takes from its last step.
+        episode: A field with one number a row. An episode ends wherever its value changes.
+        sums: Further fields that n-step rows sum as they do the reward. Like it, they are stored as float32.
 
     >>> keys = Keys(obs="observation", next_obs=("next", "observation"), terminated="done")
     """
@@ -57,14 +75,20 @@ class Keys:
     reward: Name | None = _Default("reward")
     terminated: Name | None = _Default("terminated")
     truncated: Name | None = _Default("truncated")
-    discount: Name | None = None
-    last: Sequence[str] = ("next", "next_*")
+    discount: Name | Unset | None = Unset.UNSET
+    last: Sequence[str] = ("next", "next_*", "*_next", "*_next_*")
+    episode: Name | Unset | None = Unset.UNSET
+    sums: Sequence[Name] | None = None
 
     def __post_init__(self) -> None:
         taken: dict[Path, str] = {}
         for role in ROLES:
             name = getattr(self, role)
-            if name is not None and taken.setdefault(as_path(f"Keys.{role}", name), role) != role:
+            if (
+                name is not None
+                and name is not Unset.UNSET
+                and taken.setdefault(as_path(f"Keys.{role}", name), role) != role
+            ):
                 other = taken[as_path(role, name)]
                 advice = "keep the role that it has, and give the other another name or None"
                 if (other, role) == ("terminated", "truncated"):
@@ -76,7 +100,32 @@ class Keys:
         last = (self.last,) if isinstance(self.last, str) else self.last
         if not isinstance(last, tuple | list) or not all(isinstance(pattern, str) for pattern in last):
             raise TypeError(f"Keys.last must be top-level names or glob patterns, got {self.last!r}")
-        _settle(self, last=tuple(last))
+        sums = (self.sums,) if isinstance(self.sums, str) else self.sums
+        if not isinstance(sums, tuple | list | None):
+            raise TypeError(f"Keys.sums must be a list of fields' names, or of tuples for nested ones, got {sums!r}")
+        for name in sums or ():
+            as_path("an item of Keys.sums", name)
+        _settle(self, last=tuple(last), sums=None if sums is None else tuple(sums))
+
+    def __repr__(self) -> str:
+        """The call that makes these keys, with only the arguments that were given."""
+        given: dict[str, Any] = {role: getattr(self, role) for role in ROLES if not is_default(getattr(self, role))}
+        if self.last != Keys.last:
+            given["last"] = list(self.last)
+        if self.sums is not None:
+            given["sums"] = list(self.sums)
+        return f"Keys({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(without_earlier_defaults(state))
+
+
+def without_earlier_defaults(saved: dict[str, Any]) -> dict[str, Any]:
+    """The saved arguments of Keys. Up to 0.2.0 they lacked `sums`, and spelled out two defaults that have changed."""
+    if "sums" in saved:
+        return saved
+    earlier: dict[str, list[Any]] = {"discount": [None], "last": [("next", "next_*"), ["next", "next_*"]]}
+    return {name: value for name, value in saved.items() if value not in earlier.get(name, [])}
 
 
 @dataclass(frozen=True)

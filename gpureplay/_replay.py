@@ -20,6 +20,7 @@ from ._options import Field, Frames, Keys, Name, Prioritized
 from ._read_options import Hindsight, Image
 from ._schema.selection import as_choice
 from ._schema.settings import check_settings
+from ._schema.unsettled import require_known_boundaries
 from ._tracing import route
 
 
@@ -92,7 +93,7 @@ class ReplayBuffer(Upkeep, Relabeller, Passing, Moving):
             uniform: Ignore priorities: every live row is equally likely, with weight 1.
             replace: False draws distinct rows, each equally likely. Too few rows are nothing to draw.
             n_step: Each row covers up to this many steps, stopping at an episode's end or the newest row.
-                Its reward is their discounted sum, and its flags and next_obs are the last step's.
+                Its reward and `Keys.sums` are discounted sums, and its flags and next_obs are the last step's.
             gamma: The discount rate. It is needed for `n_step > 1` and for `batch.discounts`.
             beta: The exponent of the importance weights.
             among: Draw uniformly from these ids instead, and return them as `get` would.
@@ -101,6 +102,8 @@ class ReplayBuffer(Upkeep, Relabeller, Passing, Moving):
         Raises:
             EmptyBufferError: There is nothing to draw. Where only a GPU can know that, as when every
                 priority has become 0, the batch has `mask` false instead, and a fault is recorded.
+            ValueError: The read depends on episodes, and a field that may mark them has no role, or most rows' obs is
+                not the previous row's next_obs. The message gives the line to write.
         """
         if torch.compiler.is_dynamo_compiling():
             options = {"n_step": n_step, "gamma": gamma, "beta": beta, "among": among, "out": out}
@@ -148,9 +151,11 @@ class ReplayBuffer(Upkeep, Relabeller, Passing, Moving):
             return 1, 0.0
         if type(gamma) is not float or not 0 <= gamma <= 1:
             gamma = scalar("gamma", gamma, 1, self._device)
-        if self._ring is not None:
+        if self._ring is not None and self._schema is not None:
             layout, keys = self._ring.layout, self._settings.keys
             if layout.terminated < 0 and layout.discount < 0 and keys.terminated is not None:
+                if n_step > 1:  # If a field may be that flag, this names it.
+                    require_known_boundaries(self._settings, self._schema.leaves)
                 raise ValueError(
                     "gamma needs to know where not to bootstrap, and there is no field 'terminated'. Name a flag that "
                     "is set only at true endings with Keys(terminated=...), one that is also set at time limits with "

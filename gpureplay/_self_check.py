@@ -16,7 +16,7 @@ from gpureplay_kernels.backends import choose
 from gpureplay_kernels.compat.torch import keep_gpu_busy
 
 from ._batch import Batch
-from ._options import Frames, Prioritized
+from ._options import Frames, Keys, Prioritized
 from ._pool import SlotPool
 from ._read_options import Image
 from ._replay import ReplayBuffer
@@ -109,6 +109,23 @@ def _check_windows(place: Place) -> None:
     for name, value in _rows(expected[:, None] + ENVS * torch.arange(WINDOW)).items():
         _expect(f"windows of {name}", batch[name], value)
     buffer.check()
+
+
+def _check_boundaries(place: Place) -> None:
+    """The envs are reset without a flag after every third row, and the episode id changes at row 5."""
+    t = torch.arange(9)[:, None].expand(9, ENVS)
+    obs = _stacks(ENVS * (t + 20 * (t // 3)))
+    steps = {"obs": obs, "next_obs": _stacks(ENVS * (t + 1 + 20 * (t // 3))), "run": t >= 5, "cost": t, "reward": 1}
+    options = {"num_envs": ENVS, "keys": Keys(terminated=None, episode="run", sums=["cost"]), **place}
+    rows, windows = ReplayBuffer(9 * ENVS, **options), SequenceBuffer(9 * ENVS, 3, boundary="pad", **options)
+    for buffer in (rows, windows):
+        buffer.extend(steps)
+        buffer.end_episodes()
+    ids, covered = torch.arange(9) * ENVS, torch.tensor([3, 2, 1, 2, 1, 1, 3, 2, 1])
+    batch = rows.get(ids, n_step=3, gamma=1.0)
+    _expect("steps between resets", batch.steps, covered)
+    _expect("n-step sums", batch["cost"], torch.tensor([3, 3, 2, 7, 4, 5, 21, 15, 8]))
+    _expect("windows between resets", windows.get(ids).lengths, covered)
 
 
 def _check_pool(place: Place, fields: int) -> None:
@@ -204,6 +221,7 @@ def self_check(device: torch.device, backend: str) -> None:
     place = {"device": device, "backend": backend}
     _check_transitions(place)
     _check_windows(place)
+    _check_boundaries(place)
     _check_pool(place, fields=3)
     if (most := choose(device, backend).ring_type.table_type.columns_in_a_launch) is not None:
         _check_pool(place, fields=most + 1)

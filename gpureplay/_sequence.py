@@ -126,8 +126,8 @@ class SequenceBuffer(Upkeep, Goals, Passing, Moving):
     def update(self, ids: Any, values: Step, start: int = 0) -> None:
         """Overwrite some fields of the drawable windows among `ids`, but not their padding. The last duplicate wins.
 
-        `values` is batch-major, and holds `K <= length - start` steps, for the steps from `start` on. Flags and frames
-        cannot be changed.
+        `values` is batch-major, and holds `K <= length - start` steps, for the steps from `start` on. Flags, the
+        episode id and frames cannot be changed.
         """
         if torch.compiler.is_dynamo_compiling():
             return route()(SequenceBuffer.update, self, ids=ids, values=values, start=start)

@@ -27,6 +27,7 @@ def _arrivals(workload: Workload, setup: Setup, folded: bool = False) -> tuple[F
     """Leaves [envs, ...], and a call that refills them with the next step of an episode that repeats."""
     length = workload.episode if workload.envs == 1 else 8
     episode = data.steps(workload, 0, length, torch.Generator(setup.device).manual_seed(1))
+    episode["truncated"][-1] |= ~episode["terminated"][-1]  # Every buffer then knows where it starts again.
     episode = data.fold_n_step(episode, workload.n_step) if folded and workload.n_step > 1 else episode
     step, times = {name: leaf[0].clone() for name, leaf in episode.items()}, itertools.cycle(range(length))
 

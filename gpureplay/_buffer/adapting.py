@@ -1,5 +1,8 @@
 """What the adapters share."""
 
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,35 +10,84 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpureplay_kernels.layout import INT_OF_SIZE
+from gpureplay_kernels.layout import FIRST, INT_OF_SIZE, JUMP
 from gpureplay_kernels.warn import warn
 
 from .._batch import Batch
-from .._inputs.arrays import as_array
+from .._checkpoint.state import DictState, State
+from .._errors import refusing
+from .._inputs.arrays import as_array, to_device
 from .._options import Keys, Path
+from .._schema.leaf import Leaf
 from .._schema.nesting import Step
+from .._schema.settings import Settings
 from .core import Core
 from .handle import Handle
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_ROLES_FROM_THE_DATA = {"obs", "next_obs", "episode", "sums", "last"}
 
 
 class AdapterHandle(Handle):
+    _buffer: Any  # It is a ReplayBuffer or a SequenceBuffer.
+
     @property
-    def keys(self) -> Keys:
-        return self._buffer._settings.keys
+    def settings(self) -> Settings:
+        settings: Settings = self._buffer._settings
+        return settings
+
+    @property
+    def leaves(self) -> Sequence[Leaf]:
+        """There are none before the first write."""
+        return () if self._buffer._schema is None else self._buffer._schema.leaves
 
     def is_framed(self, path: Path) -> bool:
-        return self._buffer._settings.framed(path) is not None
+        return self.settings.framed(path) is not None
 
-    def rewrite_flags(self, ids: Tensor, flags: Step) -> None:
-        """As `update`, which refuses flags: the rows show these from now on, but episodes end where they did."""
-        with self.lock, self._buffer._changing():
-            ring, writer = self._buffer._ring, self._buffer._step_writer
-            assert ring is not None and writer is not None
-            sources = writer.some_sources(writer.some_values(flags), (len(ids),))
-            ring.enter()
-            ring.overwrite(ids, sources, range(1))
+    def compared_paths(self) -> set[Path]:
+        """The leaves that the buffer itself compares with the previous row's."""
+        if (ring := self._buffer._ring) is None:
+            return set()
+        frames = {column.frames_of for column in ring.layout.columns} - {-1}
+        return {self.leaves[index].path for index in (*ring.layout.linked, *frames)}
+
+    def set_keys(self, keys: Keys) -> None:
+        """Once there are rows, the keys may only settle roles that no field has."""
+        with self.lock:
+            self._buffer._settings = settings = dataclasses.replace(self.settings, keys=keys)
+            self._buffer._maker = self._buffer._maker._replace(settings=settings)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], settle: Callable[[Sequence[Leaf]], None]) -> None:
+        """For an adapter that takes some roles from the data. `settle` gets the leaves if the buffer has none yet.
+
+        The state's rows keep their boundaries, since the adapter has compared whatever its buffer did not.
+        """
+        buffer = self._buffer
+        with refusing("cannot load the state"):
+            state: State = DictState(state_dict)
+            if not self.has_schema:
+                settle(state.description.leaves)
+            if (unlike := buffer._roles_unlike(state.description)) and unlike <= _ROLES_FROM_THE_DATA:
+                state = buffer._with_own_roles(state, compares=False)
+            buffer._load_state(state)
+
+    def write(
+        self, steps: Step, lead: tuple[int, ...], cuts: Tensor, jumps: Tensor, mask: Any = None, priorities: Any = None
+    ) -> Tensor:
+        """As `add` for leaves [E, ...], or `extend` for [T, E, ...], with breaks ahead of some rows. Returns the ids.
+
+        Args:
+            lead: Those leading axes. Both `cuts` and `jumps` are bool tensors of that shape.
+            cuts: The rows that come after a break, as from `end_episodes`.
+            jumps: The rows that do not start where the one before stopped, by evidence that the buffer lacks.
+        """
+        buffer = self._buffer
+        breaks = (jumps.to(cuts.device) * (FIRST | JUMP)).masked_fill_(cuts, FIRST)
+        breaks = to_device(breaks, torch.uint8, buffer.device)
+        with self.lock, buffer._changing():
+            envs, count = range(lead[-1]), math.prod(lead[:-1])
+            ids: Tensor = buffer._write(steps, None, lead, count, envs, mask, priorities, True, breaks)
+        return ids
 
 
 class WarnsOnce:
@@ -109,5 +161,6 @@ def discounted_sum(rewards: Tensor, ids: Tensor, gamma: float) -> Tensor:
     rewards = rewards.view(ids.shape + rewards.shape[1:]).movedim((0, 1), (-2, -1)).where(ids >= 0, 0)
     dtype = torch.promote_types(rewards.dtype, torch.float32)
     factors = gamma ** torch.arange(ids.shape[1], dtype=dtype, device=ids.device)
+    rewards = rewards.where(factors != 0, 0)  # A step that does not count may hold NaN.
     total: Tensor = (rewards * factors).sum(-1).movedim(-1, 0).contiguous()
     return total.to(rewards.dtype) if rewards.is_floating_point() else total

@@ -40,7 +40,7 @@ class Assembly:
         if self._fields is not None:
             return
         whole = read._replace(axes=self.axes)
-        _, prepared, schema, names = buffer._prepared.get((whole, choice)) or buffer._prepare_read(whole, choice)
+        _, prepared, schema, names, _ = buffer._prepared.get((whole, choice)) or buffer._prepare_read(whole, choice)
         if self._out is None:
             output = prepared.allocate()
             self.batch = Batch(schema.fields(output.tensors), names, output, self._maker)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import weakref
 from typing import Any, ClassVar
 
@@ -11,10 +10,9 @@ from torch import Tensor
 
 from gpureplay_kernels.backends import choose
 from gpureplay_kernels.compat.torch import between_graphs
-from gpureplay_kernels.contract import PreparedRead, Read, Ring
-from gpureplay_kernels.layout import FAULTS, FRAMES_SHORT, NO_WINDOWS, SEED
+from gpureplay_kernels.contract import Ring
+from gpureplay_kernels.layout import FAULTS, FRAMES_SHORT, NO_STREAM, NO_WINDOWS, SEED
 from gpureplay_kernels.streams import capturing
-from gpureplay_kernels.warn import warn
 
 from .. import _memory
 from .._batch import Maker
@@ -22,12 +20,13 @@ from .._errors import BufferFault
 from .._inputs.arguments import as_seed, whole_number
 from .._inputs.arrays import CPU
 from .._schema import nesting
-from .._schema.lookalikes import doubts
 from .._schema.names import as_paths, offloaded_columns, with_offloaded
 from .._schema.schema import Schema
 from .._schema.settings import Settings
+from .._schema.unsettled import require_known_boundaries
 from .._schema.writer import Writer
 from .._tracing.identity import Kind, kind_of, new_token
+from .boundaries import StreamCheck
 from .faults import describe_faults, record_misfit, warn_of_faults
 from .guard import Guarded
 
@@ -48,8 +47,7 @@ class Core(Guarded):
     __slots__ = (
         *("_settings", "_device", "_backend", "_ring_type", "_seed", "_env_axis", "_offloaded_paths"),
         *("_ring", "_schema", "_step_writer", "_prepared", "_known_drawable", "_fitting_bytes", "_unchecked"),
-        *("_has_breaks", "_vetted_steps", "_vetted_episodes", "_vetted_streams", "_maker", "__weakref__"),
-        *("_graph_token", "_batch_kind"),
+        *("_stream_check", "_maker", "_graph_token", "_batch_kind", "__weakref__"),
     )
     _checkpoint_kind: ClassVar[str]  # as checkpoints name it
 
@@ -74,16 +72,13 @@ class Core(Guarded):
         self._step_writer: Writer | None = None
         self._batch_kind: Kind | None = None
         self._graph_token = new_token(self)
-        self._prepared: dict[Read, PreparedRead] = {}
+        self._prepared: dict[Any, Any] = {}  # It has what has been checked and worked out for each kind of read.
         self._env_axis = () if settings.num_envs is None else (settings.num_envs,)
         # The host knows of this many entries to draw. A draw that needs more asks the device first.
         self._known_drawable: float = 0
         self._fitting_bytes = 0  # of the largest batch that has been found to fit
         self._unchecked = 0  # faults that were warned of, and that check() has yet to raise
-        self._has_breaks = False  # whether the user is known to end episodes without a flag
-        self._vetted_steps: float = 0  # reads with an n_step up to this have been warned of fields that lack a role
-        self._vetted_episodes = False  # and so have look-ups of episodes
-        self._vetted_streams = False  # whether the rows of an `extend` have been checked for being streams
+        self._stream_check = StreamCheck()
 
     @property
     def device(self) -> torch.device:
@@ -139,14 +134,12 @@ class Core(Guarded):
         self._batch_kind = kind_of(schema, ring.layout)
         self._schema, self._ring = schema, ring
 
-    def _reading(self, n_step: int) -> contextlib.AbstractContextManager[object]:
+    def _reading(self) -> contextlib.AbstractContextManager[object]:
         """The guard of a call that draws or gathers."""
         running = self._alone()
         if self._copy_origin.lineage is not None:
             with running:
                 self._set_seed(self._copy_origin.own_seed(self._seed))
-        if n_step > self._vetted_steps:
-            self._warn_of_lookalikes(n_step)
         return running
 
     def _set_seed(self, seed: int) -> None:
@@ -156,16 +149,14 @@ class Core(Guarded):
             self._ring.header[SEED].fill_(seed)
         self._seed, self._copy_origin.lineage = seed, None
 
-    def _warn_of_lookalikes(self, n_step: int, of_episodes: bool = False) -> None:
-        if self._ring is None or self._schema is None or (of_episodes and self._vetted_episodes):
-            return
-        found = doubts(self._settings, self._schema.leaves, self._ring.layout, n_step, self._has_breaks, of_episodes)
-        new = [message for path, message in found.items() if f"role {path}" not in self._given_warnings]
-        self._given_warnings.update(f"role {path}" for path in found)
-        self._vetted_steps = max(self._vetted_steps, 1 if n_step == 1 else math.inf)
-        self._vetted_episodes |= of_episodes
-        if new:
-            warn(".\n".join(new))
+    def _look_up_episodes(self, ring: Ring) -> None:
+        """Call after `enter`, before a look-up of episodes. It raises unless their boundaries are known."""
+        if "episodes" not in self._prepared:
+            assert self._schema is not None
+            require_known_boundaries(self._settings, self._schema.leaves)
+            self._prepared["episodes"] = True
+        if not ring.is_linked:
+            self._stream_check.before_read(ring, self._settings)
 
     def _waited_ring(self, outermost: bool = True) -> Ring | None:
         """The ring for a call that may wait, and which therefore reports faults. Needs the lock."""
@@ -184,7 +175,7 @@ class Core(Guarded):
             ring.table.streams.follow()
 
     def _take_faults(self, ring: Ring) -> int:
-        faults = int(ring.header[FAULTS])
+        faults = int(ring.header[FAULTS]) | NO_STREAM * self._stream_check.finds_fault(ring)
         if faults:
             self._unchecked |= faults  # first, so that Ctrl-C cannot lose them
             ring.header[FAULTS].zero_()

@@ -96,7 +96,7 @@ class Passing(Reading):
 
     def _pass_keys(self, count: int) -> Tensor:
         """int64 [count], from the buffer's seed and counter. They use up one draw."""
-        with self._reading(1):
+        with self._reading():
             assert self._ring is not None
             self._ring.enter()
             header = self._ring.header

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gpureplay_kernels.contract import Ring
-from gpureplay_kernels.layout import BAD_PRIORITY, FRAMES_SHORT, MISFIT, NOTHING_TO_DRAW
+from gpureplay_kernels.layout import BAD_PRIORITY, FRAMES_SHORT, MISFIT, NO_STREAM, NOTHING_TO_DRAW
 from gpureplay_kernels.warn import warn
 
 from .._schema.leaf import Leaf
@@ -17,6 +17,11 @@ FAULT_MESSAGES = {
     NOTHING_TO_DRAW: (
         "sample() found nothing to draw, or too few rows for replace=False, and returned rows with mask false "
         "and weight 0"
+    ),
+    NO_STREAM: (
+        "a read depended on episodes, but the rows are no stream: in most of them obs is not the previous row's "
+        "next_obs, so the episodes were cut there. Pass num_envs for interleaved envs, use extend_episodes for "
+        "separate episodes, or pass Keys(next_obs=None) for observations that are changed as they are written"
     ),
     MISFIT: "a tensor on the GPU held a value that its field cannot hold, so another value was stored",
 }

@@ -29,8 +29,8 @@ class Goals(Core):
         with self._lock, self._alone():
             if self._ring is None or not ids.numel():
                 return first.fill_(-1), last.fill_(-1), ended.zero_()
-            self._warn_of_lookalikes(1, of_episodes=True)
             self._ring.enter()
+            self._look_up_episodes(self._ring)
             self._ring.episode_bounds(ids, first, last, ended)
         return first, last, ended
 
@@ -59,10 +59,11 @@ class Goals(Core):
         self, ids: Tensor, axes: tuple[int, ...], strategy: str, gamma: Scalar, share: float, advance: int
     ) -> Tensor:
         goals = torch.empty(axes, dtype=torch.int64, device=self._device)
-        with self._lock, self._reading(1):
+        with self._lock, self._reading():
             if self._ring is None or not ids.numel():
                 return goals.fill_(-1)
-            self._warn_of_lookalikes(1, of_episodes=True)
             self._ring.enter()
+            if advance:  # Hindsight has done this before its draw.
+                self._look_up_episodes(self._ring)
             self._ring.choose_goals(ids, goals, STRATEGIES[strategy], gamma, share, advance)
         return goals

@@ -131,8 +131,9 @@ class Handle:
     def kind(self) -> dict[str, Any]:
         """What buffers must share, beside their fields, for their batches to be alike."""
         buffer = self._buffer
-        options = {"class": "SequenceBuffer" if "length" in buffer._options() else "ReplayBuffer"}
-        return options | {"length": buffer._settings.length, "device": buffer.device, "reward": self.role("reward")}
+        options: dict[str, Any] = {"class": "SequenceBuffer" if "length" in buffer._options() else "ReplayBuffer"}
+        options |= {"length": buffer._settings.length, "device": buffer.device, "reward": self.role("reward")}
+        return options | {"sums": sorted({*buffer._settings.sums} - {self.role("reward")}, key=repr)}
 
     def batch_fields(self) -> dict[Path, str]:
         """How batches hold each leaf, in words; empty before the first write."""
@@ -256,12 +257,5 @@ class WritingHandle(Handle):
         with self._buffer._lock:
             self._buffer._waited_ring()
 
-    def end_episodes(self, envs: range, mask: Any) -> None:
-        self._writing.end_episodes(mask.reshape(-1), env=envs)
-
-    def break_streams(self, envs: range) -> None:
-        """Unlike `end_episodes`, it is no sign that the user ends episodes without a flag."""
-        with self._buffer._lock, self._buffer._changing():
-            if (ring := self._buffer._ring) is not None:
-                ring.enter()
-                ring.end_episodes(None, envs)
+    def end_episodes(self, envs: range, mask: Any = None) -> None:
+        self._writing.end_episodes(None if mask is None else mask.reshape(-1), env=envs)

@@ -16,6 +16,7 @@ from .._inputs.arrays import as_array, dtype_of, to_device
 from .._read_options import Hindsight
 from .._schema.relabelling import Relabelling, plan_relabelling
 from .._schema.selection import Choice
+from .._schema.unsettled import require_known_discount
 from .goals import Goals
 from .reading import Reading
 
@@ -75,7 +76,11 @@ class Relabeller(Reading, Goals):
             )
         rate, rows = self._goal_rate(hindsight.gamma), Read(GET, read.axes)
         with self._lock:  # so that no write comes between the rows and their goals
-            plan = self._relabelling(hindsight, choice)
+            plan = self._relabelling(hindsight, choice, read.discounted)
+            with self._alone():  # A refusal must come before the draw, which moves the random counter on.
+                assert self._ring is not None
+                self._ring.enter()
+                self._look_up_episodes(self._ring)
             batch = self._sample(read, choice, gamma, beta, among, out)
             ids = batch.ids
             goal_ids = self._choose_goals(ids, read.axes, hindsight.strategy, rate, hindsight.share, advance=0)
@@ -112,11 +117,13 @@ class Relabeller(Reading, Goals):
         batch._own_ids("goal_ids", goal_ids)
         return batch
 
-    def _relabelling(self, hindsight: Hindsight, choice: Choice | None) -> Relabelling:
-        key = (hindsight.achieved, hindsight.desired, choice)
+    def _relabelling(self, hindsight: Hindsight, choice: Choice | None, discounted: bool) -> Relabelling:
+        key = (hindsight.achieved, hindsight.desired, choice, discounted)
         if key not in self._prepared:
             if self._ring is None or self._schema is None:
                 raise EmptyBufferError("there is nothing to read: no row has been added yet")
-            self._prepared[key] = plan_relabelling(*key, self._settings, self._schema, self._ring.layout)
+            if discounted:
+                require_known_discount(self._settings, self._schema.leaves)
+            self._prepared[key] = plan_relabelling(*key[:3], self._settings, self._schema, self._ring.layout)
         plan: Relabelling = self._prepared[key]
         return plan

@@ -29,10 +29,9 @@ from .._options import Name
 from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.selection import Choice, as_choice
-from . import streams
-from .progress import counting, progress
+from .progress import counting
 from .reading import Reading
-from .saving import Saving, opened_checkpoint
+from .saving import Saving, opened_checkpoint, verified
 from .single_rows import SingleRows
 
 Source = EpisodeArrays | FlatArrays | SavedEpisodes
@@ -51,8 +50,8 @@ class Moving(Saving, Reading):
                 ring = self._waited_ring()
                 if ring is None:
                     return iter(())
+                self._look_up_episodes(ring)
                 heads = ring.cursors[HEAD].tolist()
-            self._warn_of_lookalikes(1, of_episodes=True)
             reader = self if ring.layout.boundary == NO_WINDOWS else SingleRows(self)
             self._single_rows(reader, ring.header[:0], choice)  # checks the names
         return self._episodes(ring, reader, heads, choice)
@@ -102,7 +101,8 @@ class Moving(Saving, Reading):
 
         Args:
             source: An iterable of episodes, each a mapping of [T, ...] leaves; one mapping of [N, ...] leaves, which
-                is cut at its flags; or a buffer, its `state_dict()` or its checkpoint's path, with their priorities.
+                is cut at its flags, its episode ids and wherever obs is not the previous next_obs; or a buffer, its
+                `state_dict()` or its checkpoint's path, with their priorities.
 
         Raises:
             ValueError, TypeError: An episode does not fit the schema. Those before it stay, and no part of it does.
@@ -117,21 +117,10 @@ class Moving(Saving, Reading):
                     self._append(saved, saved.blocks())
             elif isinstance(source, Mapping) or hasattr(source, "_fields"):
                 flat = FlatArrays(*destination)
-                self._append(flat, flat.blocks(source, self._vet_episodes))
-                self._warn_of_lookalikes(1, of_episodes=True)
+                self._append(flat, flat.blocks(source))
             else:
                 episodes = EpisodeArrays(*destination)
-                self._append(episodes, episodes.blocks(_as_iterable(source), self._vet_episodes))
-
-    def _vet_episodes(self, given: Any, arrays: Any = None, count: int = 0) -> None:
-        """Of a source's one mapping, with the `arrays` that it loads as, or of its first item. Without the lock."""
-        if "episodes" in self._given_warnings:
-            return
-        flaw = streams.flaw_of_rows(given, may_wait=True) if isinstance(given, Batch) else None
-        if not flaw and count > 1:
-            flaw = streams.flaw_of_values(arrays, self._settings, (count,))
-        if flaw:
-            self._given_warnings.once("episodes", f"this source {flaw}. {streams.EPISODES_ADVICE}")
+                self._append(episodes, episodes.blocks(_as_iterable(source)))
 
     def _append(self, source: Source, blocks: Iterator[Block]) -> None:
         appender = Appender()
@@ -141,7 +130,6 @@ class Moving(Saving, Reading):
                     ring = self._ring_for(source.destination.schema)
                     ring.enter()
                     appender.append(ring, block, source.total)
-                    self._has_breaks |= appender.has_breaks
                 advance(len(block), source.total)
         total, kept, room = appender.given + source.skipped, appender.kept(), self._settings.envs * self._settings.rows
         if kept < total:
@@ -189,10 +177,7 @@ def _state_of(source: Any, stack: contextlib.ExitStack) -> State | None:
         state = DictState(source)
     else:
         return None
-    with progress(state, "checking") as chunks:  # a checksum covers a whole field, so no row is sure before the last
-        for _ in chunks:
-            pass
-    return state
+    return verified(state)
 
 
 def _as_iterable(source: Any) -> Iterable[Any]:

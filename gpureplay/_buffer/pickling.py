@@ -133,7 +133,7 @@ class Arrival:
         if self._due:
             raise CheckpointError(f"{CANNOT_UNPICKLE}: it is damaged: some of its pieces are missing")
         if self._filler is not None:
-            self.core._has_breaks = self._filler.finish()
+            self._filler.finish()
             self._filler = None
 
 

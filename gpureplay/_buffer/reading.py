@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpureplay_kernels.compat.torch import between_graphs, increment_versions, keep_with_graph
 from gpureplay_kernels.contract import Form, Output, PreparedRead, Read, Ring, Scalar
-from gpureplay_kernels.layout import AMONG, FAULTS, GET, NO_WINDOWS, NOTHING_TO_DRAW, READ_LANES
+from gpureplay_kernels.layout import AMONG, CROSS, FAULTS, GET, NO_WINDOWS, NOTHING_TO_DRAW, READ_LANES, Layout
 from gpureplay_kernels.streams import capturing
 
 from .. import _memory
@@ -19,7 +19,7 @@ from .._batch import Batch, Maker
 from .._errors import EmptyBufferError
 from .._inputs.arguments import scalar, whole_number
 from .._inputs.ids import shaped_ids
-from .._schema import nesting
+from .._schema import nesting, unsettled
 from .._schema.names import as_paths
 from .._schema.schema import Schema
 from .._schema.selection import Choice, select
@@ -36,7 +36,6 @@ MOST_BATCH_AXES = 8
 
 class Reading(Core):
     sample: Callable[..., Batch]  # each kind of buffer has options of its own
-    _prepared: dict[Any, Any]
     _batch_attribute_names: ClassVar[tuple[tuple[str, ...], ...]]  # of its batches, without and with discounts
 
     def batches(
@@ -104,18 +103,12 @@ class Reading(Core):
         self, read: Read, choice: Choice | None, ids: Tensor | None, gamma: Scalar, beta: Scalar, out: Batch | None
     ) -> Batch:
         with self._lock:
-            if (
-                self._in_quick_call
-                or self._call_guard.locked()
-                or read.n_step > self._vetted_steps
-                or self._copy_origin.lineage is not None
-            ):
-                self._reading(read.n_step)
+            if self._in_quick_call or self._call_guard.locked() or self._copy_origin.lineage is not None:
+                self._reading()
             try:
                 self._in_quick_call = True
-                ring, prepared, schema, attributes = self._prepared.get((read, choice)) or self._prepare_read(
-                    read, choice
-                )
+                found = self._prepared.get((read, choice)) or self._prepare_read(read, choice)
+                ring, prepared, schema, attributes, depends_on_episodes = found
                 if ids is not None and read.mode == AMONG and ids.numel() < (prepared.entries if read.distinct else 1):
                     reason = (
                         f"among has {ids.numel():,} ids, too few for replace=False" if ids.numel() else "among is empty"
@@ -128,6 +121,8 @@ class Reading(Core):
                 else:
                     output = self._checked_output(out, prepared, self._maker)
                 ring.enter()
+                if depends_on_episodes and not ring.is_linked:
+                    self._stream_check.before_read(ring, self._settings)
                 if out is not None and ring.table.streams.is_captured:
                     keep_with_graph(out, self._device)
                 if ids is None:
@@ -147,8 +142,13 @@ class Reading(Core):
             out._refilled(attributes, schema)
             return out
 
-    def _prepare_read(self, read: Read, choice: Choice | None) -> tuple[Ring, PreparedRead, Schema, tuple[str, ...]]:
-        """Check and work out all that the arguments decide. The result is kept under all of them."""
+    def _prepare_read(
+        self, read: Read, choice: Choice | None
+    ) -> tuple[Ring, PreparedRead, Schema, tuple[str, ...], bool]:
+        """Check and work out all that the arguments decide. The result is kept under all of them.
+
+        It ends with the names of a batch's attributes, and whether the read depends on episodes.
+        """
         name, most = "the number of ids" if read.mode == GET else "batch_size", _memory.MOST_BATCH_ROWS
         entries = whole_number(name, math.prod(read.axes), int(read.mode != GET), most // self._settings.length)
         if read.distinct and not read.uniform and self._settings.priority is not None:
@@ -157,6 +157,7 @@ class Reading(Core):
         if ring is None or schema is None:
             raise EmptyBufferError("there is nothing to read: no row has been added yet")
         chosen, schema = (read, schema) if choice is None else select(read, choice, schema, ring.layout)
+        depends_on_episodes = self._check_roles(chosen, ring.layout)
         # A row's plan takes a word a lane, and an entry's attributes and scratch about 64 bytes.
         needed = Form.of(chosen, ring.layout).nbytes + entries * (ring.layout.length * 8 * READ_LANES + 64)
         if needed > self._fitting_bytes and not capturing(self._device):
@@ -169,8 +170,24 @@ class Reading(Core):
             ring.prepare(chosen),
             schema,
             self._batch_attribute_names[read.discounted],
+            depends_on_episodes,
         )
         return result
+
+    def _check_roles(self, read: Read, layout: Layout) -> bool:
+        """Whether the read depends on episodes. If so, it is refused while the role of a field is in doubt."""
+        assert self._schema is not None
+        settings, leaves, frames = self._settings, self._schema.leaves, layout.frames
+        columns = layout.columns if read.columns is None else [layout.columns[index] for index in read.columns]
+        builds_stacks = bool(frames and not frames.stacked and frames.stack > 1) and any(c.framed for c in columns)
+        if builds_stacks or read.n_step > 1 or layout.boundary not in (NO_WINDOWS, CROSS):
+            unsettled.require_known_boundaries(settings, leaves)
+            if read.discounted:
+                unsettled.require_known_discount(settings, leaves)
+            if read.n_step > 1:
+                unsettled.require_known_steps(settings, leaves)
+            return True
+        return layout.boundary == CROSS
 
     def _checked_output(self, out: Batch, prepared: PreparedRead, maker: Maker) -> Output:
         if not isinstance(out, Batch):

@@ -15,11 +15,12 @@ from typing_extensions import Self
 from .._checkpoint.checks import checked_chunks
 from .._checkpoint.description import Description, encode_options, kind_of
 from .._checkpoint.file import FileState, write_state
+from .._checkpoint.new_roles import WithNewRoles
 from .._checkpoint.replace import replacing
 from .._checkpoint.ring import RingState, fill
 from .._checkpoint.state import Bytes, Chunk, DictState, Part, State
 from .._errors import CheckpointError, nested_call, refusing
-from .._options import ROLES, Name
+from .._options import ROLES, Keys, Name
 from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.settings import Settings
@@ -82,21 +83,29 @@ class Saving(Core):
         *,
         backend: str | None = None,
         offload: Iterable[Name] | None = None,
+        keys: Keys | None = None,
     ) -> Self:
         """The buffer that `save` wrote. It continues exactly as that one would have, on any device.
 
         `device`, `backend` and `offload` are the constructor's: the file does not say where it was saved from.
 
+        Args:
+            keys: These take the place of the saved keys. The rows keep their episode boundaries, and gain those that
+                the new roles show. `Keys(next_obs=None)` removes those that only the observations showed.
+
         Raises:
             CheckpointError: The file is damaged, is not a checkpoint of this class, or is from a newer release.
+            ValueError, TypeError: The keys do not fit the saved fields.
         """
+        if not isinstance(keys, Keys | None):
+            raise TypeError(f"keys must be Keys(...) or None, got {keys!r}")
         buffer = cls.__new__(cls)
-        with (
-            refusing(f"cannot load {os.fspath(path)!r}"),
-            opened_checkpoint(path) as state,
-            progress(state, "loading") as chunks,
-        ):
-            buffer._become(state.description, chunks, device, backend, offload)
+        with refusing(f"cannot load {os.fspath(path)!r}"), opened_checkpoint(path) as state:
+            if keys is not None and repr(keys) != repr(state.description.settings.keys):
+                buffer._require_kind(state.description)
+                state = WithNewRoles(verified(state), keys)
+            with progress(state, "loading") as chunks:
+                buffer._become(state.description, chunks, device, backend, offload)
         return buffer
 
     def state_dict(self) -> dict[str, Any]:
@@ -107,20 +116,37 @@ class Saving(Core):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take on the state of a buffer with the same options and fields, its seed included.
 
-        Storage stays where it is, so captured graphs and batches for `out=` remain valid.
+        Storage stays where it is, so captured graphs and batches for `out=` remain valid. A state that 0.2.0 or an
+        earlier release saved takes this buffer's keys, as in `load(path, keys=...)`.
 
         Raises:
             CheckpointError: The state is damaged or does not fit this buffer, which is left unchanged.
         """
         with refusing("cannot load the state"):
-            state = DictState(state_dict)
-            with self._lock, self._alone():
-                self._require_fit(state.description)
-                for _ in checked_chunks(state):  # to its end, before anything is overwritten
-                    pass
-                self._detach_snapshots()
-                with self._restore_guard:
-                    self._restore(state.description, checked_chunks(state))
+            state: State = DictState(state_dict)
+            if state.description.is_earlier and self._roles_unlike(state.description):
+                state = self._with_own_roles(state, compares=True)
+            self._load_state(state)
+
+    def _roles_unlike(self, description: Description) -> set[str]:
+        """The arguments of Keys in which a state differs from this buffer."""
+        theirs, ours = _comparable_keys(description.settings), _comparable_keys(self._settings)
+        return {role for role in ours if theirs[role] != ours[role]}
+
+    def _with_own_roles(self, state: State, compares: bool) -> State:
+        try:
+            return WithNewRoles(verified(state), self._settings.keys, compares)
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"this buffer's keys do not fit it: {error}") from error
+
+    def _load_state(self, state: State) -> None:
+        with self._lock, self._alone():
+            self._require_fit(state.description)
+            for _ in checked_chunks(state):  # to its end, before anything is overwritten
+                pass
+            self._detach_snapshots()
+            with self._restore_guard:
+                self._restore(state.description, checked_chunks(state))
 
     def _snapshot(self) -> Snapshot:
         with self._lock, self._looking() as outermost:
@@ -155,7 +181,7 @@ class Saving(Core):
         Core.__init__(self, description.settings, core.device, core.backend, description.seed, core._offloaded_paths)
         if core._ring is not None and core._schema is not None:
             self._attach_ring(core._schema, core._ring)
-        self._unchecked, self._has_breaks = description.faults, core._has_breaks
+        self._unchecked = description.faults
         self._copy_origin.lineage, self._copy_origin.inherited = arrival.lineage, arrival.inherited
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -169,7 +195,7 @@ class Saving(Core):
         with refusing("cannot copy the buffer"), self._lock, self._looking() as outermost:
             state = self._state(outermost)
             twin._become(state.description, checked_chunks(state), device, backend, self._offloaded_paths)
-        twin._copy_origin.lineage, twin._has_breaks = self._copy_origin.lineage, self._has_breaks
+        twin._copy_origin.lineage = self._copy_origin.lineage
         return twin
 
     def _state(self, outermost: bool) -> State:
@@ -202,7 +228,7 @@ class Saving(Core):
         if ring is not None and schema is not None:
             self._known_drawable = 0
             ring.enter()
-            self._has_breaks |= fill(ring, schema.leaves, description, chunks)
+            fill(ring, schema.leaves, description, chunks)
             if self._ring is None:
                 self._attach_ring(schema, ring)
         self._seed, self._unchecked = description.seed, description.faults
@@ -237,10 +263,23 @@ class _Unwritten(State):
         return {}
 
 
+def _comparable_keys(settings: Settings) -> dict[str, Any]:
+    """It does not matter whether a role's default was spelled out."""
+    sums = sorted({*settings.sums} - {settings.role("reward")}, key=repr)
+    return {role: settings.role(role) for role in ROLES} | {"last": tuple(settings.keys.last), "sums": sums}
+
+
 def _comparable_options(settings: Settings) -> dict[str, Any]:
-    """The order of `fields` does not matter, nor whether a role's default name was spelled out."""
-    keys = {role: settings.role(role) for role in ROLES} | {"last": tuple(settings.keys.last)}
-    return encode_options(settings) | {"fields": dict(settings.fields), "keys": keys}
+    """The order of `fields` does not matter."""
+    return encode_options(settings) | {"fields": dict(settings.fields), "keys": _comparable_keys(settings)}
+
+
+def verified(state: State) -> State:
+    """The state, which is now known to be sound, and so can be read in any order."""
+    with progress(state, "checking") as chunks:  # A checksum covers a whole field, so no row is sure before the last.
+        for _ in chunks:
+            pass
+    return state
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ class SingleRows:
     def __init__(self, buffer: Core) -> None:
         self._buffer = buffer
         self._twin: Any = type(buffer).__new__(type(buffer))
+        self._twin._check_roles = lambda read, layout: False  # Single rows do not depend on episodes.
         settings = dataclasses.replace(buffer._settings, boundary=INSIDE, length=1, stride=1)
         Core.__init__(self._twin, settings, buffer.device, buffer.backend, buffer._seed)
 
@@ -36,7 +37,7 @@ class SingleRows:
             )
 
     def get(self, ids: Tensor, *, fields: Iterable[Name] | None = None, images: Any = None) -> Batch:
-        with self._buffer._reading(1):
+        with self._buffer._reading():
             windows: Batch = self._entered().get(ids, fields=fields, images=images)
         leaves: list[Any] = []
         nest, field = nesting.outline(windows, leaves), self._buffer._settings.field

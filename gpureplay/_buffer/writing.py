@@ -13,7 +13,6 @@ from gpureplay_kernels.compat.torch import traced_only_inline
 from gpureplay_kernels.contract import Ring, Source
 from gpureplay_kernels.layout import NO_WINDOWS
 
-from .._batch import Batch
 from .._inputs.arguments import id_vector, one_a_row, whole_number
 from .._inputs.arrays import as_array
 from .._inputs.ids import shaped_ids
@@ -21,10 +20,9 @@ from .._schema import nesting
 from .._schema.leaf import NUMBERS, Leaf
 from .._schema.nesting import Step
 from .._schema.schema import count_steps
-from .._schema.stacks import warn_of_misplaced_stacks
+from .._schema.stacks import warn_of_stacking_twice
 from .._schema.writer import Writer
 from .._tracing import route
-from . import streams
 from .core import Core
 
 Envs = int | range | None
@@ -125,24 +123,11 @@ class Writing(Core):
             return route()(
                 Writing.extend, self, steps=steps, mask=mask, priorities=priorities, env=env, return_ids=return_ids
             )
-        if type(steps) is Batch:
-            self._vet_batch(steps)
         with self._lock, self._changing():
             envs, env_axis = self._chosen_envs(env)
             values = None if self._step_writer is None else self._step_writer.values(steps)
             count = self._count_steps(steps, values, mask, priorities, bool(env_axis))
-            if not self._vetted_streams and count > 1 and type(steps) is not Batch:
-                self._vetted_streams = True
-                if mask is None and (flaw := streams.flaw_of_values(steps, self._settings, (count, *env_axis))):
-                    self._given_warnings.once("streams", f"the stream in these steps {flaw}. {streams.ADVICE}")
             return self._write(steps, values, (count, *env_axis), count, envs, mask, priorities, return_ids)
-
-    def _vet_batch(self, batch: Batch) -> None:
-        """Without our lock, since it takes that of the batch's buffer."""
-        if "streams" not in self._given_warnings and (
-            flaw := streams.flaw_of_batch(batch, self._settings, is_first_write=self._ring is None)
-        ):
-            self._given_warnings.once("streams", f"this batch {flaw}. {streams.ADVICE}")
 
     def _chosen_envs(self, env: Any) -> tuple[range, tuple[int, ...]]:
         """The envs that `env=` stands for, and the axis that their inputs have, if any."""
@@ -186,8 +171,9 @@ class Writing(Core):
         mask: Any,
         priorities: Any,
         return_ids: bool,
+        breaks: Tensor | None = None,
     ) -> Tensor | None:
-        """`values` are the step's leaves, if the caller has walked it already."""
+        """`values` are the step's leaves, if the caller has walked it already. `breaks` are as for `Ring.write`."""
         given_mask = mask
         mask, priorities = self._per_row(mask, priorities, lead)
         ring, writer = self._ring, self._step_writer
@@ -196,7 +182,8 @@ class Writing(Core):
         sources = writer.sources(step, lead, given_mask, values)
         ids = torch.empty(lead, dtype=torch.int64, device=self._device) if return_ids else None
         ring.enter()
-        if self._write_chunks(ring, steps, envs, sources, mask, priorities, ids):
+        ring.may_jump |= breaks is not None
+        if self._write_chunks(ring, steps, envs, sources, mask, priorities, ids, breaks):
             self._report_faults(ring)
         return ids
 
@@ -218,24 +205,24 @@ class Writing(Core):
         mask: Tensor | None,
         priorities: Tensor | None,
         ids: Tensor | None,
+        breaks: Tensor | None = None,
     ) -> int:
         """In as few writes as the ring takes. One step is never sliced, since it may have no time axis."""
         if steps == 1 or 0 < steps <= ring.layout.most_steps(len(envs)):
-            return ring.write(sources, steps, mask, priorities, ids, envs)
+            return ring.write(sources, steps, mask, priorities, ids, envs, breaks)
         size, faults = ring.layout.most_steps(len(envs)), 0
-        whole: list[Any] = [*sources, mask, priorities, ids]
+        whole: list[Any] = [*sources, mask, priorities, ids, breaks]
         for start in range(0, steps, size):
             parts: list[Any] = [x[start : start + size] if isinstance(x, Tensor | np.ndarray) else x for x in whole]
-            *columns, mask, priorities, ids = parts
-            faults |= ring.write(columns, min(size, steps - start), mask, priorities, ids, envs)
+            *columns, mask, priorities, ids, breaks = parts
+            faults |= ring.write(columns, min(size, steps - start), mask, priorities, ids, envs, breaks)
         return faults
 
     def _first_write(self, step: Step, lead: tuple[int, ...], envs: int, mask: Any) -> tuple[Ring, Writer]:
         """Fix the schema and allocate, once the step is known to be good."""
         schema = self._settings.first_schema(step, lead, self._device)
         sources = Writer(schema).sources(step, lead, mask)
-        if "streams" not in self._given_warnings:  # which has said it better
-            warn_of_misplaced_stacks(self._settings.layout(schema.leaves), schema.leaves, sources, lead, envs)
+        warn_of_stacking_twice(self._settings.layout(schema.leaves), schema.leaves, sources, lead, envs)
         self._attach_ring(schema, ring := self._allocate(schema))
         assert self._step_writer is not None
         return ring, self._step_writer
@@ -253,7 +240,6 @@ class Writing(Core):
             mask = one_a_row("mask", mask, env_axis, torch.bool, self._device, self._given_warnings)
         with self._lock, self._changing():
             if self._ring is not None:
-                self._has_breaks = True
                 self._ring.enter()
                 self._ring.end_episodes(mask, None if env is None else envs)
 
@@ -261,7 +247,8 @@ class Writing(Core):
     def update(self, ids: Any, values: Step) -> None:
         """Overwrite some fields of the live rows among `ids`. The last duplicate wins.
 
-        `values` is shaped like a batch (batch-major, for windows). Flags and frames cannot be changed.
+        `values` is shaped like a batch (batch-major, for windows). Flags, the episode id and frames cannot be changed.
+        Episode boundaries stay where the observations first showed them.
         """
         if is_dynamo_compiling():
             return route()(Writing.update, self, ids=ids, values=values)
@@ -276,8 +263,9 @@ class Writing(Core):
             given = writer.some_values(values)
             for index in given:
                 leaf = schema.leaves[index]
-                if leaf.is_flag or ring.layout.columns[index].framed:
-                    reason = "episodes are cut by it" if leaf.is_flag else "rows share its frames"
+                cuts_episodes = leaf.is_flag or leaf.path == self._settings.role("episode")
+                if cuts_episodes or ring.layout.columns[index].framed:
+                    reason = "episodes are cut by it" if cuts_episodes else "rows share its frames"
                     raise ValueError(f"{leaf.name} cannot be updated, since {reason}")
             steps, lead = range(1), ring.layout.lead(len(ids), time_major=False)
             if ring.layout.boundary != NO_WINDOWS:
@@ -286,6 +274,7 @@ class Writing(Core):
             sources = writer.some_sources(given, lead, axes)
             if given and len(ids) and steps:
                 ring.enter()
+                ring.prepare_overwrite(given)
                 ring.overwrite(ids, sources, steps)
 
     def _steps_given(self, values: dict[int, Any], leaves: Sequence[Leaf], windows: int, start: int) -> int:

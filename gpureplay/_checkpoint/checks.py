@@ -14,7 +14,7 @@ from .state import Chunk, Part, Runs, State, leaf_name
 
 CHUNK_BYTES = 8 << 20
 CHUNK_ITEMS = 1 << 16  # bounds the indices, which can outweigh narrow rows
-_MOST_IDS = 1 << 60  # leaves room in int64 for marks, and for all the ids to come
+_MOST_IDS, _MOST_STEPS = 1 << 60, 1 << 58  # These leave room in int64 for the ids and the marks to come.
 
 
 def checked_chunks(state: State, chunk_bytes: int | None = None) -> Iterator[Chunk]:
@@ -78,7 +78,7 @@ class Checker:
         _require(self._rows.bounds[-1] == description.rows, "envs.rows does not sum to the number of rows")
         _require(self._frames.bounds[-1] == description.frames, "envs.frames does not sum to the number of frames")
         self._next_first = _bounded(envs, "envs.next_first", 1, np.uint8) != 0
-        self._next_step = _bounded(envs, "envs.next_step", added)
+        self._next_step = _bounded(envs, "envs.next_step", np.minimum(added, _MOST_STEPS))
         fresh = self._next_first & (self._next_step == 0) & (frames == 0)
         _require(fresh | (self._counts > 0), "an env without rows has frames, or is within an episode")
         # Of the last row of the previous chunk: whether it ended an episode, its step, its newest stack.
@@ -90,7 +90,9 @@ class Checker:
         oldest, newest = place == 0, place == self._counts[env] - 1
         _bounded(chunk, "rows.priority", np.finfo(np.float32).max, np.float32)
         first = _bounded(chunk, "rows.first", 1, np.uint8) != 0
-        step = _bounded(chunk, "rows.step", self._tails[env] + place)
+        step = _bounded(chunk, "rows.step", np.minimum(self._tails[env] + place, _MOST_STEPS))
+        jump = _bounded(chunk, "rows.jump", 1, np.uint8) != 0
+        _require(~jump | (first & (step == 0)), "a row jumps without beginning an episode")
         obs_at = _bounded(chunk, "rows.obs_at", self._frames.bounds[-1])
         next_at = obs_at
         if "rows.next_obs_at" in chunk.data:

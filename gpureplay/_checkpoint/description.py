@@ -16,6 +16,7 @@ from gpureplay_kernels.layout import (
     INSIDE,
     LOOKUP,
     MISFIT,
+    NO_STREAM,
     NO_WINDOWS,
     NOTHING_TO_DRAW,
     PAD,
@@ -24,7 +25,7 @@ from gpureplay_kernels.layout import (
 
 from .._errors import CheckpointError
 from .._inputs.arguments import real_number, whole_number
-from .._options import ROLES, Field, Frames, Keys, Path, Prioritized, is_default
+from .._options import ROLES, Field, Frames, Keys, Path, Prioritized, is_default, without_earlier_defaults
 from .._schema import nesting
 from .._schema.as_json import decode_nest, dtype_name, dtype_named, encode_nest
 from .._schema.leaf import Leaf
@@ -34,7 +35,7 @@ FORMAT = 1
 MOST_BYTES = 1 << 48  # more than a process can address, so no buffer that was saved had more
 _MOST_AXES = 62  # NumPy's limit, less the row axes
 _BOUNDARIES = {"inside": INSIDE, "pad": PAD, "cross": CROSS}
-_FAULTS = {"bad_priority": BAD_PRIORITY, "nothing_to_draw": NOTHING_TO_DRAW, "misfit": MISFIT}
+_FAULTS = {"bad_priority": BAD_PRIORITY, "nothing_to_draw": NOTHING_TO_DRAW, "misfit": MISFIT, "no_stream": NO_STREAM}
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class Description:
     largest_priority: float = 1.0
     faults: int = 0  # that check() has yet to raise
     warned_of_spare: bool = False
+    has_jumps: bool = False  # Some rows begin an episode only because their observations do not follow.
+    has_newest: bool = False  # The next_obs of each env's newest row is also saved as it was first stored.
+    is_earlier: bool = False  # A release up to 0.2.0 saved it. This is not saved again.
 
     @cached_property
     def layout(self) -> Layout:
@@ -70,7 +74,9 @@ def decode(text: str) -> Description:
         version = whole_number("format", document["format"], 1)
         if version > FORMAT:
             raise CheckpointError(f"it has format {version} and this release reads up to {FORMAT}; upgrade gpureplay")
-        description = _description(document)
+        keys = dict(document["options"]["keys"])
+        document["options"]["keys"] = {"last": list(Keys.last), "sums": None} | without_earlier_defaults(keys)
+        description = dataclasses.replace(_description(document), is_earlier="sums" not in keys)
         # What was ignored or converted on the way in shows here.
         rewritten = json.loads(encode(description))
         if odd := [key for key in document | rewritten if document[key] != rewritten.get(key, ...)]:
@@ -91,7 +97,7 @@ def encode_options(settings: Settings) -> dict[str, Any]:
         "frames": frames and _encode_frames(frames),
         "fields": [_encode_field(path, field) for path, field in settings.fields.items()],
         # A role is left out if it has its default name, which need not exist in the step.
-        "keys": {role: getattr(keys, role) for role in (*ROLES, "last") if not is_default(getattr(keys, role))},
+        "keys": {role: getattr(keys, role) for role in (*ROLES, "last", "sums") if not is_default(getattr(keys, role))},
     }
     if settings.boundary != NO_WINDOWS:
         options["length"] = settings.length
@@ -133,7 +139,7 @@ def _document(description: Description) -> dict[str, Any]:
         "largest_priority": description.largest_priority,
         "faults": [name for name, bit in _FAULTS.items() if description.faults & bit],
         "warned_of_spare": description.warned_of_spare,
-    }
+    } | {name: True for name in ("has_jumps", "has_newest") if getattr(description, name)}
 
 
 def _description(document: dict[str, Any]) -> Description:
@@ -166,6 +172,8 @@ def _description(document: dict[str, Any]) -> Description:
         largest_priority=largest,
         faults=sum({_FAULTS[name] for name in document["faults"]}),
         warned_of_spare=bool(document["warned_of_spare"]),
+        has_jumps="has_jumps" in document,
+        has_newest="has_newest" in document,
     )
 
 
@@ -188,7 +196,9 @@ def _settings(options: dict[str, Any]) -> Settings:
         )
         for field in options["fields"]
     }
-    keys = Keys(**{role: _name(name) for role, name in dict(options["keys"]).items()})
+    roles: dict[str, Any] = {role: _name(name) for role, name in options["keys"].items()}
+    roles["sums"] = None if roles["sums"] is None else [*map(_name, roles["sums"])]
+    keys = Keys(**roles)
     named: Any = fields
     settings = check_settings(options["capacity"], options["num_envs"], priority, frames, named, keys)
     if "boundary" not in options:

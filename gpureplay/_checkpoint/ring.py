@@ -10,12 +10,16 @@ from torch import Tensor
 
 from gpureplay_kernels.contract import Ring
 from gpureplay_kernels.layout import (
+    COMPARED,
     DRAWS,
     FAULTS,
     FIRST,
     FLOOR,
     FRAME_HEAD,
     HEAD,
+    JUMP,
+    JUMPS,
+    KEPT_AT,
     LARGEST,
     NEXT_MARK,
     SEED,
@@ -30,14 +34,17 @@ from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .checks import raised
 from .description import Description
-from .state import Bytes, Chunk, Part, Runs, State, as_bytes, leaf_name
+from .state import Bytes, Chunk, Part, Runs, State, as_bytes, leaf_name, newest_name
 
 Integers = NDArray[np.int64]
 
 
+def _slots(ring: Ring, env: Integers, t: Integers) -> Integers:
+    return env * ring.layout.strides[0] + t % ring.layout.rows * ring.layout.strides[1]
+
+
 def row_slots(ring: Ring, env: Integers, t: Integers) -> Tensor:
-    layout = ring.layout
-    return torch.from_numpy(env * layout.strides[0] + t % layout.rows * layout.strides[1]).to(ring.device)
+    return torch.from_numpy(_slots(ring, env, t)).to(ring.device)
 
 
 def frame_slots(ring: Ring, env: Integers, position: Integers) -> Tensor:
@@ -77,6 +84,8 @@ class RingState(State):
 
     def __init__(self, ring: Ring, settings: Settings, schema: Schema, faults: int) -> None:
         self._ring = ring
+        if ring.may_jump or ring.layout.compares_late:
+            ring.link()
         header, cursors = ring.header.tolist(), ring.cursors.cpu().numpy().copy()
         self._tails, counts = cursors[TAIL], cursors[HEAD] - cursors[TAIL]
         self._oldest_frames = frames = np.zeros_like(counts)
@@ -93,6 +102,9 @@ class RingState(State):
             "envs.next_first": cursors[NEXT_MARK] & FIRST != 0,
             "envs.next_step": cursors[NEXT_MARK] >> STEP_SHIFT,
         }
+        envs, is_kept = np.arange(len(counts)), (cursors[KEPT_AT] == cursors[HEAD]) & (counts > 0)
+        self._newest_slots = np.where(is_kept, ring.layout.slots + envs, _slots(ring, envs, cursors[HEAD] - 1))
+        self._has_rows = counts > 0
         self._stores = {leaf_name(index): ring.table.stores[index] for index in range(len(schema.leaves))}
         description = Description(
             settings,
@@ -101,16 +113,24 @@ class RingState(State):
             tuple(schema.leaves),
             rows=int(counts.sum()),
             frames=int(frames.sum()),
-            draws=header[DRAWS],
+            draws=header[DRAWS] % 2**62,  # A description takes no more, whatever count was loaded.
             largest_priority=float(ring.float_state[LARGEST]),
             faults=faults,
             warned_of_spare=bool(header[WARNED_OF_SPARE]),
+            has_jumps=header[JUMPS] > 0,
+            has_newest=bool(is_kept.any()),
         )
         super().__init__(description)
 
     def read(self, part: Part, start: int, stop: int) -> dict[str, Bytes]:
         if part.name == "envs":
-            return {name: as_bytes(torch.from_numpy(self._envs[name][start:stop])) for name in part.entries}
+            items = {name: as_bytes(torch.from_numpy(values[start:stop])) for name, values in self._envs.items()}
+            for index in self._ring.layout.repeated if self.description.has_newest else ():
+                slots = torch.from_numpy(self._newest_slots[start:stop]).to(self._ring.device)
+                items[newest_name(index)] = (
+                    take(self._stores[leaf_name(index)], slots) * self._has_rows[start:stop, None]
+                )
+            return {name: items[name] for name in part.entries}
         if part.name == "frames":
             env, place = self._frames.locate(start, stop)
             slots = frame_slots(self._ring, env, self._oldest_frames[env] + place)
@@ -140,7 +160,11 @@ class RingState(State):
     def _bookkeeping(self, env: Integers, slots: Tensor) -> dict[str, NDArray[Any]]:
         ring = self._ring
         marks = take(ring.marks, slots).view(np.int64)[:, 0]
-        bookkeeping = {"rows.first": marks & FIRST != 0, "rows.step": marks >> STEP_SHIFT}
+        bookkeeping = {
+            "rows.first": marks & FIRST != 0,
+            "rows.jump": marks & JUMP != 0,
+            "rows.step": marks >> STEP_SHIFT,
+        }
         if ring.layout.prioritized:
             bookkeeping["rows.priority"] = take(ring.priorities, slots)
         if ring.layout.frames:
@@ -150,12 +174,12 @@ class RingState(State):
         return bookkeeping
 
 
-def fill(ring: Ring, leaves: Sequence[Leaf], description: Description, chunks: Iterable[Chunk]) -> bool:
+def fill(ring: Ring, leaves: Sequence[Leaf], description: Description, chunks: Iterable[Chunk]) -> None:
     """All of a `Filler`'s work."""
     filler = Filler(ring, leaves, description)
     for chunk in chunks:
         filler.put(chunk)
-    return filler.finish()
+    filler.finish()
 
 
 class Filler:
@@ -168,7 +192,7 @@ class Filler:
     def __init__(self, ring: Ring, leaves: Sequence[Leaf], description: Description) -> None:
         ring.clear()
         self._ring, self._description = ring, description
-        self._has_breaks = False
+        ring.may_jump |= description.has_jumps
         stores = {leaf.path: store for leaf, store in zip(leaves, ring.table.stores, strict=False)}
         self._stores = {leaf_name(index): stores[leaf.path] for index, leaf in enumerate(description.leaves)}
         self.cursors = np.zeros(ring.cursors.shape, np.int64)
@@ -177,8 +201,7 @@ class Filler:
     def put(self, chunk: Chunk) -> None:
         {"envs": self._take_envs, "rows": self._put_rows, "frames": self._put_frames}[chunk.part.name](chunk)
 
-    def finish(self) -> bool:
-        """Whether an episode of the state ends without a flag."""
+    def finish(self) -> None:
         ring, description = self._ring, self._description
         ring.header[SEED].fill_(description.seed)
         ring.header[DRAWS].fill_(description.draws)
@@ -188,7 +211,6 @@ class Filler:
         ring.needs_rebuild = True
         ring.cursors.copy_(torch.from_numpy(self.cursors))
         ring.rebuild()
-        return self._has_breaks
 
     def _take_envs(self, chunk: Chunk) -> None:
         cursors, counts = self.cursors, chunk.numbers("envs.rows")
@@ -198,6 +220,10 @@ class Filler:
         if self._ring.layout.frames:
             cursors[FRAME_HEAD] = chunk.numbers("envs.frames")
         self._rows, self._frames = Runs(counts), Runs(cursors[FRAME_HEAD])
+        for index in self._description.layout.repeated if self._description.has_newest else ():
+            spare_slots = torch.arange(len(counts), device=self._ring.device) + self._ring.layout.slots
+            put(self._stores[leaf_name(index)], spare_slots, chunk.data[newest_name(index)])
+            cursors[KEPT_AT] = cursors[HEAD]
 
     @staticmethod
     def _marks(chunk: Chunk, first: str, step: str) -> Integers:
@@ -208,10 +234,9 @@ class Filler:
         ring, saved = self._ring, self._description.layout
         env, place = self._rows.locate(chunk.start, chunk.stop)
         slots = row_slots(ring, env, self.cursors[TAIL][env] + place)
-        terminated = raised(chunk, saved, saved.terminated)
-        put(ring.marks, slots, self._marks(chunk, "rows.first", "rows.step") | terminated * TERMINAL)
-        follows_no_flag = (place[1:] > 0) & ~(terminated | raised(chunk, saved, saved.truncated))[:-1]
-        self._has_breaks |= bool(chunk.numbers("rows.first", np.uint8)[1:][follows_no_flag].any())
+        # Saved rows keep their boundaries. They may have been updated since, or be from a release that did not compare.
+        marks = self._marks(chunk, "rows.first", "rows.step") | chunk.flags("rows.jump") * JUMP | COMPARED
+        put(ring.marks, slots, marks | raised(chunk, saved, saved.terminated) * TERMINAL)
         if saved.prioritized:
             put(ring.priorities, slots, chunk.numbers("rows.priority", np.float32))
         if saved.frames:

@@ -55,6 +55,10 @@ class Part:
     length: int
     entries: dict[str, Entry]
 
+    def only(self, *names: str) -> "Part":
+        """For reading those of these tensors that the part has."""
+        return Part(self.name, self.length, {name: entry for name, entry in self.entries.items() if name in names})
+
 
 class Chunk(NamedTuple):
     part: Part
@@ -66,6 +70,12 @@ class Chunk(NamedTuple):
         """A tensor that has one number an item."""
         numbers: NDArray[Any] = self.data[name].reshape(-1).view(dtype)
         return numbers
+
+    def flags(self, name: str) -> NDArray[np.bool_]:
+        """A copy of a bool tensor. One that the state leaves out is all false."""
+        return (
+            self.numbers(name, np.uint8).astype(bool) if name in self.data else np.zeros(self.stop - self.start, bool)
+        )
 
 
 def parts_of(description: Description) -> list[Part]:
@@ -84,6 +94,7 @@ def parts_of(description: Description) -> list[Part]:
         (envs, "next_first", torch.bool, True),
         (envs, "next_step", torch.int64, windows),
         (rows, "first", torch.bool, True),
+        (rows, "jump", torch.bool, description.has_jumps),
         (rows, "step", torch.int64, windows),
         (rows, "priority", torch.float32, layout.prioritized),
         (rows, "obs_at", torch.int64, bool(frames)),
@@ -101,11 +112,17 @@ def parts_of(description: Description) -> list[Part]:
         if dtype not in SAFETENSORS_DTYPES:
             shape, dtype = (*shape, dtype.itemsize), torch.uint8
         part.entries[leaf_name(index)] = Entry(dtype, (part.length, *shape))
+        if description.has_newest and index in layout.repeated:
+            envs.entries[newest_name(index)] = Entry(dtype, (envs.length, *shape))
     return [envs, rows, stacked]
 
 
 def leaf_name(index: int) -> str:
     return f"leaves.{index}"
+
+
+def newest_name(index: int) -> str:
+    return f"envs.newest.{index}"
 
 
 def as_bytes(tensor: Tensor) -> Bytes:

@@ -75,7 +75,7 @@ class Hub:
     def open(self, lane: Lane) -> Lane:
         with self.lock:
             self.require_open()
-            self.handle.break_streams(lane.envs)
+            self.handle.end_episodes(lane.envs)
             self._lanes.add(lane)
         return lane
 

@@ -12,8 +12,6 @@ from torch import Tensor
 from gpureplay_kernels.contract import Source
 from gpureplay_kernels.warn import Warned
 
-from .._batch import Batch
-from .._buffer import streams
 from .._checkpoint.description import Description
 from .._inputs.arguments import one_a_row
 from .._inputs.arrays import Array, from_tensor
@@ -23,7 +21,7 @@ from .._schema.leaf import MisfitRecorder
 from .._schema.nesting import Step
 from .._schema.schema import Schema, count_steps
 from .._schema.settings import Settings
-from .._schema.stacks import warn_of_misplaced_stacks
+from .._schema.stacks import warn_of_stacking_twice
 from .._schema.writer import Writer
 
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
@@ -46,7 +44,7 @@ class Packer:
         self._settings, self._env_axis, self._device = settings, env_axis, device
         self._width = math.prod(env_axis)
         self._warned = Warned()
-        self.has_schema = self._vetted_streams = False
+        self.has_schema = False
 
     def propose(self, step: Step, timed: bool, mask: Any, priorities: Any) -> str:
         """The schema, as JSON, that `step` would fix as a buffer's first write. A bad one raises."""
@@ -60,7 +58,7 @@ class Packer:
         self._priorities(priorities, lead, self.mask(mask, lead))
         schema = settings.first_schema(step, lead, self._device)
         sources = Writer(schema).sources(step, lead, mask)
-        warn_of_misplaced_stacks(settings.layout(schema.leaves), schema.leaves, sources, lead, self._width)
+        warn_of_stacking_twice(settings.layout(schema.leaves), schema.leaves, sources, lead, self._width)
         return json.dumps(encode_nest(schema.nest, schema.leaves))
 
     def adopt(self, description: Description, record_misfit: MisfitRecorder | None) -> None:
@@ -81,8 +79,6 @@ class Packer:
                 pairs = zip(self._leaves, values, strict=True)
                 steps = self._steps([(leaf.path, v, leaf.field.batch_dim) for leaf, v in pairs], mask, priorities)
             lead = (steps, *lead)
-            if not self._vetted_streams and steps > 1:
-                self._vet_streams(step, lead, mask)
         rows, kept = steps * self._width, None
         if mask is not None:
             kept = self.mask(mask, lead)
@@ -90,15 +86,6 @@ class Packer:
         if priorities is not None:
             priorities = self._priorities(priorities, lead, kept)
         return Chunk(self._writer.sources(step, lead, mask, values), steps, rows, kept, priorities)
-
-    def _vet_streams(self, steps: Step, lead: tuple[int, ...], mask: Any) -> None:
-        """Once, as the buffer's own `extend` does."""
-        self._vetted_streams = True
-        if type(steps) is Batch:
-            if flaw := streams.flaw_of_batch(steps, self._settings, is_first_write=False):
-                self._warned.once("streams", f"this batch {flaw}. {streams.ADVICE}")
-        elif mask is None and (flaw := streams.flaw_of_values(steps, self._settings, lead)):
-            self._warned.once("streams", f"the stream in these steps {flaw}. {streams.ADVICE}")
 
     def _steps(self, leaves: list[Any], mask: Any, priorities: Any) -> int:
         count = count_steps([*leaves, (("mask",), mask, 0), (("priorities",), priorities, 0)], bool(self._env_axis))

@@ -6,11 +6,24 @@ import numpy as np
 import torch
 
 from gpureplay_kernels.contract import NUMPY_DTYPES, Ring, Source
-from gpureplay_kernels.layout import FIRST, FRAME_HEAD, HEAD, LARGEST, NEXT_MARK, NO_WINDOWS, STEP_SHIFT, TAIL, TERMINAL
+from gpureplay_kernels.layout import (
+    COMPARED,
+    FIRST,
+    FRAME_HEAD,
+    HEAD,
+    JUMP,
+    LARGEST,
+    NEXT_MARK,
+    NO_WINDOWS,
+    STEP_SHIFT,
+    TAIL,
+    TERMINAL,
+)
 
+from .._checkpoint.evidence import raised
 from .._checkpoint.ring import Integers, frame_slots, put, row_slots, take
 from .._checkpoint.state import Bytes
-from .block import Block, raised
+from .block import Block
 from .room import Pieces, Room
 
 _MOST_IDLE_ROWS = 4096  # that a repair of the tree visits in untouched envs, to spare a second repair
@@ -63,7 +76,6 @@ class Appender:
 
     def __init__(self) -> None:
         self.given = 0
-        self.has_breaks = False  # whether an episode has ended without a flag
         self._own: Integers | None = None  # for each env, the rows that went to it
         self._open: _Open | None = None
 
@@ -76,9 +88,7 @@ class Appender:
             # Both are [2, envs], rows and frames. What lies before `_protected` may be evicted.
             self._protected = np.zeros((2, layout.envs), np.int64)
             self._before: Integers | None = self._cursors[[HEAD, FRAME_HEAD]]
-        if not self.has_breaks:
-            ended = raised(block.columns, layout, layout.terminated, layout.truncated)
-            self.has_breaks = bool((block.first[1:] > (ended[:-1] if block.columns else False)).any())
+        ring.may_jump |= bool(block.jumps.any())
         last_lap = max(total or 0, self.given + len(block)) - layout.slots - self.given  # from this row, all can stay
         at = max(0, len(block) - layout.slots)
         if at:
@@ -170,7 +180,7 @@ class Appender:
     def _marks(self, ring: Ring, block: Block, breaks: Integers) -> Integers:
         layout, first = ring.layout, block.first.copy()
         first[breaks] = True
-        marks: Integers = first * np.int64(FIRST)
+        marks: Integers = first * np.int64(FIRST) | block.jumps * np.int64(JUMP) | COMPARED
         if layout.terminated >= 0:
             marks |= raised(block.columns, layout, layout.terminated) * TERMINAL
         if layout.boundary != NO_WINDOWS:

@@ -1,7 +1,7 @@
 """Episodes that users hold as arrays, and the source that has them all in one mapping."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,16 @@ import torch
 from numpy import ndarray
 
 from .._batch import Batch
+from .._checkpoint.evidence import raised
 from .._checkpoint.ring import Integers
 from .._inputs.arrays import as_array
 from .._schema import nesting
 from .._schema.leaf import NUMBERS, Leaf
 from .._schema.schema import Schema, count_steps
 from .._schema.settings import Settings
-from .._schema.stacks import warn_of_misplaced_stacks
+from .._schema.stacks import warn_of_stacking_twice
 from .._schema.writer import Writer
-from .block import Block, raised
+from .block import Block
 from .destination import Destination, encoded, first_schema
 
 BAD_DATA = (TypeError, ValueError, OSError)
@@ -71,7 +72,7 @@ class Arrays:
         if self._schema is None and not destination.restacks:
             values: list[Any] = [by_path.get(leaf.path) for leaf in schema.leaves]
             if all(hasattr(v, "shape") for v, c in zip(values, destination.layout.columns, strict=False) if c.framed):
-                warn_of_misplaced_stacks(destination.layout, schema.leaves, values, (count,), 1)
+                warn_of_stacking_twice(destination.layout, schema.leaves, values, (count,), 1)
         self._writer = writer
         return True
 
@@ -126,9 +127,9 @@ class Arrays:
 
 
 class FlatArrays(Arrays):
-    """One mapping of [N, ...] leaves, cut at its flags."""
+    """One mapping of [N, ...] leaves, which is cut wherever the data shows an episode's end."""
 
-    def blocks(self, rows: Any, vet: Callable[[Any, Any, int], None]) -> Iterator[Block]:
+    def blocks(self, rows: Any) -> Iterator[Block]:
         try:
             if not self._begin(rows):
                 return
@@ -137,7 +138,6 @@ class FlatArrays(Arrays):
             bounds = self._episode_bounds(arrays, self.total)
         except BAD_DATA as error:
             raise refusal("episode 0 of the mapping, or any other", error) from error
-        vet(rows, nesting.fill(self.destination.schema.nest, arrays), self.total)
         for group in self._groups(bounds):
             yield from self._episodes(arrays, bounds, group)
 

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpureplay_kernels.layout import OBS_FRAMES, FrameRing, Layout
 
+from .._checkpoint.evidence import Flags, alike
 from .._checkpoint.ring import Integers
 from .._checkpoint.state import Bytes
-
-Flags: TypeAlias = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Stacks:
 @dataclass(frozen=True)
 class Block:
     first: Flags  # [N]. If row 0 begins no episode, it follows the last row of the block before.
+    jumps: Flags  # [N]. Only the observations show that these rows are `first`.
     columns: dict[int, Bytes]  # those that are not frames
     priorities: NDArray[np.float32] | None = None
     stacks: Stacks | None = None
@@ -46,17 +46,8 @@ class Block:
             shared = int(stacks.at[start - 1, 1] + stacks.stack - stacks.at[start, 0]) if start else stacks.shared
             stacks = Stacks(stacks.frames, stacks.at[part], stacks.stack, shared)
         priorities = None if self.priorities is None else self.priorities[part]
-        return Block(self.first[part], {index: data[part] for index, data in self.columns.items()}, priorities, stacks)
-
-
-def raised(columns: dict[int, Bytes], layout: Layout, *flags: int) -> Flags:
-    """The rows in which any of these flag columns is set. A column of -1 never is."""
-    result = np.zeros(len(next(iter(columns.values()))) if columns else 1, bool)
-    for flag in flags:
-        if flag >= 0:
-            bits = np.ascontiguousarray(columns[flag]).view(f"i{layout.columns[flag].stored.itemsize}")[:, 0]
-            result |= (bits.astype(np.int64) & layout.truth_bits(flag)).astype(bool)
-    return result
+        columns = {index: data[part] for index, data in self.columns.items()}
+        return Block(self.first[part], self.jumps[part], columns, priorities, stacks)
 
 
 def merged(blocks: Iterable[Block], most_rows: int) -> Iterator[Block]:
@@ -92,6 +83,7 @@ def _joined(blocks: Sequence[Block]) -> Block:
     priorities: list[Any] = [block.priorities for block in blocks]
     return Block(
         np.concatenate([block.first for block in blocks]),
+        np.concatenate([block.jumps for block in blocks]),
         {index: np.concatenate([block.columns[index] for block in blocks]) for index in head.columns},
         None if head.priorities is None else np.concatenate(priorities),
         stacks,
@@ -115,14 +107,14 @@ def stack_frames(layout: Layout, given: dict[int, Bytes], first: Flags, whole_st
     obs = {index: shaped[index] for index, column in columns.items() if column.lane == OBS_FRAMES}
     after = {column.frames_of: shaped[index] for index, column in columns.items() if column.lane != OBS_FRAMES}
     if ring.has_next:
-        first[1:] |= ~_alike(count - 1, [(obs[index][1:], after[index][:-1]) for index in obs])
-        slides = _alike(count, [(obs[index][:, 1:], after[index][:, :-1]) for index in obs])
+        first[1:] |= ~alike(count - 1, [(obs[index][1:], after[index][:-1]) for index in obs])
+        slides = alike(count, [(obs[index][:, 1:], after[index][:, :-1]) for index in obs])
         if not (ring.stacked or slides.all()):
             raise UnrelatedStacks
         new_obs, new_next = first * ring.stack, np.where(slides, 1, ring.stack)
     else:
         slides = ~first
-        slides[1:] &= _alike(count - 1, [(stacks[1:, :-1], stacks[:-1, 1:]) for stacks in obs.values()])
+        slides[1:] &= alike(count - 1, [(stacks[1:, :-1], stacks[:-1, 1:]) for stacks in obs.values()])
         if not ring.stacked:  # only a break gives such a row a stack of its own
             first |= ~slides
         new_obs, new_next = np.where(slides, 1, ring.stack), np.zeros(count, np.int64)
@@ -134,15 +126,6 @@ def stack_frames(layout: Layout, given: dict[int, Bytes], first: Flags, whole_st
         if ring.has_next:
             _write_new_frames(ring, out, after[index], at[:, 1], new_next)
     return Stacks(frames, at, ring.stack)
-
-
-def _alike(rows: int, pairs: list[tuple[Any, Any]]) -> Flags:
-    """For each row of [rows, frames, bytes], whether both sides of every pair are the same."""
-    same = np.ones(rows, bool)
-    for left, right in pairs:
-        word = np.uint64 if left.shape[2] % 8 == 0 and left.size else np.uint8
-        same &= (left.view(word) == right.view(word)).all((1, 2))
-    return same
 
 
 def _write_new_frames(ring: FrameRing, out: Bytes, stacks: Any, at: Integers, new: Integers) -> None:

@@ -13,12 +13,13 @@ from torch import Tensor
 from gpureplay_kernels.layout import NEXT_FRAMES
 
 from .._checkpoint.checks import CHUNK_BYTES, CHUNK_ITEMS
+from .._checkpoint.evidence import Flags, apply_evidence
 from .._checkpoint.state import Bytes, as_bytes
 from .._inputs.arrays import CPU
 from .._schema.leaf import Leaf
 from .._schema.schema import Schema
 from .._schema.settings import Settings
-from .block import Block, Flags, Stacks, UnrelatedStacks, raised, stack_frames
+from .block import Block, Stacks, UnrelatedStacks, stack_frames
 
 
 def first_schema(settings: Settings, rows: Any, count: int, device: torch.device, read_with: Settings | None) -> Schema:
@@ -75,19 +76,24 @@ class Destination:
         first: Flags,
         priorities: NDArray[np.float32] | None = None,
         stacks: Stacks | None = None,
+        saved_jumps: Flags | None = None,
     ) -> Block:
-        """From each leaf's stored bytes, less those that `stacks` has. Row 0 and those after a flag become `first`."""
+        """From the stored bytes of the leaves that `stacks` lacks. Row 0 and those after an ending become `first`.
+
+        Saved rows come with their jumps, since their observations may have been updated since they were compared.
+        """
         layout = self.layout
         columns = {index: rows for index, rows in data.items() if not layout.columns[index].framed}
+        jumps = np.zeros_like(first) if saved_jumps is None else saved_jumps
         first[0] = True
-        if columns:
-            first[1:] |= raised(columns, layout, layout.terminated, layout.truncated)[:-1]
+        pairs = [index for index in layout.linked if saved_jumps is None or layout.columns[index].repeats == index]
+        apply_evidence(columns, layout, pairs, first, jumps)
         if layout.discount == len(self.leaves):
             [index] = self._discount
             given = torch.from_numpy(np.array(data[index])).view(self.leaves[index].dtype)
             columns[layout.discount] = as_bytes(given.float())
         if layout.frames and stacks is None:
-            framed = {index: data[index] for index in self._framed}
+            framed, follows = {index: data[index] for index in self._framed}, ~first
             try:
                 stacks = stack_frames(layout, framed, first, layout.frames.stacked or self.restacks)
             except UnrelatedStacks:
@@ -96,4 +102,5 @@ class Destination:
                     f"{leaf.name} is not always its obs moved on by one frame, so Frames(stacked=False) cannot give it "
                     "back as it is; use stacked=True"
                 ) from None
-        return Block(first, columns, priorities if layout.prioritized else None, stacks)
+            jumps |= first & follows & layout.frames.has_next
+        return Block(first, jumps, columns, priorities if layout.prioritized else None, stacks)

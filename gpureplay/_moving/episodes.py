@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ def _joined(arrays: Sequence[Any], lengths: list[int]) -> Any:
 
 
 class EpisodeArrays(Arrays):
-    def blocks(self, episodes: Iterable[Any], vet: Callable[[Any], None]) -> Iterator[Block]:
+    def blocks(self, episodes: Iterable[Any]) -> Iterator[Block]:
         self._waiting: list[bytes] = []  # the stored bytes of each leaf of each episode
         self._lengths: list[int] = []
         self._given = 0  # rows in the blocks so far
@@ -60,7 +60,6 @@ class EpisodeArrays(Arrays):
                 raise refusal(f"episode {number}", error) from error
         else:
             return
-        vet(episode)
         self._prepare()
         try:
             if isinstance(episodes, list | tuple) and (bounds := self._bounds(rest := episodes[number:])) is not None:

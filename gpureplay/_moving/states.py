@@ -41,6 +41,8 @@ class SavedEpisodes:
     def __init__(self, state: State, settings: Settings, schema: Schema | None, device: torch.device) -> None:
         self._state, self._saved = state, state.description.layout
         envs, self._rows, self._frames = state.parts
+        # A destination that is told not to compare observations takes no break that only they show.
+        self._drops_jumps = settings.keys.next_obs is None and state.description.settings.keys.next_obs is not None
         per_env = Chunk(envs, 0, envs.length, state.read(envs, 0, envs.length))
         counts, self._added = per_env.numbers("envs.rows"), per_env.numbers("envs.added")
         self._stops = Runs(counts).bounds[1:]
@@ -83,6 +85,7 @@ class SavedEpisodes:
         return (
             (ours.frames.stacked or (self.destination.restacks and not saved.frames.stacked))
             and flags <= {saved.terminated, saved.truncated, -1}
+            and {origins[index] for index in ours.linked} <= {*saved.linked}
             and all(
                 (own.lane, origins.get(own.frames_of, -1)) == (other.lane, other.frames_of)
                 and index not in self._recoded
@@ -156,12 +159,12 @@ class SavedEpisodes:
             at = stop
         return found
 
-    def _first(self, start: int, stop: int, saved: Bytes | None = None) -> np.ndarray:
+    def _first(self, start: int, stop: int, rows: Chunk | None = None) -> np.ndarray:
         """Which of these rows begin an episode, or what an env keeps of one."""
-        if saved is None:
-            part = dataclasses.replace(self._rows, entries={"rows.first": self._rows.entries["rows.first"]})
-            saved = self._state.read(part, start, stop)["rows.first"]
-        first: np.ndarray = saved[:, 0] != 0
+        if rows is None:
+            part = self._rows.only("rows.first", "rows.jump")
+            rows = Chunk(part, start, stop, self._state.read(part, start, stop))
+        first: np.ndarray = rows.flags("rows.first") & ~(rows.flags("rows.jump") & self._drops_jumps)
         low, high = np.searchsorted(self._starts, [start, stop])
         first[self._starts[low:high] - start] = True
         return first
@@ -170,7 +173,8 @@ class SavedEpisodes:
         ahead = min(self.destination.overlap, start - run)
         start -= ahead
         rows = Chunk(self._rows, start, stop, self._state.read(self._rows, start, stop))
-        first = self._first(start, stop, rows.data["rows.first"])
+        first = self._first(start, stop, rows)
+        jumps = rows.flags("rows.jump") & (not self._drops_jumps)
         priorities = rows.numbers("rows.priority", np.float32) if self._saved.prioritized else None
         stacks, data = self._stacks(rows), {}
         for index, origin in self._origins.items():
@@ -186,7 +190,8 @@ class SavedEpisodes:
         if stacks is not None and self._keeps_frames:
             frames_by_leaf = {index: stacks.frames[at] for index, at in self._origins.items() if at in stacks.frames}
             stacks = dataclasses.replace(stacks, frames=frames_by_leaf)
-        return self.destination.block(data, first, priorities, stacks if self._keeps_frames else None).rows(ahead)
+        kept_stacks = stacks if self._keeps_frames else None
+        return self.destination.block(data, first, priorities, kept_stacks, jumps).rows(ahead)
 
     def _stacks(self, rows: Chunk) -> Stacks | None:
         if (ring := self._saved.frames) is None:

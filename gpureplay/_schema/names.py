@@ -36,7 +36,7 @@ def offloaded_columns(paths: Sequence[Path], leaves: Sequence[Leaf], layout: Lay
     named |= {
         index for index, column in enumerate(layout.columns) if column.framed and column.frames_of in named - {-1}
     }
-    return named - {-1, layout.reward, layout.discount, layout.terminated, layout.truncated}
+    return named - {-1, *layout.sums, layout.discount, layout.terminated, layout.truncated}
 
 
 def with_offloaded(layout: Layout, indices: set[int]) -> Layout:

@@ -59,8 +59,8 @@ def select(read: Read, choice: Choice, schema: Schema, layout: Layout) -> tuple[
     by_name = sorted(range(len(leaves)), key=lambda index: repr(leaves[index].path))
     copies = []
     for index, image in sorted(by_leaf.items()):
-        if index == layout.reward:
-            raise ValueError(f"{leaves[index].name} is the reward, so it cannot be an Image")
+        if index in layout.sums:
+            raise ValueError(f"{leaves[index].name} is the reward, or is summed like it, so it cannot be an Image")
         stream = SHARED if image.shared else SHARED + 1 + by_name.index(index if read.replaces < 0 else read.replaces)
         copy = _image_copy(image, leaves[index], index, layout.columns[index], stream)
         if index in columns and (copy.shift or copy.arithmetic != MOVE):

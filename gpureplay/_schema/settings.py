@@ -14,12 +14,12 @@ import torch
 from gpureplay_kernels.layout import FIRST_ROW, LAST_ROW, NEXT_FRAMES, NO_WINDOWS, OBS_FRAMES, Column, FrameRing, Layout
 
 from .._inputs.arguments import whole_number
-from .._options import ROLES, Field, Frames, Keys, Name, Path, Prioritized, as_path, is_default
+from .._options import ROLES, Field, Frames, Keys, Name, Path, Prioritized, Unset, as_path, is_default
 from . import nesting
+from .known_names import OF_THE_LAST_STEP, meaning_of
 from .leaf import NUMBERS, Leaf
 from .nesting import label
 from .schema import Schema, first_row
-from .stacks import likely_axis, move_axis
 
 MOST_STACK = 1024
 _PLAIN = Field()
@@ -44,6 +44,8 @@ def _one_array(role: str) -> str:
     """Advice for a role that came in parts, as one for each agent does. Turning it off would change the returns."""
     if role == "reward":
         return "stack its parts on a last axis, and n-step returns sum each of them"
+    if role == "episode":
+        return "name a field that holds one id for the env's episode"
     if role == "discount":
         return "name a field that holds one joint discount for the env, or multiply yours in after the read"
     joint = "true once every agent has terminated" if role == "terminated" else "true when it is cut short"
@@ -52,6 +54,11 @@ def _one_array(role: str) -> str:
         "flags are then plain data: list them in Keys(last=...) for n-step returns. "
         "See 'Agents that end early' in docs/recipes.md"
     )
+
+
+def _stored_form(leaf: Leaf) -> tuple[Any, ...]:
+    """Two leaves with the same one can be compared bit by bit. Rows of shape [1] are those of shape []."""
+    return leaf.shape or (1,), leaf.stored, leaf.field.quantize
 
 
 def _refined(outer: Field, inner: Field) -> Field:
@@ -89,7 +96,22 @@ class Settings:
 
     def role(self, role: str) -> Path | None:
         name = getattr(self.keys, role)
-        return None if name is None else as_path(role, name)
+        return None if name is None or name is Unset.UNSET else as_path(role, name)
+
+    def is_given(self, role: str) -> bool:
+        """Whether the user has named the role's field, or has said that there is none."""
+        return not is_default(getattr(self.keys, role))
+
+    @property
+    def sums(self) -> list[Path]:
+        """The fields that `Keys.sums` names."""
+        return [as_path("Keys.sums", name) for name in self.keys.sums or ()]
+
+    def is_summed(self, path: Path) -> bool:
+        return path == self.role("reward") or any(below(path, field) for field in self.sums)
+
+    def has_role(self, path: Path) -> bool:
+        return self.is_summed(path) or any(below(path, self.role(role)) for role in ROLES)
 
     def present_of(self, path: Path) -> Path | None:
         """For a path at or below a next_x field, the same path below x."""
@@ -152,7 +174,7 @@ class Settings:
         field = self.field(path)
         shape, dtype = first_row(path, value, lead, field.batch_dim)
         if (
-            path == self.role("reward")
+            (self.is_summed(path) and not (dtype.is_complex and path != self.role("reward")))
             or (path == self.role("discount") and type(value) in (int, bool))
             or (field.quantize and type(value) is int)
         ):
@@ -169,7 +191,9 @@ class Settings:
             raise ValueError("a step must have at least one field")
         self._check_names([leaf.path for leaf in leaves])
         roles = {role: self._role_index(role, leaves) for role in ROLES[2:]}
-        columns = [self._column(leaf, leaves) for leaf in leaves]
+        columns, sums = [self._column(leaf, leaves) for leaf in leaves], self._summed_columns(leaves)
+        for index, repeated in self._links(leaves, roles.pop("episode")).items():
+            columns[index] = dataclasses.replace(columns[index], repeats=repeated)
         if roles["discount"] >= 0 and leaves[roles["discount"]].dtype != torch.float32:
             shape = leaves[roles["discount"]].shape
             roles["discount"] = len(columns)
@@ -188,11 +212,36 @@ class Settings:
             priority.eps,
             priority.normalize == "buffer",
             **roles,
+            sums=sums,
         )
+
+    def _links(self, leaves: Sequence[Leaf], episode: int) -> dict[int, int]:
+        """For each leaf that repeats one of the previous row within an episode, that leaf. Frames choose their own."""
+        index_of = {leaf.path: index for index, leaf in enumerate(leaves)}
+        links = {}
+        for index, leaf in enumerate(leaves):
+            if self.frames is None and self.role("obs") and below(leaf.path, self.role("next_obs")):
+                twin = index_of.get(self.present_of(leaf.path) or ())
+                if twin is not None and 0 not in leaf.shape and _stored_form(leaves[twin]) == _stored_form(leaf):
+                    links[twin] = index
+        return links if episode < 0 else links | {episode: episode}
+
+    def _summed_columns(self, leaves: Sequence[Leaf]) -> tuple[int, ...]:
+        summed = {index: leaf for index, leaf in enumerate(leaves) if self.is_summed(leaf.path)}
+        for leaf in summed.values():
+            for role in ROLES:
+                if role != "reward" and below(leaf.path, self.role(role)) and leaf.path != self.role("reward"):
+                    raise ValueError(f"{leaf.name} belongs to Keys.{role}, so it cannot be in Keys.sums too")
+            if leaf.dtype != torch.float32 or not leaf.verbatim:
+                raise TypeError(
+                    f"{leaf.name} is in Keys.sums, so like the reward it must be real numbers, stored as plain "
+                    f"float32; got {leaf.dtype} with {leaf.field}"
+                )
+        return tuple(summed)
 
     def _check_names(self, paths: list[Path]) -> None:
         named = [(f"Keys.{role}", self.role(role)) for role in ROLES if not is_default(getattr(self.keys, role))]
-        named += [("fields", path) for path in self.fields]
+        named += [("fields", path) for path in self.fields] + [("Keys.sums", path) for path in self.sums]
         patterns = set(self.keys.last) - set(Keys.last)
         named += [("Keys.last", (name,)) for name in patterns if not set(name) & set("*?[")]
         if self.frames:
@@ -218,12 +267,12 @@ class Settings:
                 raise ValueError(
                     f"{leaf.name} must have one value a row, got rows of shape {leaf.shape}; {_one_array(role)}"
                 )
-            if leaf.dtype.is_complex or (role == "reward" and leaf.dtype != torch.float32):
+            if (leaf.dtype.is_complex and role != "episode") or (role == "reward" and leaf.dtype != torch.float32):
                 raise TypeError(
                     f"{leaf.name} is the {role}, which cannot be {leaf.dtype}; write real numbers with no "
                     "Field(dtype=...), and keep a copy under another name if you need one"
                 )
-            if not leaf.verbatim or self.framed(leaf.path):
+            if leaf.stored != leaf.dtype or leaf.field.batch_dim or self.framed(leaf.path):
                 raise ValueError(
                     f"{leaf.name} is the {role}, which takes no store, quantize, batch_dim or Frames; leave it out of "
                     "that option"
@@ -231,14 +280,20 @@ class Settings:
             return index
         return -1
 
-    def _column(self, leaf: Leaf, leaves: Sequence[Leaf]) -> Column:
+    def lane(self, leaf: Leaf) -> int:
+        """LAST_ROW if an n-step row takes the leaf from its last step, and else FIRST_ROW."""
         top = leaf.path[0]
-        last = (
-            leaf.is_flag
-            or below(leaf.path, self.role("next_obs"))
-            or (isinstance(top, str) and any(fnmatchcase(top, pattern) for pattern in self.keys.last))
-        )
-        column = plain_column(leaf, LAST_ROW if last else FIRST_ROW)
+        if leaf.is_flag or below(leaf.path, self.role("next_obs")):
+            return LAST_ROW
+        if isinstance(top, str) and any(fnmatchcase(top, pattern) for pattern in self.keys.last):
+            return LAST_ROW
+        # Where the flags are under "next", as in TorchRL, those outside it describe the state before the step.
+        flags_are_next = any(below(self.role(role) or (), ("next",)) for role in ("terminated", "truncated"))
+        is_ending = meaning_of(leaf.path, leaf.shape) in OF_THE_LAST_STEP and not self.has_role(leaf.path)
+        return LAST_ROW if is_ending and not flags_are_next else FIRST_ROW
+
+    def _column(self, leaf: Leaf, leaves: Sequence[Leaf]) -> Column:
+        column = plain_column(leaf, self.lane(leaf))
         role = self.framed(leaf.path)
         if not role or not self.frames:
             return column
@@ -252,15 +307,10 @@ class Settings:
                 f"got quantize={quantize}; use Field(store=...) or padding='repeat'"
             )
         if self.frames.stacked and stack > 1 and (not leaf.shape or leaf.shape[0] % stack):
-            axis = likely_axis(leaf.shape, stack)
-            advice = (
-                "if it is one frame pass Frames(..., stacked=False), and if it is no stack leave it out of "
-                "Frames(leaves=...)"
-            )
-            if axis is not None:
-                advice = f"if the frames are on axis {axis}, {move_axis(axis, leaf.shape)}; {advice}"
             raise ValueError(
-                f"{leaf.name} must stack {stack} frames on its leading axis, got rows of shape {leaf.shape}; {advice}"
+                f"{leaf.name} must stack {stack} frames on its leading axis, got rows of shape {leaf.shape}; if they "
+                "are on another axis move it to the front with np.moveaxis, if it is one frame pass "
+                "Frames(..., stacked=False), and if it is no stack leave it out of Frames(leaves=...)"
             )
         return dataclasses.replace(
             column,
@@ -295,11 +345,11 @@ class Settings:
                     f"Frames needs a match for {leaves[index].name} in next_obs ({self.keys.next_obs!r}); "
                     "add it there, or leave it out of Frames(leaves=...)"
                 )
-            if alone and self.boundary == NO_WINDOWS:
-                missing = "Keys.next_obs is None" if self.keys.next_obs is None else f"no field {self.keys.next_obs!r}"
+            if alone and self.boundary == NO_WINDOWS and self.keys.next_obs is not None:
                 raise ValueError(
-                    f"Frames in a ReplayBuffer needs next_obs, which is missing ({missing}). Write it with each step, "
-                    "or name yours with Keys(next_obs=...). Only a SequenceBuffer can do without"
+                    f"Frames in a ReplayBuffer needs next_obs, which is missing (no field {self.keys.next_obs!r}). "
+                    "Write it with each step, name yours with Keys(next_obs=...), or pass Keys(next_obs=None) to stack "
+                    "obs alone"
                 )
         # In decimal, as the user wrote it: 1.1 * 100 is above 110 in floating point.
         length = math.ceil((1 + Fraction(str(frames.spare))) * self.rows) + 2 * frames.stack

@@ -19,7 +19,8 @@ from gpureplay_kernels.backends import choose
 
 from .. import _replay
 from .._batch import Batch
-from .._buffer.adapting import WarnsOnce, covered_ids, discounted_sum
+from .._buffer.adapting import AdapterHandle, WarnsOnce, covered_ids, discounted_sum
+from .._errors import NoStreamError
 from .._inputs.arguments import real_number, whole_number
 from .._options import Frames, Keys, Name
 from .._read_options import Image
@@ -30,6 +31,11 @@ from ._steps import Format, Observations, differ, info_of
 # "dones" is plain data: SB3's learners apply it themselves, so discounts must not.
 _KEYS = Keys(terminated=None, truncated="ended", last=("next_obs", "dones"))
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+_NO_STREAM = (
+    "n-step returns and hindsight goals need each env's steps in order, but in most steps obs is not the next_obs of "
+    "the add before it, though done was false. Give add one step of every env at a time, and pass the previous "
+    "next_obs itself as obs; to normalize, store raw observations and pass the VecNormalize to sample"
+)
 
 
 class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
@@ -106,7 +112,7 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         self._reward = Format("the reward", (n_envs, 1), np.dtype(np.float32))
         self._done = Format("done", (n_envs, 1), np.dtype(bool))
         self._no_dones = np.zeros((n_envs, 1), np.float32)
-        # The bytes of the last next_obs, and that step's `done`. Kept only for n-step returns.
+        # The bytes of the last next_obs, and that step's `done`. They are kept only if `_watches_for_resets`.
         self._previous: tuple[list[bytes], NDArray[np.bool_]] | None = None
 
     def _place_of_rows(self, device: torch.device) -> torch.device | str:
@@ -115,6 +121,14 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
     @property
     def _follows_episodes(self) -> bool:
         return self.n_steps > 1
+
+    @property
+    def _watches_for_resets(self) -> bool:
+        """The buffer compares each env's observations, but cannot know that `learn` resets all envs together.
+
+        With `Frames(leaves=...)` it also compares only those leaves.
+        """
+        return self._follows_episodes and (self.n_envs > 1 or bool(self._frames and self._frames.leaves))
 
     @property
     def device(self) -> torch.device:
@@ -152,10 +166,13 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         if self._stacking_unchecked and self._frames:
             self._observations.check_stacking(self._frames, obs, next_obs, ~ended[:, 0])
             self._stacking_unchecked = bool(ended.all())
-        if follows_episodes := self._follows_episodes:
-            self._notice_reset(obs)
-        self._buffer.add(step)
-        if follows_episodes:
+        watches = self._watches_for_resets
+        if watches and self._was_reset(obs):
+            every_env = torch.ones(self.n_envs, dtype=torch.bool, device="cpu")
+            AdapterHandle(self._buffer).write(step, (self.n_envs,), cuts=~every_env, jumps=every_env)
+        else:
+            self._buffer.add(step)
+        if watches:
             self._previous = (self._observations.as_bytes(next_obs), ended.copy())
         self.pos += 1
         if self.pos == self.buffer_size:
@@ -211,12 +228,12 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
                 dones[env] = not info_of(infos, env, self.n_envs).get("TimeLimit.truncated", False)
         return dones
 
-    def _notice_reset(self, obs: Any) -> None:
-        """`learn` resets all envs and says nothing, so a jump in one env's observations ends every episode."""
-        if self._previous is not None:
-            (expected, ended), given = self._previous, self._observations.as_bytes(obs)
-            if given != expected and differ(given, expected, ~ended[:, 0]):
-                self._buffer.end_episodes()
+    def _was_reset(self, obs: Any) -> bool:
+        """Whether any env's observations jump. Another's may come out of the same reset as they were."""
+        if self._previous is None:
+            return False
+        (expected, ended), given = self._previous, self._observations.as_bytes(obs)
+        return given != expected and differ(given, expected, ~ended[:, 0])
 
     def end_episodes(self) -> None:
         """Say that the envs were reset. Needed only if the reset can leave every observation as it was."""
@@ -224,7 +241,10 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
         """Draw uniformly, normalized by `env` as it is now. Dict observations give DictReplayBufferSamples."""
-        batch = self._draw(batch_size)
+        try:
+            batch = self._draw(batch_size)
+        except NoStreamError:
+            raise ValueError(_NO_STREAM) from None
         obs, next_obs, reward = batch["obs"], batch["next_obs"], batch["reward"]
         if env is not None:
             obs, next_obs = _normalize.observations(obs, env), _normalize.observations(next_obs, env)

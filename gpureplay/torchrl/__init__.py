@@ -15,7 +15,7 @@ except ModuleNotFoundError as error:
 
 from .. import _replay
 from .._inputs.arguments import real_number, whole_number
-from .._options import Field, Frames, Keys, Name, Prioritized
+from .._options import Field, Frames, Keys, Name, Prioritized, Unset
 from .._read_options import Image
 from .._schema.selection import as_choice
 from .._sequence import SequenceBuffer
@@ -108,6 +108,7 @@ class ReplayBuffer(Writing, Reading):
             if priority is not None:
                 raise ValueError("replace=False gives every row once an epoch, so it takes no alpha or priority")
             self._epoch = Epoch()
+        self._given_keys = keys
         if isinstance(keys, Keys) and self._slice_len is not None:
             keys, self._endings = _slices.roles(_data.with_torchrl_names(keys, frames is not None, False))
         elif isinstance(keys, Keys):
@@ -121,12 +122,12 @@ class ReplayBuffer(Writing, Reading):
             self._buffer = SequenceBuffer(capacity, self._slice_len, boundary="inside", num_envs=envs, **options)
         if any(field.batch_dim for field in (fields or {}).values()):
             raise ValueError("a TensorDict's batch axes come first, so its fields take no batch_dim")
-        if keys.discount is not None:
+        if keys.discount not in (None, Unset.UNSET):
             raise ValueError(
                 "TorchRL's losses discount by gamma alone, so Keys.discount is not supported: where a discount is 0, "
                 "set ('next', 'terminated') and ('next', 'done') instead"
             )
-        self._prioritized = priority is not None
+        self._prioritized, self._unsettled_keys = priority is not None, keys
         self._groups = {}
         self._stopped_at = []
         self._write_count = 0
@@ -167,7 +168,7 @@ class ReplayBuffer(Writing, Reading):
             raise ValueError("this is not the state of a gpureplay.torchrl.ReplayBuffer; copy rows in with extend()")
         with self._handle.lock:
             self._host_indices.forget()
-            self._buffer.load_state_dict(state["buffer"])
+            self._handle.load_state_dict(state["buffer"], self._settle_roles)
             self._groups, self._stopped_at = dict(state["groups"]), list(state["stopped_at"])
             self._write_count, self.beta = state["write_count"], state["beta"]
             self._epoch = self._epoch and Epoch(**state.get("epoch", {}))

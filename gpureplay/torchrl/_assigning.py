@@ -35,7 +35,7 @@ def without_fixed(
     handle: AdapterHandle, rows: ReplayBuffer | SingleRows, ids: Tensor, values: Step, ordered: bool
 ) -> Step:
     """`values` less the entries that cannot change, each of which must be as it is stored."""
-    cutting: set[Path | None] = {handle.role("terminated"), handle.role("truncated")}
+    cutting: set[Path | None] = {handle.role("terminated"), handle.role("truncated"), handle.role("episode")}
     cutting |= {*FLAGS} if (ENDED,) in cutting else set()
     cutting |= {*EVIDENCE} if ordered else set()
     changing: Step = {}

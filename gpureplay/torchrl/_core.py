@@ -1,6 +1,7 @@
 """What the adapter holds."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,16 +9,19 @@ from torch import Tensor
 from .._buffer.adapting import AdapterHandle
 from .._buffer.single_rows import SingleRows
 from .._inputs.ids import shaped_ids
-from .._options import Name, Path
+from .._options import Keys, Name, Path
 from .._read_options import Image
 from .._replay import ReplayBuffer
+from .._schema.leaf import Leaf
+from .._schema.settings import Settings
 from .._sequence import SequenceBuffer
-from ._breaks import JumpWatch
 from ._data import Groups
 from ._epochs import Epoch
 from ._indices import HostIndices
+from ._rewards import Rewards
+from ._roles import settled_keys, without_doubts
 
-_UNSAVED = ("_handle", "_rows", "_reward_path", "_watch", "_other_rewards", "_writing", "_host_indices")
+_UNSAVED = ("_handle", "_rows", "_reward_path", "_compared", "_rewards", "_writing", "_host_indices")
 
 
 class Core:
@@ -38,15 +42,17 @@ class Core:
     _ordered: bool  # whether reads depend on which steps follow each other
     _prioritized: bool
     _groups: Groups
-    _stopped_at: list[Tensor]  # where the last write left each env
+    _stopped_at: list[Tensor | None]  # where the last write left each env, for each link that the adapter compares
+    _given_keys: Keys  # These are the user's own.
+    _unsettled_keys: Keys  # These have TorchRL's names, but none of the roles that depend on the data.
     _write_count: int
 
     def _set_unsaved_state(self) -> None:
         self._handle = AdapterHandle(self._buffer)
         self._rows = self._buffer if isinstance(self._buffer, ReplayBuffer) else SingleRows(self._buffer)
         self._reward_path = self._handle.role("reward") or ()
-        self._watch = JumpWatch()
-        self._other_rewards: list[Path] | None = None  # found by the first n-step read
+        self._compared: set[Path] = set()  # The buffer itself compares these entries.
+        self._rewards: Rewards | None = None  # found by the first n-step read
         self._writing = False
         self._host_indices = HostIndices(self._handle, self._buffer.num_envs or 1)
 
@@ -56,6 +62,17 @@ class Core:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._set_unsaved_state()
+        if "_given_keys" not in state:  # Up to 0.2.0 the adapter did all the comparing and summing.
+            self._given_keys = self._unsettled_keys = self._handle.settings.keys
+            self._handle.set_keys(without_doubts(self._given_keys))
+
+    def _settle_roles(self, leaves: Sequence[Leaf]) -> None:
+        """Call with the leaves that are about to become the buffer's."""
+        if self._ordered and leaves:
+            self._handle.set_keys(settled_keys(self._unsettled_settings(), leaves, self._n_step))
+
+    def _unsettled_settings(self) -> Settings:
+        return dataclasses.replace(self._handle.settings, keys=self._unsettled_keys)
 
     @property
     def _num_envs(self) -> int | None:

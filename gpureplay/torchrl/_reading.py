@@ -7,9 +7,10 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from .._batch import Batch
+from .._errors import NoStreamError
 from .._inputs.arguments import whole_number
 from .._replay import ReplayBuffer
-from . import _data, _rewards, _slices
+from . import _breaks, _data, _rewards, _slices
 from ._core import Core
 
 
@@ -19,21 +20,28 @@ class Reading(Core):
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
             raise ValueError("pass batch_size to sample(), or to the constructor")
-        buffer, epoch = self._buffer, self._epoch
-        with self._handle.lock:  # rewards may be read in a second call
-            if not isinstance(buffer, ReplayBuffer):
-                return self._sample_slices(batch_size, return_info)
-            if epoch is None:
-                batch = buffer.sample(
-                    batch_size, images=self.images, n_step=self._n_step, gamma=self._horizon(), beta=self.beta
+        try:
+            with self._handle.lock:  # rewards may be read in a second call
+                data, info = (
+                    self._sample_rows(batch_size) if self._slice_len is None else self._sample_slices(batch_size)
                 )
-            else:
-                batch = epoch.take(buffer, whole_number("batch_size", batch_size, 1), self._get)
-            info = {"index": batch.ids, "priority_weight": batch.weights} if self._prioritized else {"index": batch.ids}
-            data = self._as_tensordict(buffer, batch, info)
+        except NoStreamError:
+            raise _breaks.no_stream(leaf.path for leaf in self._handle.leaves) from None
         return (data, info) if return_info else data
 
-    def _sample_slices(self, batch_size: int, return_info: bool) -> Any:
+    def _sample_rows(self, batch_size: int) -> tuple[TensorDict, dict[str, Tensor]]:
+        buffer, epoch = self._buffer, self._epoch
+        assert isinstance(buffer, ReplayBuffer)
+        if epoch is None:
+            batch = buffer.sample(
+                batch_size, images=self.images, n_step=self._n_step, gamma=self._horizon(), beta=self.beta
+            )
+        else:
+            batch = epoch.take(buffer, whole_number("batch_size", batch_size, 1), self._get)
+        info = {"index": batch.ids, "priority_weight": batch.weights} if self._prioritized else {"index": batch.ids}
+        return self._as_tensordict(buffer, batch, info), info
+
+    def _sample_slices(self, batch_size: int) -> tuple[TensorDict, dict[str, Tensor]]:
         buffer, length = self._buffer, self._slice_len or 1
         count = _slices.count(batch_size, length)
         if self._epoch is None:
@@ -41,13 +49,15 @@ class Reading(Core):
         else:
             batch = self._epoch.take(buffer, count, self._get)
         entries, info = _slices.flattened(batch, buffer.num_envs or 1, self._prioritized)
-        data = _data.to_tensordict(entries | info, info["index"].shape, buffer.device, self._groups)
-        return (data, info) if return_info else data
+        return _data.to_tensordict(entries | info, info["index"].shape, buffer.device, self._groups), info
 
     def _get(self, ids: Tensor) -> Batch:
-        if isinstance(self._buffer, ReplayBuffer):
-            return self._buffer.get(ids, images=self.images, n_step=self._n_step, gamma=self._horizon())
-        return self._buffer.get(ids, images=self.images)
+        try:
+            if isinstance(self._buffer, ReplayBuffer):
+                return self._buffer.get(ids, images=self.images, n_step=self._n_step, gamma=self._horizon())
+            return self._buffer.get(ids, images=self.images)
+        except NoStreamError:
+            raise _breaks.no_stream(leaf.path for leaf in self._handle.leaves) from None
 
     def __iter__(self) -> Iterator[TensorDict]:
         """Samples without end, or with `replace=False` to the end of the epoch."""
@@ -72,7 +82,12 @@ class Reading(Core):
         return data if len(axes) == 1 else data.reshape(axes) if axes else data[0]
 
     def _horizon(self) -> float | None:
-        return self._gamma if self._n_step > 1 else None
+        """The gamma of a read. The first n-step read finds the rewards here, so a refusal comes before the draw."""
+        if self._n_step == 1:
+            return None
+        if self._rewards is None and self._handle.has_schema:
+            self._rewards = _rewards.Rewards.of(self._handle.settings, self._handle.leaves, self._given_keys)
+        return self._gamma
 
     def _as_tensordict(self, rows: ReplayBuffer, batch: Batch, info: dict[str, Tensor]) -> TensorDict:
         entries = {**batch._fields, **info}
@@ -81,8 +96,6 @@ class Reading(Core):
         reward = _data.entry(entries, self._reward_path)
         entries[_rewards.STEPS] = _rewards.steps_like(reward, batch.steps)
         data = _data.to_tensordict(entries, batch.ids.shape, self._buffer.device, self._groups)
-        if self._other_rewards is None and batch:
-            self._other_rewards = _rewards.other_rewards(self._handle, batch)
-        if self._other_rewards:
-            _rewards.sum_rewards(data, rows, batch, self._other_rewards, self._n_step, self._gamma)
+        if self._rewards is not None:
+            self._rewards.complete(data, rows, batch, self._n_step, self._gamma)
         return data

@@ -1,61 +1,71 @@
-"""Finds the rewards of n-step rows. The buffer sums the one that `Keys.reward` names, and this module the others."""
+"""Finds the rewards of n-step rows. The buffer sums those of plain float32, and this module any others."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensordict import TensorDict
 from torch import Tensor
 
-from gpureplay_kernels.warn import warn
-
 from .._batch import Batch
-from .._buffer.adapting import AdapterHandle, covered_ids, discounted_sum
-from .._options import Path
+from .._buffer.adapting import covered_ids, discounted_sum
+from .._options import Keys, Path
 from .._replay import ReplayBuffer
-from ._data import entry, leaf_paths
+from .._schema.leaf import Leaf
+from .._schema.settings import Settings
+from .._schema.unsettled import line, require_known_sums
+from ._data import entry
 
 STEPS = "steps_to_next_obs"
-_LIKE_A_REWARD = re.compile(r"(^|_)(rew|rewards?|costs?)\d*(_|$)", re.IGNORECASE)
-_LIKE_A_TOTAL = re.compile(
-    r"^(episode|episodic|total|cumulative|running|prev|previous|last|original|pred|predicted)_|_(to_go|sum)$"
-)
+_WHERE = "Pass it to the constructor. The rows of an existing buffer move with new.load_state_dict(old.state_dict())"
 
 
-def other_rewards(handle: AdapterHandle, row: Mapping[Any, Any]) -> list[Path]:
-    """The entries of "next" that are named as TorchRL names rewards, or as the role's is. Warns of doubtful ones."""
-    role = handle.role("reward")
-    paths = [path for path in leaf_paths(row) if path != role]
-    if not any(fnmatchcase("next", pattern) for pattern in handle.keys.last) and "next" in row:
-        warn("Keys.last leaves out 'next', so n-step rows take it from their first step: add 'next' to Keys(last=...)")
+def other_rewards(settings: Settings, leaves: Sequence[Leaf]) -> list[Path]:
+    """The entries of "next" that are named as TorchRL names rewards, or as the role's is, and have no role yet."""
+    role = settings.role("reward")
+    paths = [leaf.path for leaf in leaves if not settings.has_role(leaf.path)]
     ahead = paths if role and role[0] != "next" else [path for path in paths if path[0] == "next"]
-    rewards = [path for path in ahead if role and ("reward" in path or path[-1] == role[-1])]
-    for path in paths:
-        name = str(path[-1])
-        twin = path[1:] if path[0] == "next" else ("next", *path)
-        # What stands both at the root and in "next" is an observation, as RewardSum's total is.
-        if path in rewards or _LIKE_A_TOTAL.search(name) or (name != "reward" and entry(row, twin) is not None):
-            continue
-        # The root also holds what the policy made, such as a predicted reward, so less is suspect there.
-        if ("reward" in path or _LIKE_A_REWARD.search(name)) if path in ahead else name.endswith("_reward"):
-            place = path if path[0] == "next" else twin
-            remedy = f"store it as {(*place, 'reward')}" if role else f"pass Keys(reward={path})"
-            warn(f"entry {path} looks like a reward, but n-step rows hold one step's value. To sum it, {remedy}")
-    return rewards
+    return [path for path in ahead if role and ("reward" in path or path[-1] == role[-1])]
 
 
-def sum_rewards(
-    data: TensorDict, buffer: ReplayBuffer, batch: Batch, paths: list[Path], n_step: int, gamma: float
-) -> None:
-    """Put the sums of these entries into `data`, and the steps beside each group's reward, since shapes differ."""
-    ids = covered_ids(buffer, batch, n_step)
-    rows = buffer.get(ids.view(-1), fields=paths)
-    for path in paths:
-        rewards: Any = entry(rows, path)
-        data.set(path, discounted_sum(rewards, ids, gamma))
-    for path in (*paths, AdapterHandle(buffer).role("reward") or ()):
-        if len(path) > 2:
+class Rewards(NamedTuple):
+    unsummed: list[Path]  # The buffer does not sum these.
+    in_groups: list[Path]  # These get their group's steps beside them, since the shapes of groups differ.
+
+    @classmethod
+    def of(cls, settings: Settings, leaves: Sequence[Leaf], given: Keys) -> "Rewards":
+        """Refuses the entries whose part in an n-step row is in doubt. `given` are the user's own keys."""
+        paths, unsummed = {leaf.path for leaf in leaves}, other_rewards(settings, leaves)
+        has_next = any(path[0] == "next" for path in paths)
+        if has_next and not any(fnmatchcase("next", pattern) for pattern in given.last):
+            raise ValueError(
+                "Keys.last leaves out 'next', so n-step rows would take it from their first step: pass "
+                f"{line(given, last=[*given.last, 'next'])}"
+            )
+        if given.reward is None and given.sums is None and ("next", "reward") in paths:
+            raise ValueError(
+                f"Keys.reward is None, so n-step rows would hold one step's ('next', 'reward'). To sum it, pass "
+                f"{line(given, reward=('next', 'reward'))}. To keep one step's, pass {line(given, sums=[])}"
+            )
+        # What stands both at the root and in "next" is an observation, as is the total that RewardSum writes.
+        doubtful = [
+            leaf.path
+            for leaf in leaves
+            if not (settings.has_role(leaf.path) or leaf.path in unsummed or leaf.path[-1] == "episode_reward")
+            and (leaf.path[1:] if leaf.path[0] == "next" else ("next", *leaf.path)) not in paths
+        ]
+        require_known_sums(given, doubtful, _WHERE)
+        summed = [leaf.path for leaf in leaves if settings.is_summed(leaf.path)]
+        return cls(unsummed, [path for path in (*summed, *unsummed) if len(path) > 2])
+
+    def complete(self, data: TensorDict, buffer: ReplayBuffer, batch: Batch, n_step: int, gamma: float) -> None:
+        if self.unsummed:
+            ids = covered_ids(buffer, batch, n_step)
+            rows = buffer.get(ids.view(-1), fields=self.unsummed)
+            for path in self.unsummed:
+                rewards: Any = entry(rows, path)
+                data.set(path, discounted_sum(rewards, ids, gamma))
+        for path in self.in_groups:
             data.set((*path[:-1], STEPS), steps_like(entry(batch, path), batch.steps))
 
 

@@ -72,8 +72,8 @@ class Writing(Core):
             indices.is_in_a_graph = True
         with self._handle.lock:  # makes a write and its breaks one step
             next_ids = indices.forget()
-            if self._ordered and count:
-                ids = self._extend_in_order(steps, mask, priorities)
+            if self._ordered:
+                ids = self._extend_in_order(steps, length, mask, priorities)
             else:
                 ids = self._buffer.extend(steps, mask=mask, priorities=priorities, return_ids=True)
             self._groups = groups
@@ -89,25 +89,36 @@ class Writing(Core):
             data.set("index", index if entry is None else entry.T.reshape(size))
         return index
 
-    def _extend_in_order(self, steps: _data.Step, mask: Tensor | None, priorities: Tensor | None) -> Tensor:
+    def _extend_in_order(
+        self, steps: _data.Step, length: int, mask: Tensor | None, priorities: Tensor | None
+    ) -> Tensor:
         """Steps [T, E] continue the steps before them, in this write or the last, unless the data shows a reset."""
         if self._writing:
             raise RuntimeError("a signal handler cannot write to a buffer while the program is writing to it")
         try:
             self._writing = True
+            handle, lead = self._handle, (length, self._buffer.num_envs or 1)
+            if not handle.has_schema:
+                self._settle_roles(self._unsettled_settings().first_schema(steps, lead, self._buffer.device).leaves)
+            if not length:
+                return self._buffer.extend(steps, return_ids=True)
+            compared = self._compared = self._compared or handle.compared_paths()
             links, stopped_at = _breaks.links_of(steps), self._stopped_at
-            if any(link.start.shape[1:] != stop.shape for link, stop in zip(links, stopped_at, strict=False)):
-                self._buffer.extend(steps, mask=False)  # adds nothing, but refuses wrong shapes before any break
-                stopped_at = []
-            jumps, declared = _breaks.jumps_of(links, stopped_at), _breaks.declared_breaks(steps, mask)
-            if self._watch.active:
-                self._watch.see(self._handle, steps, jumps, declared)
-            if evidence := [*jumps.values(), *declared]:
-                ids = _breaks.extend_apart(self._buffer, steps, _breaks.union(evidence), mask, priorities)
+            stops = zip(links, stopped_at, strict=False)
+            if any(stop is not None and link.start.shape[1:] != stop.shape for link, stop in stops):
+                stopped_at = []  # The write refuses wrong shapes, and takes [1] for [].
+            cuts, jumps = _breaks.breaks_of(steps, links, compared, stopped_at, mask)
+            if cuts or jumps:
+                none = torch.zeros_like((cuts or jumps)[0])
+                breaks = _breaks.union([none, *cuts]), _breaks.union([none, *jumps])
+                ids = handle.write(steps, lead, *breaks, mask, priorities)
             else:
                 ids = self._buffer.extend(steps, priorities=priorities, return_ids=True)
-            # Padded data is a row for each trajectory, not each env, so the next write does not continue it.
-            self._stopped_at = [link.stop[-1].detach().clone() for link in links] if mask is None else []
+            self._stopped_at = [
+                link.stop[-1].detach().clone() if _breaks.is_own(link, compared) else None for link in links
+            ]
+            if mask is not None:  # Padded data has a row for each trajectory, so the next write does not continue it.
+                self._buffer.end_episodes()
         finally:
             self._writing = False
         return ids

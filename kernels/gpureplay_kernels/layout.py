@@ -12,24 +12,28 @@ FIRST_ROW, LAST_ROW, OBS_FRAMES, NEXT_FRAMES = range(4)
 READ_LANES = 4
 
 # Ring.header, int64. EVEN_ROWS is each env's count of live rows if all are known to have the same,
-# else 0.
-SEED, DRAWS, FAULTS, WARNED_OF_SPARE, EVEN_ROWS = range(5)
-HEADER_WORDS = 5
+# else 0. JUMPS and FOLLOWS count the live rows that jump from the live row before them, and that follow it, as of
+# the latest `Ring.link`.
+SEED, DRAWS, FAULTS, WARNED_OF_SPARE, EVEN_ROWS, JUMPS, FOLLOWS = range(7)
+HEADER_WORDS = 7
 
 # Ring.float_state, float64. SMALLEST is the mass that the latest prioritized draw normalized its weights by.
 ALPHA, EPS, LARGEST, SMALLEST = range(4)
 
 # Ring.cursors, int64 [CURSOR_WORDS, envs]. An env's live rows are TAIL <= t < HEAD; FLOOR is the TAIL that rows
 # were last dropped up to; NEXT_MARK is the mark due to its next row; LIVE_SUM counts live rows up to and with it.
-HEAD, TAIL, FLOOR, FRAME_HEAD, NEXT_MARK, LIVE_SUM = range(6)
-CURSOR_WORDS = 6
+# Row KEPT_AT is compared with the env's spare slot, which holds the row before it as that was first stored.
+HEAD, TAIL, FLOOR, FRAME_HEAD, NEXT_MARK, LIVE_SUM, KEPT_AT = range(7)
+CURSOR_WORDS = 7
 
-# A row's mark is `step << STEP_SHIFT | TERMINAL | FIRST`. Only buffers of windows count steps: from the
-# episode's start, or with CROSS from the last break. So rows t and t + j are joined iff steps differ by j.
-FIRST, TERMINAL, STEP_SHIFT = 1, 2, 2
+# A row's mark is `step << STEP_SHIFT` and these bits. FIRST begins an episode, and comes with JUMP if only the
+# observations show that. COMPARED says that `Ring.link` need not compare the row with the one before it.
+# Only buffers of windows count steps: from the episode's start, or with CROSS from the last break. So rows t and
+# t + j are joined iff their steps differ by j.
+FIRST, TERMINAL, JUMP, COMPARED, STEP_SHIFT = 1, 2, 4, 8, 4
 
-# Bits of header[FAULTS]. MISFIT is for a value that its field cannot hold.
-BAD_PRIORITY, NOTHING_TO_DRAW, FRAMES_SHORT, MISFIT = 1, 2, 4, 8
+# Bits of header[FAULTS]. MISFIT is for a value that its field cannot hold, and NO_STREAM for more JUMPS than FOLLOWS.
+BAD_PRIORITY, NOTHING_TO_DRAW, FRAMES_SHORT, MISFIT, NO_STREAM = 1, 2, 4, 8, 16
 
 # Layout.boundary.
 NO_WINDOWS, INSIDE, PAD, CROSS = range(4)
@@ -71,6 +75,9 @@ class Column:
     frames_of: int = -1  # for a NEXT_FRAMES column, the OBS_FRAMES column whose storage it shares
     quantize: tuple[float, float] | None = None
     offloaded: bool = False  # stored in host memory, which a GPU's kernels reach directly
+    # Within an episode this column repeats that one of the previous row: a leaf of obs its twin in next_obs, and an
+    # episode id itself. Frames are compared in their own way, so they have -1 like any other column.
+    repeats: int = -1
 
     @cached_property
     def framed(self) -> bool:
@@ -144,10 +151,40 @@ class Layout:
     discount: int = -1  # float32, one element
     terminated: int = -1
     truncated: int = -1
+    sums: tuple[int, ...] = ()  # These float32 columns are summed in n-step rows. The reward is one of them.
 
     @cached_property
     def slots(self) -> int:
         return self.envs * self.rows
+
+    @cached_property
+    def linked(self) -> tuple[int, ...]:
+        """The columns that repeat one of the previous row."""
+        return tuple(index for index, column in enumerate(self.columns) if column.repeats >= 0)
+
+    @cached_property
+    def repeated(self) -> tuple[int, ...]:
+        """The columns of next_obs that the following row is compared with, frames aside."""
+        return tuple(self.columns[index].repeats for index in self.linked if self.columns[index].repeats != index)
+
+    @cached_property
+    def compares_observations(self) -> bool:
+        return bool(self.repeated or (self.frames and self.frames.has_next))
+
+    @cached_property
+    def compares_early(self) -> bool:
+        """Whether a write compares the linked columns. It must if frames or drawable windows depend on the result."""
+        return bool(self.linked) and (self.frames is not None or self.boundary != NO_WINDOWS)
+
+    @cached_property
+    def compares_late(self) -> bool:
+        """Whether that is left to `Ring.link`, so that a program which never asks for episodes pays nothing."""
+        return bool(self.linked) and not self.compares_early
+
+    @cached_property
+    def table_slots(self) -> int:
+        """The rows' slots, and then each env's spare slot if it can need one."""
+        return self.slots + self.envs * bool(self.repeated)
 
     @cached_property
     def frame_slots(self) -> int:

@@ -37,6 +37,7 @@ class StreamOrder:
     def __init__(self, device: torch.device, held: list[Tensor], offloaded: list[Tensor]) -> None:
         self.device, self.held, self._offloaded = device, held, offloaded
         self.is_captured = False  # This says whether the latest call went into a graph.
+        self.was_captured = False  # This says whether any call has, after which rows can change unseen by the host.
         self._latest = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._stream_of = stream_getter()
         self._recorded: dict[int, int] = {}  # for each stream's handle, how much of `held` is known to be used on it
@@ -51,6 +52,7 @@ class StreamOrder:
         handle = self._stream_of(self.device.index)
         self.is_captured = handle != _DEFAULT_STREAM and capturing(self.device)
         if self.is_captured:  # A graph cannot wait for work outside it, so whoever replays it orders it.
+            self.was_captured = True
             return keep_with_graph(self, self.device)
         if handle == latest.cuda_stream:
             return

@@ -31,7 +31,8 @@ class Schema:
         return self.name
 
     def without_next_obs(self):
-        return replace(self, name=f"{self.name}-without-next-obs", has_next_obs=False)
+        keys = replace(self.keys, next_obs=None)
+        return replace(self, name=f"{self.name}-without-next-obs", keys=keys, has_next_obs=False)
 
 
 PLAIN = Schema("plain", spec("f4", 3))
@@ -64,8 +65,13 @@ ONE_LEAF = Schema(
     image=(("pixels",), Image(shift=1, dtype=torch.bfloat16, offset=1, shared=True)),
 )
 
-REPLAY_SCHEMAS = [PLAIN, BARE, NESTED, SHARED, STACKED, CHANNELS, REPEATED, ONE_LEAF]
-SEQUENCE_SCHEMAS = [PLAIN, BARE, NESTED, STACKED, REPEATED]
+WITH_IDS = {"action": spec("i8"), "episode": spec("i2"), "cost": spec("f4", 9), "done": spec("?"), **SCALARS}
+TAGGED = Schema("tagged", spec("u1", 5), WITH_IDS, keys=Keys(episode="episode", sums=["cost"]))
+TAGGED_FRAMES = replace(TAGGED, name="tagged-frames", frames=Frames(2, stacked=False, spare=1))
+ONLY_IDS = TAGGED_FRAMES.without_next_obs()
+
+REPLAY_SCHEMAS = [PLAIN, BARE, NESTED, SHARED, STACKED, CHANNELS, REPEATED, ONE_LEAF, TAGGED, TAGGED_FRAMES, ONLY_IDS]
+SEQUENCE_SCHEMAS = [PLAIN, BARE, NESTED, STACKED, REPEATED, TAGGED, TAGGED_FRAMES]
 SEQUENCE_SCHEMAS += [STACKED.without_next_obs(), ONE_LEAF.without_next_obs()]
 
 
@@ -85,7 +91,7 @@ class Actor:
 
     def __init__(self, schema, num_envs, unrest):
         self.schema, self.num_envs, self.unrest = schema, num_envs, unrest
-        self.observations = {}
+        self.observations, self.episodes = {}, {}
 
     def step(self, rng, mask=None):
         """A step for `add`. Envs that are masked out hold noise and stay where they are."""
@@ -98,6 +104,7 @@ class Actor:
         values = random_like(rng, self.schema.rest)
         meaningful = {
             "reward": rng.integers(-8, 9) / 4,
+            "cost": rng.integers(-8, 9, 9) / 4,
             "discount": rng.choice([1, 1, 0.5, 0]),
             "terminated": 3 * (rng.random() < self.unrest),
             "truncated": 3 * (rng.random() < self.unrest),
@@ -115,6 +122,9 @@ class Actor:
             next_obs = self._disturbed(rng, next_obs)
 
         row = {"obs": obs, **self.rest(rng)}
+        if "episode" in row:  # Its value changes whatever the flags and the observations say.
+            self.episodes[env] = (self.episodes.get(env, 0) + 256 * (rng.random() < self.unrest)) % 2**15
+            row["episode"][...] = self.episodes[env]
         if self.schema.has_next_obs:
             row["next_obs"] = next_obs
         resets = (row.get("terminated") or row.get("truncated")) and rng.random() < 0.8

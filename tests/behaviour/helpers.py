@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpureplay import BufferFault, EmptyBufferError, Prioritized
+from gpureplay import BufferFault, EmptyBufferError, Keys, Prioritized
 
 PROPORTIONAL = Prioritized(alpha=1, eps=0)  # mass equals priority
 # For tests of what happens before any kernel runs. The other targets cover the host side of the GPU backends.
@@ -110,3 +110,11 @@ def warns_once(pattern):
     assert [warning.category for warning in caught] == [RuntimeWarning], [str(warning.message) for warning in caught]
     assert re.search(pattern, str(caught[0].message), re.DOTALL), caught[0].message
     assert Path(caught[0].filename).is_relative_to(Path(__file__).parents[1])
+
+
+def advised_keys(read, about):
+    """The Keys in the line of a refusal's advice that has these words. The read must be refused."""
+    with pytest.raises(ValueError) as refusal:
+        read()
+    [advice] = [line for line in str(refusal.value).splitlines()[1:] if about in line]
+    return eval(re.search(r"keys=(Keys\((?:[^()]|\([^()]*\))*\))", advice)[1], {"Keys": Keys})

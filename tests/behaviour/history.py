@@ -1,6 +1,7 @@
 """Makes the same calls on a buffer and on the model, and compares all that comes back."""
 
 import contextlib
+import itertools
 import json
 import warnings
 from collections import Counter
@@ -8,13 +9,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pytest
 import torch
 
-from gpureplay import Prioritized
+from gpureplay import BufferFault, Prioritized
 from tests.behaviour.actor import Actor, Schema, random_like
-from tests.behaviour.helpers import assert_close, assert_nothing_to_draw, assert_same, on_host, records_a_fault
+from tests.behaviour.helpers import assert_close, assert_nothing_to_draw, assert_same, records_a_fault
 from tests.behaviour.image_model import assert_same_numbers, expected_images
 from tests.behaviour.model import ReplayModel, SequenceModel, leaves, paths, pick, stack, tree_map
+
+SUMMED = {"reward", "cost"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,23 @@ class Setup:
     priority: Prioritized | None = None
     unrest: float = 0.1
     windows: dict | None = None  # length, boundary and stride, for a SequenceBuffer
+
+
+def saved_leaves(state, name):
+    """The tensors of a top-level field in a state dict."""
+    counts = {key: json.dumps(node).count('"dtype"') for key, node in json.loads(state["description"])["step"]["dict"]}
+    start = sum([*counts.values()][: [*counts].index(name)])
+    return tuple(state[f"leaves.{index}"].numpy() for index in range(start, start + counts[name]))
+
+
+def saved_episodes(state):
+    """For each episode of a state dict: its first id, its rows' places, and whether it is its env's oldest."""
+    envs, start = len(state["envs.rows"]), 0
+    for env, (count, added) in enumerate(zip(state["envs.rows"].tolist(), state["envs.added"].tolist(), strict=True)):
+        begins = [at for at in range(count) if not at or state["rows.first"][start + at]]
+        for begin, end in itertools.pairwise([*begins, count]):
+            yield (added - count + begin) * envs + env, range(start + begin, start + end), not begin
+        start += count
 
 
 class History:
@@ -111,39 +132,43 @@ class History:
         other = History(self.target, replace(self.setup, **sizes, unrest=0.2))
         other.extend(rng)
         other.add(rng)
-        self.move_in(other, other.buffer if rng.random() < 0.5 else other.buffer.episodes())
+        by_episodes = rng.random() < 0.5 and other.model.is_stream()
+        self.move_in(other, other.buffer.episodes() if by_episodes else other.buffer)
 
     def move_in(self, other, source):
         """The model learns from the buffer where each row went, by its random action. Returns the rows that stay."""
 
         def tag(action):
-            return b"".join(np.asarray(on_host(leaf)).tobytes() for leaf in leaves(action))
+            return b"".join(np.asarray(leaf).tobytes() for leaf in leaves(action))
 
         model, episodes = self.model, other.model.episodes()
         rows = {tag(row.values["action"]): row for stream in other.model.streams for row in stream.rows}
-        has_priorities = other.setup.priority and not isinstance(source, Iterator | list)
+        is_saved = not isinstance(source, Iterator | list)
+        has_priorities = other.setup.priority and is_saved
         added, default = [stream.rows_added for stream in model.streams], model.largest_priority
-        len(self.buffer)  # A GPU warns here of what earlier writes have recorded.
+        len(self.buffer), len(other.buffer)  # A GPU warns here of what earlier writes have recorded.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             self.buffer.extend_episodes(source)
-        state, kept, place = self.buffer.state_dict(), [], 0  # which also checks what kernels take on trust
-        for episode in self.buffer.episodes(["action"]):
-            first_id, count = int(episode.ids[0]), len(episode.ids)
+        state, kept = self.buffer.state_dict(), []  # which also checks what kernels take on trust
+        for first_id, places, is_oldest in saved_episodes(state) if rows else ():
             if first_id // self.envs >= added[first_id % self.envs]:
-                action = tree_map(on_host, episode["action"])
-                piece = [rows[tag(pick(tree_map(torch.Tensor.numpy, action), t))] for t in range(count)]
+                actions, jumped = saved_leaves(state, "action"), "rows.jump" in state and state["rows.jump"][places[0]]
+                piece, place = [rows[tag(pick(actions, place))] for place in places], places[0]
                 whole = [row.id for row in episodes[piece[0].id]]
-                assert [row.id for row in piece] == whole[whole.index(piece[0].id) :][:count]
+                assert [row.id for row in piece] == whole[whole.index(piece[0].id) :][: len(places)]
                 begun = int(state["rows.step"][place] if self.setup.windows else not state["rows.first"][place])
                 assert not begun or first_id // self.envs > added[first_id % self.envs]
-                model.adopt(first_id, piece, [row.priority if has_priorities else default for row in piece], begun)
+                # Whether a row jumps counts only while the row before it is live.
+                if not is_oldest and piece[0].id - other.envs in episodes:
+                    assert jumped == (is_saved and piece[0].jumped)
+                priorities = [row.priority if has_priorities else default for row in piece]
+                model.adopt(first_id, piece, priorities, begun, bool(jumped))
                 kept += piece
-            place += count
         assert len({row.id for row in kept}) == len(kept)
         lost = len(rows) - len(kept)
         counted = f"so {lost} of the source's {len(rows)} "
-        assert [counted in str(each.message) for each in caught] == [True] * (lost > 0)
+        assert [counted in str(each.message) for each in caught] == [True] * (lost > 0), [*map(str, caught)]
         if self.setup.priority and has_priorities:
             model.largest_priority = json.loads(state["description"])["largest_priority"]
             least, most = (max([default, *(row.priority for row in some)]) for some in (kept, rows.values()))
@@ -152,6 +177,8 @@ class History:
         return kept
 
     def read_episodes(self, rng):
+        if self._is_refused(lambda: self.buffer.episodes()):
+            return
         by_id = self.model.episodes()
         expected = [by_id[row.id] for stream in self.model.streams for row in stream.rows if by_id[row.id][0] is row]
         for episode, rows in zip(self.buffer.episodes(), expected, strict=True):
@@ -173,13 +200,20 @@ class History:
         self.model.clear()
         self.has_drawn = False
 
+    def resume(self, rng):
+        self.buffer.load_state_dict(self.buffer.state_dict())
+        self.has_drawn = False
+
     def update(self, rng):
         ids = self._some_ids(rng)
         schema = self.setup.schema
+        observations = [] if schema.frames else ["obs", "next_obs"][: 1 + (schema.has_next_obs and rng.random() < 0.7)]
+        if observations and self.model.ids():  # The row to come is compared with the newest as that was first stored.
+            ids[0] = self.model.ids()[-1]
 
         def row():
             values = {name: v for name, v in self.actor.rest(rng).items() if name in ("action", "reward")}
-            return values if schema.frames else {"obs": random_like(rng, schema.obs), **values}
+            return values | {name: random_like(rng, schema.obs) for name in observations}
 
         options = {"start": int(rng.integers(self.model.length))} if self.setup.windows and rng.random() < 0.5 else {}
         steps = rng.integers(self.model.length - options["start"]) + 1 if options else getattr(self.model, "length", 1)
@@ -244,9 +278,12 @@ class History:
     def sample(self, rng):
         probabilities = self.model.probabilities()
         if not probabilities:
-            assert_nothing_to_draw(self.target, self.buffer, has_drawn=self.has_drawn)
+            if not self._refuses({}):
+                assert_nothing_to_draw(self.target, self.buffer, has_drawn=self.has_drawn)
             return
         size, beta, options = int(rng.choice([1, 2, 7, 19])), rng.choice([0, 0.4, 1]), self._options(rng)
+        if self._refuses(options):
+            return
         batch = self.buffer.sample(size, beta=float(beta), **options)
         self.has_drawn = True
         self.random_reads += 1
@@ -263,7 +300,7 @@ class History:
     def sample_uniformly(self, rng):
         """With replacement, and then every row or window once."""
         live, options = self.model.ids(), self._options(rng)
-        for size, replaces in [(4, True), (len(live), False)] if live else []:
+        for size, replaces in [(4, True), (len(live), False)] if live and not self._refuses(options) else []:
             batch = self.buffer.sample(size, uniform=True, replace=replaces, **options)
             self.has_drawn = True
             self.random_reads += 1
@@ -273,6 +310,8 @@ class History:
             assert batch.weights.tolist() == [1] * size
 
     def look_up_episodes(self, rng):
+        if self._is_refused(lambda: self.buffer.episode_bounds([0])):
+            return
         episodes = self.model.episodes()
         ids = np.concatenate([self._some_ids(rng), np.array(list(episodes), int)])
         rows = [episodes.get(i) for i in ids.tolist()]
@@ -289,6 +328,8 @@ class History:
 
     def sample_among(self, rng):
         among, options = self._some_ids(rng), self._options(rng)
+        if self._refuses(options):
+            return
         batch = self.buffer.sample(5, among=self._held(rng, among), **options)
         self.random_reads += 1
         ids = batch.ids.tolist()
@@ -303,7 +344,7 @@ class History:
         names = ["action", *observations] if rng.random() < 0.5 else list(self.model.zeros)
         images = {(name, *schema.image[0]): schema.image[1] for name in observations if schema.image}
         chosen = {"fields": names, "images": images, **options}
-        for draws in rng.permutation([True, False]):
+        for draws in [] if self._refuses(options) else rng.permutation([True, False]):
             if draws and self.model.probabilities():
                 batch = self.buffer.sample((2, 3), out=batch, **chosen)
                 self.has_drawn = True
@@ -332,10 +373,12 @@ class History:
                 expected = expected_images(torch.as_tensor(leaf), attributes["mask"], images[path], **random)
                 assert_same_numbers(batch[path], as_read(expected))
             elif path[0] in names:
-                (assert_same_numbers if path == ("reward",) else assert_same)(batch[path], as_read(leaf))
+                (assert_same_numbers if path[0] in SUMMED else assert_same)(batch[path], as_read(leaf))
 
     def _get(self, rng, ids):
         options = self._options(rng)
+        if self._refuses(options):
+            return
         batch = self.buffer.get(self._held(rng, ids), **options)
         self._compare(batch, ids.tolist(), options)
         assert_close(batch.weights, np.isin(ids, self.model.ids()))
@@ -346,9 +389,29 @@ class History:
         for name, expected in {"ids": np.array(ids, np.int64), **attributes}.items():
             assert_same(getattr(batch, name), expected, f"batch.{name} of {ids} with {options}")
         actual = dict(batch)
-        if "reward" in fields:  # a sum may lose the sign of a zero
-            assert_close(actual.pop("reward"), fields.pop("reward"), rtol=0)
+        for name in SUMMED & fields.keys():  # a sum may lose the sign of a zero
+            assert_close(actual.pop(name), fields.pop(name), rtol=0)
         assert_same(actual, fields, f"get({ids}, {options})")
+
+    def _refuses(self, options):
+        """Whether a read with these options depends on episodes, and is refused."""
+        depends = self.setup.windows or self.model.builds_stacks or options.get("n_step", 1) > 1
+        return bool(depends) and self._is_refused(lambda: self.buffer.get([0], **options))
+
+    def _is_refused(self, read):
+        """If the rows are no stream, this makes the read, which must raise. A GPU may first record a fault."""
+        if self.model.is_stream():
+            return False
+        with warnings.catch_warnings(record=True) as caught, pytest.raises(ValueError, match="no stream"):
+            warnings.simplefilter("always")
+            read()
+            assert self.target.defers_faults
+            len(self.buffer)
+            assert any("no stream" in str(each.message) for each in caught)
+            with pytest.raises(BufferFault, match="no stream"):
+                self.buffer.check()
+            read()
+        return True
 
     # Arguments
 

@@ -4,6 +4,7 @@ Steps are dicts and tuples of NumPy arrays, already in their stored dtypes. The 
 arguments and do not check them. They draw nothing: `probabilities` and `weights` say what a draw may be.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -12,6 +13,8 @@ from fractions import Fraction
 import numpy as np
 
 from gpureplay import Keys
+
+ENDING_NAMES = ("done", "masks")  # These are the names without a role that the schemas use.
 
 
 def tree_map(function, tree, *others):
@@ -61,6 +64,10 @@ class Row:
     since_start: int = 0  # rows before it in its episode
     since_break: int = 0  # rows before it since the stream last broke
     first_frame: int = 0  # frames that its env had stored before this row's obs stack
+    jumped: bool = False  # only the observations show that it begins an episode
+
+    def __post_init__(self):
+        self.first_stored = self.values
 
     @property
     def ends_episode(self):
@@ -135,7 +142,7 @@ class Model:
             if self.streams[each].rows and (mask is None or mask[index]):
                 self.streams[each].rows[-1].broken = True
 
-    def adopt(self, first_id, rows, priorities, begun):
+    def adopt(self, first_id, rows, priorities, begun, jumped):
         """Appends another model's rows between two breaks, from this id on. `begun` rows before them are evicted."""
         envs = len(self.streams)
         stream, start, before = self.streams[first_id % envs], first_id // envs, None
@@ -145,6 +152,7 @@ class Model:
             stream.rows, stream.rows_added = [], start
         for at, (given, priority) in enumerate(zip(rows, priorities, strict=True)):
             row = Row(first_id + at * envs, given.values, priority, given.flagged, False, begun + at, begun + at)
+            row.jumped = jumped and not at
             stream.rows = [*stream.rows, row][-self.rows_per_env :]
             stream.rows_added += 1
             if self.frames:
@@ -170,6 +178,15 @@ class Model:
                 rest = rest[len(episode) :]
         return found
 
+    def is_stream(self):
+        """Whether the live rows that follow the live row before them are at least as many as those that jump."""
+        pairs = [pair for stream in self.streams for pair in itertools.pairwise(stream.rows)]
+        return sum(row.jumped for _, row in pairs) <= sum(not before.ends_episode for before, _ in pairs)
+
+    @property
+    def builds_stacks(self):
+        return bool(self.frames) and not self.frames.stacked and self.frames.stack > 1
+
     def clear(self):
         for stream in self.streams:
             stream.rows.clear()
@@ -177,8 +194,12 @@ class Model:
     def _append(self, env, values, priority):
         stream = self.streams[env]
         previous = stream.rows[-1] if stream.rows else None
-        if previous and not previous.ends_episode and self._jumps(previous.values, values):
-            previous.broken = True
+        jumped = False
+        if previous and not previous.ends_episode:
+            episode = self.keys.episode
+            has_new_id = episode in values and values[episode].tobytes() != previous.values[episode].tobytes()
+            jumped = not has_new_id and self._jumps(previous.first_stored, values)
+            previous.broken = has_new_id or jumped
         continued = previous.values if previous and not previous.ends_episode else None
 
         row = Row(
@@ -188,6 +209,7 @@ class Model:
             flagged=any(bool(values.get(flag)) for flag in (self.keys.terminated, self.keys.truncated)),
             since_start=previous.since_start + 1 if continued else 0,
             since_break=previous.since_break + 1 if previous and not previous.broken else 0,
+            jumped=jumped,
         )
         stream.rows = [*stream.rows, row][-self.rows_per_env :]
         stream.rows_added += 1
@@ -206,9 +228,13 @@ class Model:
 
     def _jumps(self, before, values):
         """Whether the incoming obs differs from the next_obs before it."""
-        if not self.frames or self.keys.next_obs not in values:
+        if self.keys.next_obs not in values:
             return False
         expected = before[self.keys.next_obs]
+        if not self.frames:
+            return any(
+                leaves(tree_map(lambda left, right: left.tobytes() != right.tobytes(), expected, values[self.keys.obs]))
+            )
         if not self.frames.stacked:
             expected = pick(self._framed(expected), -1)
         return self._frame_bytes(expected) != self._frame_bytes(values[self.keys.obs])
@@ -326,12 +352,13 @@ class ReplayModel(Model):
     def _transition(self, window, gamma):
         keys, values = self.keys, dict(window[0].values)
         for name in values:
-            has_role = name in (keys.terminated, keys.truncated, keys.next_obs)
+            has_role = name in (keys.terminated, keys.truncated, keys.next_obs, *ENDING_NAMES)
             if has_role or any(fnmatchcase(name, pattern) for pattern in keys.last):
                 values[name] = window[-1].values[name]
-        if len(window) > 1 and keys.reward in values:
-            terms = [self._decay(window[:i], gamma) * row.values[keys.reward] for i, row in enumerate(window)]
-            values[keys.reward] = np.array(sum(terms), np.float32)
+        for name in {keys.reward, *(keys.sums or ())} & values.keys() if len(window) > 1 else ():
+            scales = [self._decay(window[:i], gamma) for i in range(len(window))]
+            terms = [scale * row.values[name] for scale, row in zip(scales, window, strict=True) if scale]
+            values[name] = np.array(sum(terms), np.float32)
         return values
 
     def update(self, ids, values):

@@ -137,9 +137,10 @@ def test_a_next_field_of_none_is_stored_as_zeros(target, missing_first):
 def test_a_next_obs_of_none_sets_no_flag(target):
     buffer = target.replay(4)
     buffer.add(transitions(5) | {"next_obs": None})
-    buffer.add(transitions(6))
-    assert_same(everything(buffer), transitions([5, 6], [0, 7]))
-    assert buffer.get([0], n_step=2, gamma=0.5).steps.tolist() == [2]
+    buffer.extend(transitions([6, 7]))
+    assert_same(everything(buffer), transitions([5, 6, 7], [0, 7, 8]))
+    batch = buffer.get([0], n_step=2, gamma=0.5)  # The next obs is not those zeros, which is a break.
+    assert (batch.steps.tolist(), batch.discounts.tolist()) == ([1], [0.5])
 
 
 def test_a_next_obs_of_none_is_a_whole_stack_of_zeros(target):

@@ -53,9 +53,9 @@ def test_an_obs_that_jumps_without_a_flag_ends_the_episode(target):
 
 def test_continuity_is_judged_by_bits_not_by_value(target):
     nan, other_nan = np.uint32([0x7FC00001, 0xFFC12345]).view(np.float32)
-    steps = transitions(np.float32([1, nan, -0.0, other_nan]), np.float32([nan, 0.0, nan, 2]))
+    steps = transitions(np.float32([1, nan, -0.0, other_nan, 2]), np.float32([nan, 0.0, nan, 2, 3]))
     buffer = filled(target.replay(8, frames=Frames(1)), steps)
-    assert everything(buffer, n_step=4, gamma=0.5).steps.tolist() == [2, 1, 1, 1]
+    assert everything(buffer, n_step=4, gamma=0.5).steps.tolist() == [2, 1, 1, 2, 1]
     assert_same(everything(buffer), steps)
 
 
@@ -156,43 +156,19 @@ def stacked_steps(frame, axis, count=8, newest_first=False, start=0):
 
 
 @not_interpreted
-@pytest.mark.parametrize("start", [0, 4], ids=["running", "reset"])
-@pytest.mark.parametrize(
-    ("frame", "axis"), [((8, 8, 1), 2), ((12, 8, 3), 2), ((4, 4, 1), 2), ((4, 1, 5, 5), 1), ((8, 1), 1)], ids=str
-)
-def test_stacks_on_another_axis_are_warned_of_at_the_first_write(target, frame, axis, start):
-    steps, rank = stacked_steps(frame, axis, start=start), len(frame)
-    buffer = target.replay(64, frames=Frames(4))
-    with warns_once(rf"'obs'.*on axis {axis}.*np.moveaxis\(x, {axis - rank}, {-rank}\)"):
-        buffer.add({name: rows[0] for name, rows in steps.items()})
-    buffer.extend({name: rows[1:] for name, rows in steps.items()})
-    assert_same(everything(buffer), steps)
-
-    moved = {name: np.moveaxis(rows, axis - rank, -rank) for name, rows in steps.items()}
-    assert len(filled(target.replay(8, frames=Frames(4)), moved)) == 8
+@pytest.mark.parametrize("layout", [{"axis": 2}, {"axis": 0, "newest_first": True}], ids=["last axis", "newest first"])
+def test_stacks_that_do_not_slide_on_the_leading_axis_come_back_whole_and_warn(target, layout):
+    steps, buffer = stacked_steps((8, 8, 1), count=32, **layout), target.replay(32, frames=Frames(4))
+    with warns_once("oldest first on the leading axis"):
+        buffer.extend(steps)
+        kept = len(buffer)
+    assert kept == 9
+    assert_same(everything(buffer), {name: rows[-kept:] for name, rows in steps.items()})
 
 
-@not_interpreted
-def test_stacks_on_another_axis_with_envs_without_next_obs_and_by_shape_alone(target):
-    steps = stacked_steps((4, 4, 1), 2)
-    with warns_once("on axis 2"):
-        target.sequences(64, 2, boundary="pad", num_envs=2, frames=Frames(4)).extend(
-            {"obs": np.stack([steps["obs"], ~steps["obs"]], 1)}
-        )
-    for obs in (np.zeros((20, 20, 4), np.uint8), target.tensor(np.zeros((8, 8, 12), np.uint8))):
-        with warns_once(r"\('obs', 'pixels'\).*on axis 2"):
-            target.replay(8, frames=Frames(4)).add({"obs": {"pixels": obs}, "next_obs": {"pixels": obs}})
-    with pytest.raises(ValueError, match=r"on axis 2.*moveaxis"):
+def test_a_leading_axis_that_cannot_hold_the_stack_is_refused(target):
+    with pytest.raises(ValueError, match=r"'obs' must stack 4 frames.*moveaxis"):
         target.replay(8, frames=Frames(4)).extend(stacked_steps((21, 16, 1), 2))
-
-
-@not_interpreted
-def test_stacks_that_are_newest_first_or_no_stacks_at_all(target):
-    with warns_once("newest frame first"):
-        target.replay(64, frames=Frames(4)).extend(stacked_steps((1, 3, 3), 0, newest_first=True))
-    obs, next_obs = np.random.default_rng(0).integers(256, size=(2, 32, 32), dtype=np.uint8)
-    with warns_once("one frame.*stacked=False"):
-        target.replay(8, frames=Frames(4)).add({"obs": obs, "next_obs": next_obs})
 
 
 @not_interpreted
@@ -202,7 +178,9 @@ def test_stacks_on_the_leading_axis_are_silent_whatever_their_shape(target, fram
 
 
 def test_frames_name_a_missing_next_obs(target):
-    with pytest.raises(ValueError, match=r"needs next_obs, which is missing.*Keys\(next_obs=.*SequenceBuffer"):
+    with pytest.raises(
+        ValueError, match=r"needs next_obs, which is missing.*Keys\(next_obs=\.\.\.\).*Keys\(next_obs=None\)"
+    ):
         target.replay(8, frames=Frames(2)).add({"obs": [1, 2], "obs_next": [2, 3]})
     with pytest.raises(ValueError, match=r"Keys\(obs="):
         target.replay(8, frames=Frames(2)).add({"state": [1, 2], "next_state": [2, 3]})

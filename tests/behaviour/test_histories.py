@@ -16,6 +16,7 @@ PRIORITIES = [None, None, PROPORTIONAL, OVER_BUFFER, Prioritized(alpha=0, eps=0)
 
 EVERY_CALL = [
     *("extend", "end_episodes", "overflow", "update_priorities", "update", "add", "sample", "read_chosen", "audit"),
+    *("update", "resume", "add"),
     *("look_up_episodes", "sample_uniformly", "write_some_envs", "keep_newest", "sample", "look_up_episodes"),
     *("clear", "extend", "sample_among", "sample_uniformly"),
     *("take_episodes", "read_episodes", "sample"),
@@ -91,6 +92,10 @@ TOURS = [
     Setup(actor.STACKED, 7, 2, None, 0.1, windows(2, "cross")),
     Setup(actor.STACKED.without_next_obs(), 7, 2, OVER_BUFFER, 0.15, windows(3, "pad", 2)),
     Setup(actor.ONE_LEAF.without_next_obs(), 8, 2, PROPORTIONAL, 0.1, windows(3, "cross", 2)),
+    Setup(actor.TAGGED, 9, 2, unrest=0.15),
+    Setup(actor.TAGGED, 8, 2, None, 0.1, windows(2, "cross")),
+    Setup(actor.TAGGED_FRAMES, 6, 2, None, 0.1, windows(3, "pad")),
+    Setup(actor.ONLY_IDS, 6, 2),
 ]
 
 

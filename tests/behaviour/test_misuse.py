@@ -14,9 +14,10 @@ STEP = {
     "action": np.arange(2),
     "reward": np.ones(2, np.float32),
     "terminated": np.zeros(2, bool),
+    "next_action": np.arange(2),
 }
 STEPS = {"obs": {"pixels": np.ones((3, 2, 3), np.uint8), "body": (1.0, 1.0)}}
-STEPS |= {"action": np.zeros((3, 2), int), "reward": 1, "terminated": False}
+STEPS |= {"action": np.zeros((3, 2), int), "reward": 1, "terminated": False, "next_action": 0}
 
 
 def adding(step=None, **changes):

@@ -145,9 +145,11 @@ def test_one_mapping_is_cut_at_its_flags(target, block_rows):
     assert by_env(buffer) == [[[0, 1], [11, 12, 13]], [[2, 3, 4, 5, 6, 7]], [[8, 9, 10]]]
 
 
-def test_flags_without_a_role_are_warned_of(target):
-    with warns_once("'terminals' seems to mark episodes"):
-        target.replay(9).extend_episodes({"x": np.arange(4), "terminals": np.arange(4) == 1})
+def test_flags_without_a_role_refuse_the_reads_of_episodes(target):
+    buffer = target.replay(9)
+    buffer.extend_episodes({"x": np.arange(4), "terminals": np.arange(4) == 1})
+    with pytest.raises(ValueError, match=r"Keys\(terminated='terminals'\)"):
+        buffer.episodes()
 
 
 Pair = collections.namedtuple("Pair", "x y")

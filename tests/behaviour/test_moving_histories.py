@@ -28,8 +28,7 @@ def moves(draw):
     schema = draw(st.sampled_from([*actor.REPLAY_SCHEMAS, *actor.SEQUENCE_SCHEMAS[-2:]]))
 
     def buffer_for(schema):
-        has_rows = schema.has_next_obs or not schema.frames
-        windows = draw(st.sampled_from([["pad", "inside", "cross"]] + [None] * has_rows))
+        windows = draw(st.sampled_from([["pad", "inside", "cross"], None]))
         return draw(setups([schema], windows))
 
     frames = schema.frames
@@ -79,6 +78,7 @@ def test_moved_rows_keep_their_fields_stacks_priorities_and_episodes(target, sha
         for at, (name, number) in enumerate(calls):
             getattr(source, name)(np.random.default_rng([number, 1 + at]))
         rows, setup = len(source.model), pair[1]
+        route = "buffer" if route in ("episodes", "list") and not source.model.is_stream() else route
         takes_steps = (setup.schema.frames or Frames(1)).stacked == (pair[0].schema.frames or Frames(1)).stacked
         is_used &= takes_steps
         into = History(target, with_room(setup, rows) if has_room else setup)

@@ -9,9 +9,9 @@ from tests.behaviour.helpers import everything, filled, not_interpreted, transit
 pytestmark = not_interpreted
 
 
-def test_a_masked_step_leaves_no_break_until_end_episodes(target):
+def test_without_next_obs_a_masked_step_leaves_no_break_until_end_episodes(target):
     def returns(ending):
-        buffer = filled(target.replay(4), transitions([0, 1]), mask=[True, False])
+        buffer = filled(target.replay(4, keys=Keys(next_obs=None)), transitions([0, 1]), mask=[True, False])
         buffer.end_episodes(ending)
         return filled(buffer, transitions([2])).get([0], n_step=2, gamma=1)["reward"].item()
 

@@ -44,7 +44,7 @@ def test_ranges_of_hundreds_of_envs_write_as_masks_do(target, kind):
     )
     writes = [(1, range(5, 600)), (2, range(300, 900)), (3, range(257)), (5, range(299, 302)), (1, range(899, 900))]
     for count, env in writes[: 1 if target.is_slow else None]:
-        frames = rng.integers(2, size=(count, envs, 3), dtype=np.uint8)
+        frames = (rng.random((count, envs, 3)) < 0.1).astype(np.uint8)  # Most rows follow the row before.
         steps = {"obs": frames[..., :2], "next_obs": frames[..., 1:], "terminated": rng.random((count, envs)) < 0.3}
         buffer.extend({name: value[:, env.start : env.stop] for name, value in steps.items()}, env=env)
         twin.extend(steps, mask=np.broadcast_to(np.isin(range(envs), env), (count, envs)))

@@ -22,6 +22,7 @@ pytestmark = [
 ]
 
 ENVS = 4
+UNRELATED = Keys(next_obs=None)  # The observations here are random, so no row follows another.
 
 
 class Pose(NamedTuple):
@@ -180,7 +181,19 @@ def test_options_of_reads(target):
         )
 
     calls = [(target.tensor([0, 5, 7, 50]) + index, target.tensor(0.5 + index / 8)) for index in range(3)]
-    assert compare(step, started(target), calls, "inductor") == 1
+    buffer = target.replay(64, num_envs=ENVS, priority=Prioritized(), keys=UNRELATED)
+    assert compare(step, started(target, buffer), calls, "inductor") == 1
+
+
+def test_a_reset_without_a_flag_cuts_the_returns_in_a_graph(target):
+    buffer = target.replay(64, keys=Keys(sums=["cost"]))
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(obs):
+        buffer.add({"obs": obs, "next_obs": obs + 1, "reward": 1.0, "cost": 2.0, "terminated": False})
+        return buffer.get([0], n_step=9, gamma=1.0)["cost"]
+
+    assert [step(target.tensor(obs)).item() for obs in (0.0, 1.0, 2.0, 50.0, 51.0)] == [2, 4, 6, 6, 6]
 
 
 def test_nested_fields_images_and_encodings(target):
@@ -213,7 +226,7 @@ def test_windows(target, time_major):
         buffer.update(batch.ids[:ENVS], {"reward": obs[:, :1]}, start=1)
         return batch, buffer.get(batch.ids, fields="reward", time_major=not time_major)
 
-    buffer = target.sequences(64, 2, boundary="pad", num_envs=ENVS, priority=Prioritized())
+    buffer = target.sequences(64, 2, boundary="pad", num_envs=ENVS, priority=Prioritized(), keys=UNRELATED)
     assert compare(step, started(target, buffer), some_observations(target)) == 1
 
 
@@ -323,7 +336,7 @@ def test_overrides_are_traced_and_run_once(target):
 
 
 def test_a_call_that_fails_raises_its_own_error_when_the_graph_runs(target):
-    buffer = target.sequences(64, 5, boundary="cross", num_envs=ENVS)
+    buffer = target.sequences(64, 5, boundary="cross", num_envs=ENVS, keys=UNRELATED)
     sample = torch.compile(lambda: buffer.sample(2).lengths, fullgraph=True, backend="aot_eager")
     add = torch.compile(lambda obs: buffer.add(transition(obs)), fullgraph=True, backend="aot_eager")
     started(target, buffer)

@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from gpureplay import Frames, ReplayBuffer
+from gpureplay import Frames, Keys, ReplayBuffer
 from tests.behaviour.helpers import PROPORTIONAL
 from tests.concurrency import PATIENCE, crowded, python, run_together, threads_named, wait_until
 
@@ -45,8 +45,8 @@ def assert_consistent(buffer):
 
 
 def make(target, kind, capacity):
-    if kind == "windows":
-        return target.sequences(capacity, WINDOW, boundary="cross", priority=PROPORTIONAL)
+    if kind == "windows":  # They run on from one writer's rows to the next one's.
+        return target.sequences(capacity, WINDOW, boundary="cross", priority=PROPORTIONAL, keys=Keys(next_obs=None))
     return target.replay(capacity, priority=PROPORTIONAL, frames=Frames(1, spare=1.0) if kind == "frames" else None)
 
 

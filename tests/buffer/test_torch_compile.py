@@ -19,17 +19,18 @@ def run(target, wrap, refill):
     weight = torch.full((3,), 0.5, device=target.device, requires_grad=True)
     generator = torch.Generator().manual_seed(0)
 
-    def step(obs, beta, out):
-        buffer.add({"obs": obs, "reward": obs.sum(1), "next_obs": obs + 1, "terminated": obs[:, 0] > 6})
+    def step(obs, next_obs, beta, out):
+        buffer.add({"obs": obs, "reward": obs.sum(1), "next_obs": next_obs, "terminated": obs[:, 0] > 6})
         batch = buffer.sample(16, n_step=2, gamma=0.5, beta=beta, out=out)
         error = batch["reward"] + batch.discounts * (batch["next_obs"] @ weight) - batch["obs"] @ weight
         buffer.update_priorities(batch.ids, error)
         return (batch.weights * error**2).mean(), batch
 
     step, batch = wrap(step), None
+    path = torch.randint(8, (31, 4, 3), generator=generator).float().to(target.device)
     for index in range(30):
-        obs = torch.randint(8, (4, 3), generator=generator).float().to(target.device)
-        loss, batch = step(obs, 0.4 + index * BETA_STEP, batch if refill else None)
+        obs = path[index] + (index % 7 == 6)  # Now and then the envs are reset without a flag.
+        loss, batch = step(obs, path[index + 1].clone(), 0.4 + index * BETA_STEP, batch if refill else None)
         yield loss.detach(), torch.autograd.grad(loss, weight)[0], batch.ids.clone(), buffer.priorities(buffer.ids())
 
 

@@ -31,12 +31,12 @@ def test_a_writer_starts_after_a_break(target, way):
     assert buffer.episode_bounds(ids_of(buffer, 0))[0].tolist() == [0, 0, 0]
 
 
-def test_that_break_does_not_silence_the_warning_of_a_flag_without_a_role(target):
+def test_that_break_does_not_settle_a_flag_without_a_role(target):
     buffer = target.sequences(8, 2, boundary="inside")
     with Feed(buffer) as feed:
         for _ in range(2):
             feed.writer().extend({"obs": np.zeros(3), "done": np.zeros(3, bool)})
-        with pytest.warns(RuntimeWarning, match="done"):
+        with pytest.raises(ValueError, match="done"):
             feed.sample(1)
 
 

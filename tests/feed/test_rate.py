@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpureplay import EmptyBufferError, Feed, Image, Prioritized, ReplayBuffer
+from gpureplay import EmptyBufferError, Feed, Image, Keys, Prioritized, ReplayBuffer
 from tests.concurrency import PATIENCE, run_together, wait_until
 
 from .helpers import count_until_timeout, every_way, needs_linux, writer_of
@@ -165,7 +165,7 @@ def test_a_draw_notices_what_is_done_to_the_buffer_itself(target):
 
 
 def test_options_are_passed_on_and_a_draw_that_fails_does_not_count(target):
-    ours, theirs = (target.replay(8, priority=Prioritized()) for _ in "12")
+    ours, theirs = (target.replay(8, priority=Prioritized(), keys=Keys(next_obs=None)) for _ in "12")
     steps = {"obs": torch.arange(72, dtype=torch.uint8).view(8, 3, 3), "reward": torch.ones(8), "terminated": False}
     options = {"n_step": 2, "gamma": 0.5, "images": {"obs": Image(shift=1)}, "fields": ["obs"], "uniform": True}
     theirs.extend(steps)

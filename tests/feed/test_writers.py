@@ -221,20 +221,20 @@ def test_the_first_writer_fixes_the_schema_for_the_others(target, way):
 
 
 @every_way
-def test_rows_that_are_no_stream_are_warned_of_once_in_the_writer(target, way):
+def test_a_writers_rows_are_compared_and_those_that_are_no_stream_refuse_the_draw(target, way):
     obs = np.random.default_rng(0).random((44, 3), np.float32)
-    interleaved, source = {"obs": obs[:-4], "next_obs": obs[4:]}, target.replay(64)
-    source.extend(stream := {"obs": obs[:-1], "next_obs": obs[1:]})
+    rest = {"reward": 1.0, "terminated": False}
     with Feed(target.replay(300, num_envs=3)) as feed:
         with writer_of(feed, way, 0) as writer:
-            writer.extend(stream)
+            for start in (0, 2, 10):
+                writer.extend({"obs": obs[start : start + 2], "next_obs": obs[start + 1 : start + 3], **rest})
+        assert feed.buffer.get(range(0, 18, 3), n_step=9, gamma=1).steps.tolist() == [4, 3, 2, 1, 2, 1]
+    with Feed(target.replay(300, num_envs=3)) as feed:
         with writer_of(feed, way, 1) as writer:
-            with pytest.warns(RuntimeWarning, match="interleaves several envs"):
-                writer.extend(interleaved)
-            writer.extend(interleaved)
-        if target.device == "cpu":
-            with writer_of(feed, way, 2) as writer, pytest.warns(RuntimeWarning, match="not consecutive"):
-                writer.extend(source.sample(20))
+            writer.extend({"obs": obs[:-4], "next_obs": obs[4:], **rest})
+        with pytest.raises(ValueError, match="no stream"):
+            feed.sample(4, n_step=2, gamma=1)
+        assert feed.sampled == 0
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ def kernels_without_running():
 
 
 def unasked(buffer):
-    """Its draws never ask whether there are rows, so that they also work where kernels do not run."""
+    """Its reads never ask whether there are rows or a stream, so that they also work where kernels do not run."""
+    buffer._stream_check._has_passed = True
     Handle(buffer).stop_asking_the_device()
     return buffer
 
@@ -69,6 +70,20 @@ def compact(target, envs=32):
         return {**floats, **others, "reward": zeros(*lead, 3), "discount": zeros(*lead), "terminated": zeros(*lead)}
 
     return unasked(target.replay(100_000, num_envs=envs, **options)), step
+
+
+def linked(target, kind):
+    """Observations with a wide and a narrow leaf, an episode id, and fields to sum."""
+
+    def step(*lead):
+        obs = {"pixels": zeros(*lead, 3, 64, 64, dtype=torch.uint8), "state": zeros(*lead, 17)}
+        rest = {"reward": zeros(*lead), "cost": zeros(*lead, 12), "terminated": zeros(*lead)}
+        return {"obs": obs, "next_obs": obs, "run": zeros(*lead, dtype=torch.int64), **rest}
+
+    options = {"num_envs": 8, "keys": Keys(episode="run", sums=["cost"])}
+    if kind == "windows":
+        return unasked(target.sequences(1000, 4, boundary="inside", **options)), step
+    return unasked(target.replay(1000, frames=Frames(1) if kind == "frames" else None, **options)), step
 
 
 def windows(target, boundary, envs=8, **options):

@@ -36,7 +36,7 @@ def test_a_plain_buffer_takes_two_launches_a_call(target, launches, extra_fields
     batch = buffer.sample(1024)
     assert launches(lambda: buffer.sample(1024)) == ["draw", "gather"]
     assert launches(lambda: buffer.sample(1024, out=batch)) == ["draw", "gather"]
-    assert launches(lambda: buffer.sample(1024, n_step=3, gamma=0.99)) == ["draw", "gather"]
+    assert launches(lambda: buffer.sample(1024, n_step=3, gamma=0.99)) == ["draw", "gather"]  # No row is new.
 
 
 def test_frames_add_one_launch_and_a_small_repair_at_most_two(target, launches):

@@ -42,16 +42,16 @@ def test_writes_of_several_blocks(twins, kind, envs, steps):
     else:
         buffers = twins(ReplayBuffer, envs * (steps + 3), **options)
     for _ in range(5 if steps == 1 else 2):
-        frames = torch.randint(2, (steps, envs, 3), dtype=torch.uint8)
+        frames = (torch.rand(steps, envs, 3) < 0.1).byte()  # About a third of the rows jump.
         step = {"obs": frames[..., :2], "next_obs": frames[..., 1:], "terminated": torch.rand(steps, envs) < 0.3}
         mask = None if kind == "plain" else torch.rand(steps, envs) < 0.9
         added = [buffer.extend(step | {"reward": 1.0}, mask=mask, return_ids=True) for buffer in buffers]
         assert torch.equal(*(ids.cpu() for ids in added))
     assert torch.equal(*(buffer.ids().cpu() for buffer in buffers))
-    assert torch.equal(*(buffer._ring.header.cpu() for buffer in buffers))
     assert_same(
         buffers, lambda buffer: buffer.sample(300, **({} if kind == "windows" else {"n_step": 3, "gamma": 0.5}))
     )
+    assert torch.equal(*(buffer._ring.header.cpu() for buffer in buffers))
 
 
 @pytest.mark.filterwarnings("ignore:.*NaN or infinite priority")

@@ -92,7 +92,7 @@ def test_a_wider_integer_tensor_is_checked_without_a_wait_and_in_a_graph(target)
 @pytest.mark.parametrize("kind", ["prioritized", "distinct"])
 def test_a_draw_that_finds_nothing_unknown_to_the_host_gives_blank_rows_and_a_fault(target, kind):
     buffer = target.replay(8, priority=Prioritized() if kind == "prioritized" else None)
-    buffer.extend({"obs": [7, 8, 9], "reward": 1, "terminated": False})
+    buffer.extend({"obs": [7, 8, 9], "next_obs": [8, 9, 10], "reward": 1, "terminated": False})
     read = {"n_step": 2, "gamma": 0.5, "replace": kind != "distinct"}
     clear = capture(buffer.clear, "cuda")
     batch = buffer.sample(3, **read)

@@ -1,10 +1,12 @@
 """Every contender of the `pixels` and `offload` workloads makes the same batch, on a GPU if there is one."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
+import torch._inductor.config
 
 from bench.__main__ import main
 from bench.calls import make_call
@@ -44,6 +46,13 @@ SMALL_PIXELS = replace(PIXELS.tiny(), obs=(3, 12, 12))
 SMALL_OFFLOAD = replace(OFFLOAD.tiny(), obs=(12, 12))
 MOVES = [(dy, dx) for dy in range(-4, 5) for dx in range(-4, 5)]
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-7}  # plain torch rounds the scale to bfloat16 too
+
+
+@pytest.fixture(autouse=True)
+def _no_tuning_on_the_simulator(target):
+    """Inductor would time its kernels to choose among them, and a simulated GPU gives no times."""
+    with torch._inductor.config.patch({"triton.autotune_pointwise": False}) if target.simulated else nullcontext():
+        yield
 
 
 def full(name, workload, setup=SETUP):

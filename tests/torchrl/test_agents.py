@@ -1,6 +1,7 @@
 """Data of several agents or teams: their rewards, and entries that only some of them have."""
 
 import pickle
+import re
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from tensordict import TensorDict, lazy_stack
 from tensordict.nn import TensorDictModule
 from torchrl.objectives.value import TD0Estimator
 
-from gpureplay import Keys
+from gpureplay import Field, Keys
+from tests.behaviour.helpers import advised_keys
 from tests.torchrl.streams import stream
 
 RED, BLUE = ("next", "red", "reward"), ("next", "blue", "reward")
@@ -66,29 +68,36 @@ def test_totals_and_observed_rewards_come_from_the_last_step(rows):
     assert batch["next", "episode_reward"][0] == batch["next", "reward_ctrl"][0] == 4
 
 
-@pytest.mark.parametrize("name", ["intrinsic_reward", "reward2", "rewards", "cost"])
-def test_a_doubtful_reward_is_named_once_with_a_remedy_that_sums_it(make, rows, name):
-    buffer = make(10, num_envs=1, n_step=3, gamma=1)
-    buffer.extend(stream(range(3), {("next", name): REWARDS}))
-    with pytest.warns(RuntimeWarning, match=rf"store it as \('next', '{name}', 'reward'\)") as caught:
-        buffer.sample(2), buffer.sample(2)
-    assert len(caught) == 1
-    assert rows({("next", name, "reward"): REWARDS})["next", name, "reward"][0] == 7
-    assert rows({("next", name): REWARDS}, n_step=1)["next", name][0] == 1
+@pytest.mark.parametrize("name", [("next", "intrinsic_reward"), ("next", "cost"), "predicted_reward"], ids=str)
+def test_a_doubtful_reward_is_refused_with_lines_that_settle_it(make, rows, name):
+    old = make(10, num_envs=1, n_step=3, gamma=1)
+    old.extend(stream(range(3), {name: REWARDS, BLUE: REWARDS}))
+    for advice, expected in [("To sum", 7), ("To keep", 4 if name[0] == "next" else 1)]:
+        keys = advised_keys(lambda: old.sample(2), advice)
+        resumed = make(10, num_envs=1, n_step=3, gamma=1, keys=keys)
+        resumed.load_state_dict(old.state_dict())
+        for batch in (rows({name: REWARDS, BLUE: REWARDS}, keys=keys), resumed[:]):
+            assert (batch[name][0], batch[BLUE][0]) == (expected, 7)
+    assert rows({name: REWARDS}, n_step=1)[name][0] == 1
 
 
-def test_a_reward_at_the_root_is_doubtful_unless_it_is_the_last_steps_or_a_prediction(rows):
-    rows({"reward": REWARDS, "prev_reward": REWARDS, "predicted_reward": REWARDS, "reward_logits": REWARDS})
-    with pytest.warns(RuntimeWarning, match=r"store it as \('next', 'intrinsic_reward', 'reward'\)"):
-        rows({"intrinsic_reward": REWARDS})
+def test_the_root_stays_the_first_steps_whatever_its_names(rows):
+    batch = rows({"reward": REWARDS, "done": [[1], [0], [0]], "mask": [1, 2, 3], "discount": [0.5, 0, 0]})
+    assert [batch[name][0].item() for name in ("reward", "done", "mask", "discount")] == [1, 1, 1, 0.5]
+    assert batch["next", "reward"][0] == 3
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"), [(Keys(reward=None), r"Keys\(reward=\('next', 'reward'\)\)"), (Keys(last=()), "add 'next'")]
+    ("keys", "line"), [(Keys(reward=None), Keys(reward=("next", "reward"))), (Keys(last=()), Keys(last=["next"]))]
 )
-def test_keys_that_spoil_n_step_rows_warn(rows, keys, message):
-    with pytest.warns(RuntimeWarning, match=message):
+def test_keys_that_spoil_n_step_rows_are_refused(rows, keys, line):
+    with pytest.raises(ValueError, match=re.escape(f"keys={line!r}")):
         rows({}, keys=keys)
+    assert rows({}, keys=line)["next"][0].select("observation", "reward").to_dict() == {"observation": 3, "reward": 3}
+
+
+def test_a_reward_in_a_compact_form_is_summed_too(rows):
+    assert rows({BLUE: REWARDS}, fields={BLUE: Field(store=torch.float16)})[BLUE][:, 0].tolist() == [7, 6, 4]
 
 
 def team(name, agents):

@@ -60,6 +60,8 @@ EVIDENCE = {
     "traj_ids": lambda: stream(range(8), {"traj_ids": TWO_TRAJECTORIES}),
     "episode": lambda: stream(range(8), {"episode": [[number] for number in TWO_TRAJECTORIES]}),
     "is_init": lambda: stream(range(8), {"is_init": [[t % 4 == 0] for t in range(8)]}),
+    "memory": lambda: stream(range(8), {"memory": [0, 1, 2, 3] * 2, ("next", "memory"): [1, 2, 3, 4] * 2}),
+    "two ids": lambda: stream(range(8), {("collector", "traj_ids"): [0] * 8, "episode": TWO_TRAJECTORIES}),
     "observation": lambda: stream([0, 1, 2, 3, 10, 11, 12, 13]),
 }
 
@@ -123,31 +125,41 @@ def test_a_refused_write_leaves_no_break(three_steps, keys):
 
 
 @pytest.mark.parametrize("chunk", [1, 24])
-def test_an_entry_that_is_never_carried_is_named_once(three_steps, chunk):
-    data = stream(range(24), {"hidden": torch.zeros(24, 1), ("next", "hidden"): torch.ones(24, 1)})
-    with pytest.warns(RuntimeWarning, match=r"entry \('hidden',\) is not that step's") as caught:
-        buffer = write(three_steps(), data, chunk)
-    assert (len(caught), set(steps_of(buffer))) == (1, {1})
+@pytest.mark.parametrize("name", ["hidden", "observation"])
+@pytest.mark.parametrize("options", [{"n_step": 3, "gamma": 1}, {"slice_len": 2}], ids=["n_step", "slices"])
+def test_an_entry_that_is_never_carried_refuses_the_draw_and_the_advice_mends_it(make, options, name, chunk):
+    data = stream(range(24), {name: torch.zeros(24, 1), ("next", name): torch.ones(24, 1)})
+    with pytest.raises(ValueError, match=rf"most steps do not follow.*\('{name}',\).*exclude\(\('next', key\)\)"):
+        write(make(100, num_envs=1, **options), data, chunk).sample(2)
+    mended = write(make(100, num_envs=1, **options), data.exclude(("next", name)), chunk)
+    assert len(mended.sample(2)) == 2 and ("n_step" not in options or steps_of(mended)[0] == 3)
+
+
+@pytest.mark.parametrize("chunk", [1, 3, 8])
+def test_an_assignment_moves_no_break(three_steps, chunk):
+    buffer = write(three_steps(), stream([0, 1, 2, 3]), chunk)
+    buffer[:] = TensorDict({"observation": torch.zeros(4, 1), "next": {"observation": torch.zeros(4, 1)}}, [4])
+    assert steps_of(write(buffer, stream([4, 0]), chunk)) == [3, 3, 3, 2, 1, 1]
 
 
 @pytest.mark.parametrize("chunk", [1, 24])
 @pytest.mark.parametrize("entries", [{("next", "done"): [[True]] * 24}, {"traj_ids": range(24)}], ids=["flag", "ids"])
-def test_episodes_of_one_step_are_no_cause_for_a_warning(three_steps, entries, chunk):
+def test_episodes_of_one_step_are_not_refused(three_steps, entries, chunk):
     assert set(steps_of(write(three_steps(), stream([0] * 24, entries), chunk))) == {1}
 
 
 def test_a_call_inside_a_write_saves_or_is_refused(three_steps, monkeypatch):
     """As a signal handler's would be, between finding the breaks and writing them."""
-    buffer, extend_apart, saved = three_steps(), _breaks.extend_apart, []
+    buffer, breaks_of, saved = three_steps(), _breaks.breaks_of, []
     buffer.extend(stream([0]))
 
     def interrupted(*arguments):
         saved.append(buffer.state_dict())
         with pytest.raises(RuntimeError, match="signal handler"):
             buffer.extend(stream([50]))
-        return extend_apart(*arguments)
+        return breaks_of(*arguments)
 
-    monkeypatch.setattr(_breaks, "extend_apart", interrupted)
+    monkeypatch.setattr(_breaks, "breaks_of", interrupted)
     buffer.extend(stream([1]))
     assert (steps_of(buffer), saved[0]["write_count"]) == ([2, 1], 1)
 

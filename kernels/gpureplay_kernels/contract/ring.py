@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -24,9 +24,12 @@ from ..layout import (
     FAULTS,
     FIRST,
     FLOOR,
+    FOLLOWS,
     HEAD,
     HEADER_WORDS,
     INSIDE,
+    JUMPS,
+    KEPT_AT,
     LARGEST,
     LIVE_SUM,
     NEXT_MARK,
@@ -62,7 +65,7 @@ class Ring(ABC):
     def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
         self.layout = layout
         self.device = device
-        self.table = self.table_type(layout.columns, layout.slots, layout.frame_slots, device, None)
+        self.table = self.table_type(layout.columns, layout.table_slots, layout.frame_slots, device, None)
         # Reading the fault word of a GPU would wait for it, so its faults are left for a call that may wait.
         self.defers_faults = device.type != "cpu"
         # Host arrays [envs, ...] in which a caller may put one step, or None for the columns that have none.
@@ -85,6 +88,9 @@ class Ring(ABC):
         self.float_state[LARGEST].fill_(1)
         # True during an operation of several steps. If Ctrl-C cuts it short, `enter` repairs what it left.
         self.needs_rebuild = False
+        # Every change of rows clears this. A reader of episodes sets it, so that the next one can skip `link`.
+        self.is_linked = False
+        self.may_jump = layout.compares_observations  # It is also set by whoever gives a row a JUMP.
         self._next_marks = self.cursors[NEXT_MARK].fill_(FIRST)
         self.every_env = range(layout.envs)
         # These are made on first use, so that they cost other programs nothing.
@@ -103,6 +109,10 @@ class Ring(ABC):
             "float_state": ((4,), torch.float64),
             "cursors": ((CURSOR_WORDS, layout.envs), torch.int64),
             "marks": ((layout.slots,), torch.int64),
+            # What the slot's row is counted as: 1 in JUMPS, -1 in FOLLOWS, or 0. Only `link` changes it.
+            "votes": ((layout.slots,), torch.int8),
+            # For each lane of each env, the TAIL and the HEAD that `link` has come up to.
+            "link_cursors": ((2, cls.link_lanes(layout) * layout.envs), torch.int64),
             # Positions in the env's frame ring of the first frame of obs, and of next_obs.
             "stacks": ((layout.slots if layout.frames else 1, 2), torch.int64),
             "priorities": ((layout.slots if layout.prioritized else 1,), torch.float32),
@@ -113,19 +123,24 @@ class Ring(ABC):
         }
 
     @classmethod
+    def link_lanes(cls, layout: Layout) -> int:
+        """How many workers of `link` share an env's rows. Row t belongs to lane `t % lanes`."""
+        return 1
+
+    @classmethod
     def bytes_needed(cls, layout: Layout) -> int:
         state = sum(math.prod(shape) * dtype.itemsize for shape, dtype in cls._state_shapes(layout).values())
-        return state + cls.table_type.bytes_needed(layout.columns, layout.slots, layout.frame_slots)
+        return state + cls.table_type.bytes_needed(layout.columns, layout.table_slots, layout.frame_slots)
 
     @classmethod
     def bytes_offloaded(cls, layout: Layout) -> int:
         """The part of `bytes_needed` that is in host memory."""
-        return cls.table_type.arrange(layout.columns, layout.slots, layout.frame_slots)[2]
+        return cls.table_type.arrange(layout.columns, layout.table_slots, layout.frame_slots)[2]
 
     def numbers(self) -> dict[str, Any]:
         """The sizes and options that kernels read from a record, by name. Those of frames are 0 without them."""
         layout, frames = self.layout, self.layout.frames
-        own = ("envs", "rows", "boundary", "length", "stride", "prioritized", "has_tree")
+        own = ("envs", "rows", "boundary", "length", "stride", "prioritized", "has_tree", "compares_early")
         of_frames = ("stack", "stacked", "zero_padding", "has_next", "overlap")
         return {
             **{name: getattr(layout, name) for name in own},
@@ -169,10 +184,20 @@ class Ring(ABC):
         priorities: Tensor | None,
         ids: Tensor | None,
         envs: range,
+        breaks: Tensor | None = None,
     ) -> int:
         """Append 1 <= steps <= layout.most_steps steps to `envs`: place and scatter the rows, and repair the tree.
 
-        `mask` (bool), `priorities` (float32) and the result `ids` (int64) are [steps, len(envs)].
+        `mask` (bool), `priorities` (float32), `breaks` (uint8) and the result `ids` (int64) are [steps, len(envs)].
+        A row's break is 0, FIRST for one as from `end_episodes` before the row, or FIRST | JUMP for one that counts as
+        a jump unless other evidence begins an episode there. The break of a masked row is ignored.
+        """
+
+    @abstractmethod
+    def link(self) -> int:
+        """Bring the marks, JUMPS and FOLLOWS up to date. It visits only the rows that have come or left since.
+
+        Returns `excess_jumps()`, or 0 if the ring defers its faults.
         """
 
     @abstractmethod
@@ -218,6 +243,31 @@ class Ring(ABC):
     def record_fault(self, bits: int, happened: Tensor) -> None:
         """Set these bits of header[FAULTS] if the 0-d `happened` is true, without waiting to know."""
         self.header[FAULTS].bitwise_or_(happened.to(self.device) * bits)
+
+    def stream_counts(self) -> tuple[int, int]:
+        """JUMPS and FOLLOWS. Waits for the device."""
+        jumps, follows = self.header[JUMPS : FOLLOWS + 1].tolist()
+        return jumps, follows
+
+    def excess_jumps(self) -> int:
+        """The rows are no stream if this is positive. Waits for the device."""
+        jumps, follows = self.stream_counts()
+        return jumps - follows
+
+    def prepare_overwrite(self, columns: Collection[int]) -> None:
+        """Call before these columns change, since rows are compared as they were first stored."""
+        layout = self.layout
+        changes_next_obs = any(index in columns for index in layout.repeated)
+        if layout.compares_late and (changes_next_obs or any(index in columns for index in layout.linked)):
+            self.link()
+        if changes_next_obs:  # Each env's newest row has yet to be compared with the row to come.
+            heads, envs = self.cursors[HEAD], torch.arange(layout.envs, device=self.device)
+            newest = envs * layout.strides[0] + (heads - 1) % layout.rows * layout.strides[1]
+            sources = newest.where(self.cursors[KEPT_AT] != heads, envs + layout.slots)
+            for index in layout.repeated:
+                store = self.table.stores[index]
+                store[layout.slots :].copy_(store.index_select(0, sources))
+            self.cursors[KEPT_AT].copy_(heads)
 
     def prepare(self, read: Read) -> PreparedRead:
         return self.drawn_from(read)._prepare(read)
@@ -321,8 +371,10 @@ class Ring(ABC):
         self.needs_rebuild = False
 
     def rebuild(self) -> None:
-        """Recompute all derived state: LIVE_SUM, EVEN_ROWS, the trees and the index of episodes."""
+        """Recompute all derived state: LIVE_SUM, EVEN_ROWS, the trees, the votes and the index of episodes."""
         self.needs_rebuild = True
+        for derived in (self.state["votes"], self.state["link_cursors"], self.header[JUMPS : FOLLOWS + 1]):
+            derived.zero_()
         self.recount()
         self._empty_trees()
         if self.layout.has_tree:
@@ -332,6 +384,7 @@ class Ring(ABC):
         self.needs_rebuild = False
 
     def recount(self) -> None:
+        self.is_linked = False
         counts = self.cursors[HEAD] - self.cursors[TAIL]
         self.cursors[LIVE_SUM].copy_(counts.cumsum(0))
         self.header[EVEN_ROWS].copy_(counts[0] * (counts == counts[0]).all())

@@ -116,6 +116,7 @@ def record_at(dtype: np.dtype[Any]) -> Callable[[int], Any]:
 
 
 uint8s = _address_as(types.CPointer(types.uint8))
+int8s = _address_as(types.CPointer(types.int8))
 uint16s = _address_as(types.CPointer(types.uint16))
 int32s = _address_as(types.CPointer(types.int32))
 int64s = _address_as(types.CPointer(types.int64))

@@ -13,6 +13,7 @@ from ..layout import (
     FRAME_HEAD,
     FRAMES_SHORT,
     HEAD,
+    JUMP,
     LARGEST,
     LIVE_SUM,
     NEXT_FRAMES,
@@ -125,7 +126,7 @@ def place_frames(ring_address: int, env: int, row: int, slot: int, mark: int) ->
         return mark
     stacks[0] = _append_frames(ring, env, row, OBS_FRAMES, 0 if follows else ring.stack)
     stacks[1] = _append_frames(ring, env, row, NEXT_FRAMES, 1 if _next_moves_on(ring, env, row) else ring.stack)
-    return mark if follows or mark & FIRST else FIRST
+    return mark if follows or mark & FIRST else FIRST | JUMP
 
 
 @Option
@@ -168,7 +169,9 @@ def update_tree(ring_address: int, steps: int, first_env: int, width: int, prior
 
 
 @kernel
-def write(ring_address: int, steps: int, first_env: int, width: int, mask: int, priorities: int, ids: int) -> Any:
+def write(
+    ring_address: int, steps: int, first_env: int, width: int, mask: int, priorities: int, ids: int, breaks: int
+) -> Any:
     """One call, so that no signal handler runs between moving the cursors and copying the rows."""
     ring = ring_at(ring_address)
     table, rows = table_at(ring.table), steps * width
@@ -176,12 +179,17 @@ def write(ring_address: int, steps: int, first_env: int, width: int, mask: int, 
     slots, heads, tails, marks = int64s(ring.scratch), cursor(ring, HEAD), cursor(ring, TAIL), cursor(ring, NEXT_MARK)
     stop = first_env + width
     for env in range(first_env, stop):
-        head, mark = heads[env], marks[env]
+        head, mark, previous = heads[env], marks[env], -1
         for step in range(steps):
             row = step * width + env - first_env
             slots[row] = row_id = -1
             if not mask or uint8s(mask)[row]:
                 slots[row] = slot = slot_of(ring, env, head)
+                if ring.compare and not mark & FIRST:
+                    mark = call(ring.compare, (ring_address, env, head, row, previous, mark))
+                told = uint8s(breaks)[row] if breaks else 0
+                if told == FIRST or (told and not mark & FIRST):
+                    mark = told
                 if ring.stack:
                     mark = call(ring.place_frames, (ring_address, env, row, slot, mark))
                 terminated = _flag(table, ring.terminated, ring.terminated_bits, row)
@@ -189,7 +197,7 @@ def write(ring_address: int, steps: int, first_env: int, width: int, mask: int, 
                 int64s(ring.marks)[slot] = mark | TERMINAL * terminated
                 counts_on = (ring.boundary == CROSS) | ((ring.boundary != NO_WINDOWS) & (not ended))
                 mark = ((mark >> STEP_SHIFT) + 1 << STEP_SHIFT) * counts_on | FIRST * ended
-                row_id, head = head * ring.envs + env, head + 1
+                row_id, head, previous = head * ring.envs + env, head + 1, row
             if ids:
                 int64s(ids)[row] = row_id
         heads[env], tails[env], marks[env] = head, most(tails[env], head - ring.rows), mark

@@ -65,6 +65,29 @@ def _plan_row(ring: Any, rows: int, row: int, env: int, first: int, last: int) -
         plan[NEXT_FRAMES * rows + row] = remainder(stacks[2 * last + 1], length) * ring.envs + env if first >= 0 else -1
 
 
+@inlined
+def _discounted(ring: Any, scale: float, gamma: float, slot: int) -> float:
+    """The scale of the step after the one in `slot`. Once it is 0 it stays so, whatever later steps hold."""
+    scale *= gamma
+    if ring.discount >= 0 and scale != 0:
+        discount = column_of(table_at(ring.table), ring.discount)
+        scale *= float32s(discount.store + slot * discount.pitch)[0]
+    return scale
+
+
+@inlined
+def _sum_column(ring: Any, column: Any, returns: int, count: int, steps: Any, gamma: float) -> None:
+    slots, envs = int64s(ring.scratch), int64s(entry_array(ring, count, ENVS))
+    for i in range(count):
+        for element in range(column.width // 4):
+            slot, scale, total = slots[i], 1.0, 0.0
+            for _ in range(steps[i]):
+                if scale != 0:
+                    total += scale * float32s(column.store + slot * column.pitch)[element]
+                scale, slot = _discounted(ring, scale, gamma, slot), _next_slot(ring, envs[i], slot)
+            float32s(returns + i * column.width)[element] = total
+
+
 @Option
 def plan_transitions(ring_address: int, read_address: int, gamma: float, attributes: int) -> int:
     """What discounts, later steps and frames add to the plan of single rows."""
@@ -90,27 +113,19 @@ def plan_transitions(ring_address: int, read_address: int, gamma: float, attribu
         _plan_row(ring, count, i, envs[i], slots[i], last)
     if not discounted:
         return 0
-    reward = column_of(table, max(ring.reward, 0))
-    returns = int64s(table.io_columns)[ring.reward] if n_step > 1 and ring.reward >= 0 else 0
     for i in range(count):
-        # Pass 0 gives the discount even if the reward has no elements to sum.
-        for element in range(max(1, reward.width // 4 if returns else 0)):
-            slot, scale, total = slots[i], 1.0, 0.0
-            summed = returns and element < reward.width // 4
-            for _ in range(steps[i]):
-                if summed:
-                    total += scale * float32s(reward.store + slot * reward.pitch)[element]
-                scale *= gamma
-                if ring.discount >= 0:
-                    discount = column_of(table, ring.discount)
-                    scale *= float32s(discount.store + slot * discount.pitch)[0]
-                slot = _next_slot(ring, envs[i], slot)
-            if summed:
-                float32s(returns + i * reward.width)[element] = total
-            bootstraps = steps[i] and not marks[slots[LAST_ROW * count + i]] & TERMINAL
-            float32s(attributes + DISCOUNTS_AT * count)[i] = scale if bootstraps else 0.0
-    if returns:
-        int64s(table.io_columns)[ring.reward] = 0  # the gather must not copy over the sums
+        slot, scale = slots[i], 1.0
+        for _ in range(steps[i]):
+            scale, slot = _discounted(ring, scale, gamma, slot), _next_slot(ring, envs[i], slot)
+        bootstraps = steps[i] and not marks[slots[LAST_ROW * count + i]] & TERMINAL
+        float32s(attributes + DISCOUNTS_AT * count)[i] = scale if bootstraps else 0.0
+    at = 0
+    while n_step > 1 and int64s(ring.sums)[at] >= 0:
+        index = int64s(ring.sums)[at]
+        if int64s(table.io_columns)[index]:
+            _sum_column(ring, column_of(table, index), int64s(table.io_columns)[index], count, steps, gamma)
+            int64s(table.io_columns)[index] = 0  # The gather must not copy over the sums.
+        at += 1
     return 0
 
 

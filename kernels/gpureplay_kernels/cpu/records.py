@@ -14,7 +14,9 @@ def _int64_record(names: str) -> np.dtype[Any]:
 
 # `width` and `out_width` are the bytes of a piece, `size` and `out_size` those of an element. `gather` and `scatter`
 # are the options that copy the column, or 0 if the table's generated loops do.
-COLUMN = _int64_record("store pitch lane pieces piece_major width out_width size out_size decode lookup gather scatter")
+COLUMN = _int64_record(
+    "store pitch lane pieces piece_major width out_width size out_size decode lookup repeats gather scatter"
+)
 COLUMN_BYTES = COLUMN.itemsize
 
 # `io_columns` points to one address a column: the call's source or output, or 0 to skip the column. One more word
@@ -31,13 +33,14 @@ TABLE = _int64_record(
 JOB_OPEN, JOB_UNCLAIMED, JOB_UNFINISHED = 0, 8, 16
 JOB_WORDS = 3
 
-# `place_frames`, `evict` and `update_tree` are the options of a write, or 0.
+# `linked` and `sums` point to lists of columns, which end with -1.
+# `compare`, `place_frames`, `evict` and `update_tree` are the options of a write, or 0.
 RING = _int64_record(
-    "table header float_state cursors marks stacks priorities tree min_tree scratch "
+    "table header float_state cursors marks stacks priorities tree min_tree votes link_cursors scratch "
     "envs rows env_stride time_stride boundary length stride "
     "stack frame_length stacked zero_padding has_next overlap "
     "prioritized has_tree has_min_tree depth leaves_at "
-    "reward discount terminated truncated terminated_bits truncated_bits place_frames evict update_tree"
+    "linked sums discount terminated truncated terminated_bits truncated_bits compare place_frames evict update_tree"
 )
 
 # The numbers of a contract.Read, and the bytes of a row that the plain gather copies. Then its options, or 0.

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..contract import Read, Ring, Scalar, Source
 from ..forks import cached_property
 from ..layout import GET
-from . import encode, episodes, place, records, rows, tree
+from . import encode, episodes, link, place, records, rows, tree
 from .native import direct
 from .read import CpuRead
 from .recycler import Recycler
@@ -26,6 +26,7 @@ class CpuRing(Ring):
     def _bind(self) -> None:
         layout = self.layout
         self.table.record["frame_step"] = layout.envs
+        self._lists = {name: np.array([*getattr(layout, name), -1], np.int64) for name in ("linked", "sums")}
         self._record = records.make_records(records.RING, [self._describe()])
         self.address = self._record.ctypes.data
         vars(self).pop("_write", None)  # a twin's record has no options yet
@@ -38,11 +39,17 @@ class CpuRing(Ring):
 
     @cached_property
     def _write(self) -> Callable[..., int]:
+        if self.layout.compares_early:
+            self._record["compare"] = link.compare.address
         if self.layout.frames:
             self._record["place_frames"], self._record["evict"] = place.place_frames.address, place.evict.address
         if self.layout.has_tree:
             self._record["update_tree"] = place.update_tree.address
-        return direct(place.write, *[int] * 7)
+        return direct(place.write, *[int] * 8)
+
+    @cached_property
+    def _link(self) -> Callable[..., int]:
+        return direct(link.link, int, int)
 
     @cached_property
     def _set_priorities(self) -> Callable[..., int]:
@@ -53,7 +60,8 @@ class CpuRing(Ring):
         return {
             **self.numbers(),
             **{name: tensor.data_ptr() for name, tensor in self.state.items()},
-            **{role: getattr(layout, role) for role in ("reward", "discount", "terminated", "truncated")},
+            **{name: columns.ctypes.data for name, columns in self._lists.items()},
+            **{role: getattr(layout, role) for role in ("discount", "terminated", "truncated")},
             "table": self.table.address,
             "env_stride": layout.strides[0],
             "time_stride": layout.strides[1],
@@ -81,8 +89,9 @@ class CpuRing(Ring):
         priorities: Tensor | None,
         ids: Tensor | None,
         envs: range,
+        breaks: Tensor | None = None,
     ) -> int:
-        table = self.table
+        table, self.is_linked = self.table, False
         io_columns = table.io_columns
         io_columns[:] = self._staged_addresses
         if sources is not self.staging:
@@ -105,12 +114,16 @@ class CpuRing(Ring):
             0 if mask is None else mask.data_ptr(),
             0 if priorities is None else priorities.data_ptr(),
             0 if ids is None else ids.data_ptr(),
+            0 if breaks is None else breaks.data_ptr(),
         )
         if self.needs_rebuild:
             if counts := self._window_counts():
                 counts._refresh(steps, envs, 0)
             self.needs_rebuild = False
         return faults
+
+    def link(self) -> int:
+        return self._link(self.address, self.layout.compares_late)
 
     def _prepare(self, read: Read) -> CpuRead:
         return CpuRead(self, read)

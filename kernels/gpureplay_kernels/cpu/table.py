@@ -88,6 +88,7 @@ class CpuTable(Table):
             "size": column.stored.itemsize,
             "out_size": column.dtype.itemsize,
             "decode": column.decode if lookup is None else LOOKUP,
+            "repeats": column.repeats,
             "lookup": 0 if lookup is None else lookup.data_ptr(),
         }
 

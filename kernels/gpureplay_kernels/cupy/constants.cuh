@@ -12,10 +12,10 @@ typedef unsigned long long u64;
 
 // As in layout.py, which says what they mean.
 constexpr int FIRST_ROW = 0, LAST_ROW = 1, OBS_FRAMES = 2, NEXT_FRAMES = 3, READ_LANES = 4;
-constexpr int SEED = 0, DRAWS = 1, FAULTS = 2, WARNED_OF_SPARE = 3, EVEN_ROWS = 4;
+constexpr int SEED = 0, DRAWS = 1, FAULTS = 2, WARNED_OF_SPARE = 3, EVEN_ROWS = 4, JUMPS = 5, FOLLOWS = 6;
 constexpr int ALPHA = 0, EPS = 1, LARGEST = 2, SMALLEST = 3;
-constexpr int HEAD = 0, TAIL = 1, FLOOR = 2, FRAME_HEAD = 3, NEXT_MARK = 4, LIVE_SUM = 5;
-constexpr int FIRST = 1, TERMINAL = 2, STEP_SHIFT = 2;
+constexpr int HEAD = 0, TAIL = 1, FLOOR = 2, FRAME_HEAD = 3, NEXT_MARK = 4, LIVE_SUM = 5, KEPT_AT = 6;
+constexpr int FIRST = 1, TERMINAL = 2, JUMP = 4, COMPARED = 8, STEP_SHIFT = 4;
 constexpr int BAD_PRIORITY = 1, NOTHING_TO_DRAW = 2, FRAMES_SHORT = 4;
 constexpr int NO_WINDOWS = 0, PAD = 2, CROSS = 3;
 constexpr int DRAW = 0, GET = 1, AMONG = 2;
@@ -38,7 +38,7 @@ constexpr int FEW_COLUMNS = 32, POINTED = 500, TILE_BITS = 10, SPAN_BITS_WIDTH =
 // The other lanes of a write's plan: how many of each stack's last frames to write; where each stack
 // begins in the frame ring; and how many frames obs appends. Then the bits of a DIFFERS lane.
 constexpr int OBS_WRITTEN = 4, NEXT_WRITTEN = 5, OBS_AT = 6, NEXT_AT = 7, OBS_APPENDED = 8;
-constexpr int OBS_DIFFERS = 1, NEXT_DIFFERS = 2;
+constexpr int OBS_DIFFERS = 1, NEXT_DIFFERS = 2, ID_DIFFERS = 4;
 
 // The contract's state, and the layout. `stack` is 0 without frames.
 struct Ring {
@@ -53,7 +53,7 @@ struct Ring {
     unsigned* last_writer;  // for each slot, 0 between calls: which duplicate of an id came last
     i64 envs, rows, boundary, length, stride, prioritized, has_tree, has_min_tree;
     i64 depth, leaves_at, frame_length;
-    i64 stack, stacked, zero_padding, has_next, overlap;
+    i64 stack, stacked, zero_padding, has_next, overlap, compares_early;
 };
 
 // Every kernel calls this before it touches memory. From sm_90 on it may have started before the kernel ahead

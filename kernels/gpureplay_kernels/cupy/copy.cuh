@@ -19,7 +19,7 @@ struct alignas(16) Column {
     i64 width;  // words in a piece
     int word_bytes, out_word_bytes, element_bytes;
     int lane, pieces, spans, span_bits, piece_major, decode;
-    int successor;  // for frames of obs, the column whose stack the next row's obs should repeat
+    int successor;  // This is the column of the previous row that it repeats within an episode, or -1.
 };
 
 // A column's cut is `spans * pieces << SPAN_BITS_WIDTH | span_bits`: enough to count its tiles.

@@ -1,18 +1,27 @@
 // The first launch of a read: picks rows, and resolves them into a plan.
 #include "choose.cuh"
+#include "copy.cuh"
+
+// A column that n-step rows sum.
+struct Summand {
+    const float* store;
+    i64 width;
+};
 
 struct Draw {
+    IoColumns returns;  // Each is [count, width] for the n-step sums of a summand, or null to leave that one out.
     i64 *ids, *steps;
     float* weights;
     bool* mask;
     void* discounts_or_first;     // the `first` of windows, or the discounts of rows, or null without gamma
-    float* returns;  // [count, reward_width] n-step sums, or null if the gather copies the reward
     const i64* given;
     const void* gamma;
     i64* plan;
     i64 count, given_count, n_step, gamma_bits, time_major;
-    const float *rewards, *step_discounts;
-    i64 mode, distinct, reward_width;
+    const float* step_discounts;
+    const Summand* summands;
+    char* const* pointed;  // These are the addresses of the `returns` beyond CARRIED.
+    i64 mode, distinct, summand_count;
     Ring ring;
 };
 
@@ -36,8 +45,8 @@ struct Walk {
     double discount, total;
 };
 
-// Follows a row for up to n_step rows, and sums one element of their rewards, if there is such an element.
-DEVICE Walk discounted_walk(const Draw& call, const Row& row, i64 slot, i64 element) {
+// Follows a row for up to n_step rows, and sums one element of a summand, if there is such an element.
+DEVICE Walk discounted_walk(const Draw& call, const Row& row, i64 slot, const Summand& summand, i64 element) {
     const Ring& ring = call.ring;
     if (!row.real) return {0, -1, 0, 0};
     const i64 reach = lesser(cursor(ring, HEAD, row.env) - row.t, call.n_step), slots = ring.envs * ring.rows;
@@ -45,23 +54,28 @@ DEVICE Walk discounted_walk(const Draw& call, const Row& row, i64 slot, i64 elem
     Walk walk = {0, slot, 1, 0};
     while (walk.steps < reach) {
         const i64 mark = ring.marks[slot];
-        const float reward = element < call.reward_width ? call.rewards[slot * call.reward_width + element] : 0;
+        const float reward = element < summand.width ? summand.store[slot * summand.width + element] : 0;
         const double multiplier = call.step_discounts ? gamma * call.step_discounts[slot] : gamma;
         if (walk.steps && mark & FIRST) break;
-        const double discount = mark & TERMINAL ? 0 : walk.discount * multiplier;
-        walk = {walk.steps + 1, slot, discount, walk.total + walk.discount * reward};
+        // Once the discount is 0 it stays so, whatever later steps hold.
+        const double discount = mark & TERMINAL || walk.discount * gamma == 0 ? 0 : walk.discount * multiplier;
+        walk = {walk.steps + 1, slot, discount, walk.discount == 0 ? walk.total : walk.total + walk.discount * reward};
         slot += slot + ring.envs < slots ? ring.envs : ring.envs - slots;
     }
     return walk;
 }
 
-// The entry's threads share out the reward's elements. Returns the steps taken, to member 0.
+// The entry's threads share out each summand's elements. Returns the steps taken, to member 0.
 DEVICE i64 plan_transition(const Draw& call, i64 index, const Row& row, int member, int members) {
     const i64 first = row.real ? slot_of(call.ring, row.env, row.t) : -1;
     Walk walk = {row.real, first, 0, 0};
-    for (i64 element = member; call.discounts_or_first && element < greater(call.reward_width, 1); element += members) {
-        walk = discounted_walk(call, row, first, element);
-        if (element < call.reward_width) call.returns[index * call.reward_width + element] = walk.total;
+    for (int at = 0; call.discounts_or_first && at < call.summand_count; ++at) {
+        float* returns = (float*)(at < CARRIED ? call.returns.carried[at] : call.pointed[at - CARRIED]);
+        const Summand summand = returns ? call.summands[at] : Summand{};
+        for (i64 element = member; element < greater(summand.width, 1); element += members) {
+            walk = discounted_walk(call, row, first, summand, element);
+            if (element < summand.width) returns[index * summand.width + element] = walk.total;
+        }
     }
     if (member == 0) {
         plan_row(call, index, row.env, first, walk.last);

@@ -2,10 +2,11 @@
 #include "block.cuh"
 #include "tally.cuh"
 
-// The flags, `mask` and `ids` are [steps, width], for the envs from `first_env`.
+// The flags, `mask`, `breaks` and `ids` are [steps, width], for the envs from `first_env`.
 struct Place {
     const char* flags[2];  // terminated and truncated
     const bool* mask;
+    const char* breaks;
     i64* ids;
     i64* scratch;
     i64 steps, share, first_env, width;
@@ -29,12 +30,27 @@ DEVICE bool truncates(const Place& call, i64 row) {
     return flag(call.flags[1], call.truncated_bytes, call.truncated_bits, row);
 }
 
-// Positions a row's stacks, and advances `frame_head` past the tile. Returns whether the row breaks its stream.
-DEVICE bool plan_frames(const Place& call, i64* lanes, bool present, bool first, i64& frame_head) {
+// All that `compare` has found for a row.
+DEVICE i64 differences(const Place& call, const i64* lanes) {
+    i64 differs = 0;
+    for (i64 lane = 0; lane < call.ring.overlap + call.ring.compares_early; ++lane)
+        differs |= lanes[(DIFFERS + lane) * call.steps * call.width];
+    return differs;
+}
+
+// The bits of the mark of a row at which the stream breaks, or 0. A flag or a call may have made it `first` already.
+DEVICE int break_at(const Place& call, i64 row, bool first, i64 differs) {
+    const int told = call.breaks ? call.breaks[row] : 0;
+    if (told == FIRST || (!first && differs & ID_DIFFERS)) return FIRST;
+    // Without next_obs, a stack that has not moved on by one frame says nothing of episodes.
+    const bool jumps = told & JUMP || (differs & OBS_DIFFERS && (!call.ring.stack || call.ring.has_next));
+    return jumps && !first ? FIRST | JUMP : 0;
+}
+
+// Positions a row's stacks, and advances `frame_head` past the tile.
+DEVICE void plan_frames(const Place& call, i64* lanes, bool present, bool first, i64 differs, i64& frame_head) {
     const Ring& ring = call.ring;
     const i64 rows = call.steps * call.width;
-    i64 differs = 0;
-    for (i64 frame = 0; present && frame < ring.overlap; ++frame) differs |= lanes[(DIFFERS + frame) * rows];
     const bool fresh = first || differs & OBS_DIFFERS;
     const i64 from_obs = fresh ? ring.stack : !ring.has_next;
     const i64 from_next = differs & NEXT_DIFFERS ? ring.stack : ring.has_next;
@@ -46,7 +62,6 @@ DEVICE bool plan_frames(const Place& call, i64* lanes, bool present, bool first,
         lanes[OBS_APPENDED * rows] = from_obs;
     }
     frame_head += appended.total;
-    return present && ring.has_next && fresh && !first;
 }
 
 // The first stored row in [low, high) whose frames all survive, else high. Positions only grow with t.
@@ -109,8 +124,10 @@ KERNEL place(const Place call) {
         const i64 t = head + taken.before;
         const Scanned ends = scan<Max>(terminated || truncated ? t + 1 : -1, across);
         const bool first = t == greater(begins, ends.before);
-        const bool breaks = ring.stack && plan_frames(call, plan + row, present, first, frame_head);
-        i64 mark = (first || breaks) * FIRST + terminated * TERMINAL;
+        const i64 differs = present ? differences(call, plan + row) : 0;
+        const int breaks = present ? break_at(call, row, first, differs) : 0;
+        if (ring.stack) plan_frames(call, plan + row, present, first || breaks, differs, frame_head);
+        i64 mark = breaks | first * FIRST | terminated * TERMINAL;
         if (windows) {
             const bool restarts = breaks || (present && first && ring.boundary != CROSS);
             const Scanned origins = scan<Max>(restarts ? t : -1, across);

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
+
+from ..forks import cached_property
 from ..gpu.geometry import BLOCK
 from ..gpu.ring import GpuRing
-from ..layout import OBS_FRAMES
-from .launch import CupyLauncher
+from .launch import FEW_COLUMNS, Copy, CupyLauncher
 from .structs import members, pack
 from .table import CupyTable
 
@@ -16,25 +18,44 @@ class CupyRing(GpuRing):
     table_type = CupyTable
     table: CupyTable
 
-    def _describe(self) -> None:
-        layout, table = self.layout, self.table
-        framed = [index for index, column in enumerate(layout.columns) if column.lane == OBS_FRAMES] or [0]
-        self.program_entries = BLOCK // TEAM if layout.has_tree else BLOCK
-        self._compare_rows = max(1, BLOCK >> max(table.tilings[index].span_bits for index in framed))
-        self._arguments = table.arguments | {
-            "ring": pack(members("Ring"), self.numbers() | self.state),
-            "block_rows": self._compare_rows,
-            "first_column": framed[0],
-            "stop_column": framed[-1] + 1,
-            "terminated_bytes": layout.columns[layout.terminated].stored.itemsize,
-            "terminated_bits": layout.truth_bits(layout.terminated),
-            "truncated_bytes": layout.columns[layout.truncated].stored.itemsize,
-            "truncated_bits": layout.truth_bits(layout.truncated),
-            "step_discounts": self.step_discounts,
+    @cached_property
+    def _summands(self) -> dict[str, Any]:
+        """What `draw` knows of the columns that it can sum. A twin shares these, so making one uploads nothing."""
+        table, sums = self.table, self.layout.sums
+        described = [{"store": table.stores[index], "width": table.columns[index].piece_elements} for index in sums]
+        return {
+            "summands": table.keep_bytes(b"".join(pack(members("Summand"), each) for each in described) or b"\0"),
+            "pointed": table.keep(torch.zeros(max(len(sums) - FEW_COLUMNS, 1), dtype=torch.int64, device="cpu")),
         }
 
+    def _describe(self) -> None:
+        layout, table = self.layout, self.table
+        self.program_entries = BLOCK // TEAM if layout.has_tree else BLOCK
+        self._arguments = (
+            table.arguments
+            | self._summands
+            | {
+                "ring": pack(members("Ring"), self.numbers() | self.state),
+                "terminated_bytes": layout.columns[layout.terminated].stored.itemsize,
+                "terminated_bits": layout.truth_bits(layout.terminated),
+                "truncated_bytes": layout.columns[layout.truncated].stored.itemsize,
+                "truncated_bits": layout.truth_bits(layout.truncated),
+                "step_discounts": self.step_discounts,
+            }
+        )
+
+    def _rows_of_a_program(self, compared: tuple[int, ...]) -> int:
+        return max(1, BLOCK >> max((self.table.tilings[index].span_bits for index in compared), default=0))
+
     def _make_launcher(self, kernel: str, skipped: tuple[int, ...] = (), **fixed: Any) -> CupyLauncher:
+        copy = self.table.copy
+        if (compared := fixed.pop("compared", None)) is not None:
+            fixed["block_rows"] = self._rows_of_a_program(compared)
+            fixed["first_column"], fixed["stop_column"] = min(compared, default=0), max(compared, default=-1) + 1
+        if summed := fixed.pop("summed", None):
+            fixed["summand_count"], copy = len(summed), Copy(FEW_COLUMNS, self._summands["pointed"])
+            skipped = tuple(at for at, column in enumerate(summed) if column < 0)
         if images := fixed.pop("images", ()):  # their columns keep their addresses, and lose their tiles instead
             fixed |= self.table.image_arguments(images)
             skipped = tuple({*skipped} - {image.column for image in images})
-        return CupyLauncher(kernel, self.device, self._arguments | fixed, self.table.copy._replace(skipped=skipped))
+        return CupyLauncher(kernel, self.device, self._arguments | fixed, copy._replace(skipped=skipped))

@@ -86,15 +86,15 @@ class CupyTable(GpuTable):
     ) -> None:
         super().__init__(columns, slots, frame_slots, device, memory)
         self.tilings = [_tiling(index, columns) for index in range(len(columns))]
-        lookups = [self._keep(c.lookup()).data_ptr() if c.decode == LOOKUP else 0 for c in columns]
+        lookups = [self.keep(c.lookup()).data_ptr() if c.decode == LOOKUP else 0 for c in columns]
         records = b"".join(
             pack(members("Column"), {"store": store, "lookup": lookup, **tiling._asdict()})
             for store, lookup, tiling in zip(self.stores, lookups, self.tilings, strict=True)
         )
         carried = FEW_COLUMNS if len(columns) <= FEW_COLUMNS else MANY_COLUMNS
-        self._records, self._cuts = self._keep_bytes(records), self._keep_bytes(self._packed_cuts(()))
+        self._records, self._cuts = self.keep_bytes(records), self.keep_bytes(self._packed_cuts(()))
         self.copy = Copy(
-            carried, self._keep(torch.zeros(max(len(columns) - carried, 1), dtype=torch.int64, device="cpu"))
+            carried, self.keep(torch.zeros(max(len(columns) - carried, 1), dtype=torch.int64, device="cpu"))
         )
         self.arguments = {"table": self._packed_table(self._cuts, ())}
         self._scatter = CupyLauncher("scatter_slots", device, self.arguments, self.copy)
@@ -115,9 +115,9 @@ class CupyTable(GpuTable):
         untiled = [image.column for image in images]
         records = (pack(members("Image"), _image_members(image, self.columns[image.column])) for image in images)
         return {
-            "images": self._keep_bytes(b"".join(records)),
+            "images": self.keep_bytes(b"".join(records)),
             "image_count": len(images),
-            "table": self._packed_table(self._keep_bytes(self._packed_cuts(untiled)), untiled),
+            "table": self._packed_table(self.keep_bytes(self._packed_cuts(untiled)), untiled),
         }
 
     def count_image_tiles(self, rows: int, images: Sequence[ImageCopy]) -> int:
@@ -127,10 +127,10 @@ class CupyTable(GpuTable):
     def count_tiles(self, rows: int, skipped: tuple[int, ...] = ()) -> int:
         return sum(tiling.tiles(rows) for index, tiling in enumerate(self.tilings) if index not in skipped)
 
-    def _keep_bytes(self, data: bytes) -> Tensor:
-        return self._keep(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+    def keep_bytes(self, data: bytes) -> Tensor:
+        return self.keep(torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
-    def _keep(self, tensor: Tensor) -> Tensor:
+    def keep(self, tensor: Tensor) -> Tensor:
         """On the device, for as long as the table lives."""
         self.streams.held.append(tensor.to(self.device, non_blocking=True))
         return self.streams.held[-1]

@@ -6,11 +6,14 @@ BLOCK = 256  # rows or envs whose bookkeeping a program does at a time
 FAN_BITS = 5
 ONE_PROGRAM_ROWS = 1024  # up to here a repair is quicker in one program than in a launch for each level
 MOST_MINIMA = 1024  # that each program of weights reads; a larger draw's are first folded into so many
+LINKED_BYTES = 1 << 19  # About so much of the rows is compared at a time by all the workers of `link`.
+MOST_LINKERS = 1 << 14
 PLACED_ENVS = 16  # in a program of `place` that has several steps and many envs
 
 # A write's scratch is the first STAGED_WORDS cursors of the envs that it writes, as they will be; then PLAN_GAP
 # words, the last of those envs' LIVE_SUM and the largest priority before the write; and the plan.
-# That ends at lane MARK, or with frames has a lane from DIFFERS on for each that is compared.
+# That ends at lane MARK. If the write compares, it has from DIFFERS on a lane for each frame that is compared, and then
+# one for the linked columns.
 # A read's is the plan, the next value of DRAWS, and as float64 each entry's mass and each program's least.
 STAGED_WORDS, PLAN_GAP, MARK, DIFFERS = NEXT_MARK + 1, 2, 1, 9
 

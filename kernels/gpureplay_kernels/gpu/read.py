@@ -65,7 +65,8 @@ class GpuRead(PreparedRead):
             partial(torch.empty, *shape, dtype=dtype, device=ring.device) for shape, dtype in forms
         ]
         self._makers_here = [tensor_maker(shape, dtype, "cuda") for shape, dtype in forms]
-        self._sums_rewards = read.n_step > 1 and layout.reward in self.form.columns  # then the draw writes that column
+        # The draw writes these columns, and the gather the others.
+        self._summed = {*layout.sums} & {*self.form.columns} if read.n_step > 1 else set()
         self._weighs = read.mode == DRAW and layout.prioritized
         self._drawers = blocks(self.entries, ring.program_entries)
         self._scratch_words = (READ_LANES * layout.length + 1) * self.entries + 1 + self._drawers
@@ -131,21 +132,14 @@ class GpuRead(PreparedRead):
         return launches
 
     def _bind_draw(self, outs: dict[int, Late], attributes: Sequence[Any], gamma_type: type) -> BoundLaunch:
-        ring, read, sums = self._ring, self._read, self._sums_rewards
-        layout = ring.layout
-        width = math.prod(layout.columns[layout.reward].shape) if sums else 0
+        ring, read = self._ring, self._read
+        summed = tuple(index if index in self._summed else -1 for index in ring.layout.sums) if self._summed else (-1,)
         return BoundLaunch(
-            ring.launcher(
-                "draw",
-                mode=read.mode,
-                distinct=read.distinct,
-                rewards=ring.rewards if sums else None,
-                reward_width=width,
-            ),
+            ring.launcher("draw", mode=read.mode, distinct=read.distinct, summed=summed),
             self._drawers,
             **{name: attributes[_PLACES[name]] for name in ("ids", "steps", "weights", "mask")},
             discounts_or_first=attributes[-1] if read.discounted or self._windows else None,
-            returns=outs[layout.reward] if sums else None,
+            returns=[outs.get(index, _PLAN) for index in summed],  # Any tensor stands in for a column left out.
             given=None if read.mode == DRAW else _GIVEN,
             given_count=_GIVEN_COUNT,
             gamma=None if gamma_type is float else _GAMMA,
@@ -160,9 +154,7 @@ class GpuRead(PreparedRead):
         ring, read = self._ring, self._read
         rows, weighs = self.entries * ring.layout.length, self._weighs
         columns = range(len(ring.layout.columns))
-        copied = (
-            outs.keys() - {image.column for image in self.images} - {ring.layout.reward if self._sums_rewards else -1}
-        )
+        copied = outs.keys() - {image.column for image in self.images} - self._summed
         skipped = tuple(index for index in columns if index not in copied)
         programs = (blocks(self.entries) if weighs else 1) + ring.table.count_tiles(rows, skipped)
         arguments: dict[str, Any] = {

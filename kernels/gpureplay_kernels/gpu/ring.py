@@ -8,8 +8,20 @@ import torch
 from torch import Tensor
 
 from ..contract import Read, Ring, Scalar, Source
-from ..layout import FAULTS, GET, NO_WINDOWS, Layout
-from .geometry import BLOCK, DIFFERS, FAN_BITS, MARK, ONE_PROGRAM_ROWS, PLACED_ENVS, PLAN_GAP, STAGED_WORDS, blocks
+from ..layout import FAULTS, GET, NO_WINDOWS, OBS_FRAMES, Layout
+from .geometry import (
+    BLOCK,
+    DIFFERS,
+    FAN_BITS,
+    LINKED_BYTES,
+    MARK,
+    MOST_LINKERS,
+    ONE_PROGRAM_ROWS,
+    PLACED_ENVS,
+    PLAN_GAP,
+    STAGED_WORDS,
+    blocks,
+)
 from .launch import Launcher
 from .read import GpuRead, address_and_bits
 from .table import GpuTable
@@ -38,21 +50,22 @@ class GpuRing(Ring):
     fan_bits, can_offload = FAN_BITS, True
     table: GpuTable
     program_entries: int  # that a program of `draw` takes
-    _compare_rows: int  # that a program of `compare` takes
 
     def _bind(self) -> None:
         layout = self.layout
-        self._stack, self._overlap = (layout.frames.stack, layout.frames.overlap) if layout.frames else (0, 0)
+        self._stack, overlap = (layout.frames.stack, layout.frames.overlap) if layout.frames else (0, 0)
+        self._compared_lanes = overlap + layout.compares_early
         self._scratch = self.table.scratch
         self._grids: dict[tuple[int, bool, range], WriteGrids] = {}
         self._launchers: dict[tuple[Any, ...], Launcher] = {}
-        # The stores that `draw` reads, or None.
-        self.rewards, self.step_discounts = (
-            self.table.stores[index].view(-1).view(torch.float32) if index >= 0 else None
-            for index in (layout.reward, layout.discount)
-        )
+        self.step_discounts = self.float32_store(layout.discount) if layout.discount >= 0 else None
         self._describe()
-        self._compare, self._scatter = self.launcher("compare"), self.launcher("scatter")
+        framed = tuple(index for index, column in enumerate(layout.columns) if column.lane == OBS_FRAMES)
+        early, late = framed + layout.linked * layout.compares_early, layout.linked * layout.compares_late
+        self._compare, self._compare_rows = self.launcher("compare", compared=early), self._rows_of_a_program(early)
+        self._link = self.launcher("link", compared=late)
+        self._linkers = blocks(self.link_lanes(layout) * layout.envs, self._rows_of_a_program(late))
+        self._scatter = self.launcher("scatter")
         self._set_few_priorities = self.launcher("set_priorities", claims=True, settles=True, repairs=True)
         self._refresh_few, self._repair = self.launcher("refresh", repairs=True), self.launcher("repair")
 
@@ -61,9 +74,21 @@ class GpuRing(Ring):
         # It is 0 between calls. Within one, it says which duplicate of an id came last.
         return super()._state_shapes(layout) | {"last_writer": ((layout.slots,), torch.int32)}
 
+    @classmethod
+    def link_lanes(cls, layout: Layout) -> int:
+        compared = sum(layout.columns[index].slot_bytes for index in layout.linked) if layout.compares_late else 0
+        return max(1, min(layout.rows, min(MOST_LINKERS, LINKED_BYTES // max(compared, 1)) // layout.envs))
+
+    def float32_store(self, column: int) -> Tensor:
+        return self.table.stores[column].view(-1).view(torch.float32)
+
     @abstractmethod
     def _describe(self) -> None:
-        """Work out the arguments that never change, `program_entries` and `_compare_rows`."""
+        """Work out the arguments that never change, and `program_entries`."""
+
+    @abstractmethod
+    def _rows_of_a_program(self, compared: tuple[int, ...]) -> int:
+        """How many rows a program of `compare` or `link` takes, if it compares these columns."""
 
     @abstractmethod
     def _make_launcher(self, kernel: str, **fixed: Any) -> Launcher: ...
@@ -71,7 +96,8 @@ class GpuRing(Ring):
     def launcher(self, kernel: str, **fixed: Any) -> Launcher:
         """The kernel with these arguments fixed, besides those that describe the ring and the table.
 
-        A copy also takes `skipped`, the columns that it leaves out.
+        A copy also takes `skipped`, the columns that it leaves out, and a comparison takes `compared`. `draw` takes
+        `summed`: for each of its `returns`, the column to sum there, or -1.
         """
         key = (kernel, *fixed.items())
         if key not in self._launchers:
@@ -79,7 +105,10 @@ class GpuRing(Ring):
         return self._launchers[key]
 
     def enter(self) -> None:
-        self.table.streams.follow()
+        streams = self.table.streams
+        streams.follow()
+        if streams.was_captured:  # A replay may have written rows since, and a graph must link whatever it reads.
+            self.is_linked = False
         if self.needs_rebuild:
             self.rebuild()
 
@@ -94,8 +123,9 @@ class GpuRing(Ring):
         priorities: Tensor | None,
         ids: Tensor | None,
         envs: range,
+        breaks: Tensor | None = None,
     ) -> int:
-        layout, first, width = self.layout, envs.start, len(envs)
+        layout, first, width, self.is_linked = self.layout, envs.start, len(envs), False
         rows, key = steps * width, (steps, mask is None, envs)
         columns = self.table.on_device(sources, rows)
         words, comparers, place, placers, share, scatterers = self._grids.get(key) or self._find_grids(*key)
@@ -110,6 +140,7 @@ class GpuRing(Ring):
             placers,
             flags=flags,
             mask=mask,
+            breaks=breaks,
             ids=ids,
             scratch=scratch,
             steps=steps,
@@ -133,18 +164,24 @@ class GpuRing(Ring):
         step_block = BLOCK // env_block
         independent = unmasked and not self._stack and layout.boundary == NO_WINDOWS
         share = step_block if independent else steps
-        lanes = DIFFERS + self._overlap if layout.frames else MARK + 1
+        lanes = DIFFERS + self._compared_lanes if layout.frames or layout.compares_early else MARK + 1
         if len(self._grids) >= KEPT_GRIDS:
             self._grids.clear()
         grids = self._grids[steps, unmasked, envs] = WriteGrids(
             scratch_words=STAGED_WORDS * width + PLAN_GAP + lanes * rows,
-            comparers=blocks(rows, self._compare_rows) * self._overlap,
+            comparers=blocks(rows, self._compare_rows) * self._compared_lanes,
             place=self.launcher("place", step_block=step_block, env_block=env_block),
             placers=blocks(width, env_block) * blocks(steps, share),
             share=share,
             scatterers=blocks(width) + blocks(layout.envs - envs.stop) + blocks(rows) + self.table.count_tiles(rows),
         )
         return grids
+
+    def link(self) -> int:
+        cursors = self.state["link_cursors"]
+        lanes = cursors.shape[1] // self.layout.envs
+        self._link.run(self._linkers, votes=self.state["votes"], link_cursors=cursors, lanes=lanes)
+        return 0 if self.defers_faults else self.excess_jumps()
 
     def _prepare(self, read: Read) -> GpuRead:
         return GpuRead(self, read)

@@ -16,9 +16,9 @@ KEPT_SCRATCH_WORDS = 1 << 20  # a larger call can afford to allocate its own
 
 
 def successor_of(index: int, columns: Sequence[Column]) -> int:
-    """For frames of obs, the column whose stack the next row's obs should repeat."""
+    """The column of the previous row that this one repeats within an episode, or -1."""
     if not columns[index].framed:
-        return index
+        return columns[index].repeats
     return next((other for other, twin in enumerate(columns) if twin.frames_of == index), index)
 
 

@@ -22,6 +22,8 @@ DRAWS = tl.constexpr(layout.DRAWS)
 FAULTS = tl.constexpr(layout.FAULTS)
 WARNED_OF_SPARE = tl.constexpr(layout.WARNED_OF_SPARE)
 EVEN_ROWS = tl.constexpr(layout.EVEN_ROWS)
+JUMPS = tl.constexpr(layout.JUMPS)
+FOLLOWS = tl.constexpr(layout.FOLLOWS)
 
 ALPHA = tl.constexpr(layout.ALPHA)
 EPS = tl.constexpr(layout.EPS)
@@ -34,9 +36,12 @@ FLOOR = tl.constexpr(layout.FLOOR)
 FRAME_HEAD = tl.constexpr(layout.FRAME_HEAD)
 NEXT_MARK = tl.constexpr(layout.NEXT_MARK)
 LIVE_SUM = tl.constexpr(layout.LIVE_SUM)
+KEPT_AT = tl.constexpr(layout.KEPT_AT)
 
 FIRST = tl.constexpr(layout.FIRST)
 TERMINAL = tl.constexpr(layout.TERMINAL)
+JUMP = tl.constexpr(layout.JUMP)
+COMPARED = tl.constexpr(layout.COMPARED)
 STEP_SHIFT = tl.constexpr(layout.STEP_SHIFT)
 
 BAD_PRIORITY = tl.constexpr(layout.BAD_PRIORITY)
@@ -79,12 +84,12 @@ ENVS, ROWS, LENGTH, STRIDE, FRAME_LENGTH, DEPTH, LEAVES_AT = map(tl.constexpr, r
 
 # The lanes of a write's plan, besides the slots that a read has:
 # the row's mark; how many of each stack's last frames to write; where each stack begins in the frame
-# ring; how many frames obs appends; and from DIFFERS on, what `compare` found for each frame.
+# ring; how many frames obs appends; and from DIFFERS on, what `compare` found.
 STAGED_WORDS = tl.constexpr(geometry.STAGED_WORDS)
 PLAN_GAP = tl.constexpr(geometry.PLAN_GAP)
 MARK, DIFFERS = tl.constexpr(geometry.MARK), tl.constexpr(geometry.DIFFERS)
 OBS_WRITTEN, NEXT_WRITTEN, OBS_AT, NEXT_AT, OBS_APPENDED = map(tl.constexpr, range(layout.READ_LANES, geometry.DIFFERS))
-OBS_DIFFERS, NEXT_DIFFERS = tl.constexpr(1), tl.constexpr(2)
+OBS_DIFFERS, NEXT_DIFFERS, ID_DIFFERS = map(tl.constexpr, (1, 2, 4))
 
 MOST_MINIMA = tl.constexpr(geometry.MOST_MINIMA)
 PLACED_ENVS = tl.constexpr(geometry.PLACED_ENVS)
@@ -116,6 +121,7 @@ class Kind:
     prioritized: bool
     has_tree: bool
     has_min_tree: bool
+    compares_early: bool
     stack: int
     stacked: bool
     zero_padding: bool
@@ -136,7 +142,15 @@ class Tiling:
     spans: int  # that cover a piece
     piece_major: bool
     decode: int
-    successor: int  # for frames of obs, the column whose stack the next row's obs should repeat
+    successor: int  # This is the column of the previous row that it repeats within an episode, or -1.
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A column that n-step rows sum, `span` of its `width` elements at a time. A width of 0 sums nothing."""
+
+    width: int
+    span: int
 
 
 @dataclass(frozen=True)

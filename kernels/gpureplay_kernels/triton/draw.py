@@ -107,11 +107,45 @@ def _discounted_walk(
             reward = tl.load(rewards + slot[:, None] * REWARD_WIDTH + element, mask=inside, other=0.0)
         going = going & ((steps == 0) | (mark & FIRST == 0))
         if REWARD_WIDTH > 0:
-            total += tl.where(going[:, None], scale[:, None] * reward.to(tl.float64), 0.0)
-        scale = tl.where(going, tl.where(mark & TERMINAL != 0, 0.0, scale * multiplier), scale)
+            total += tl.where((going & (scale != 0))[:, None], scale[:, None] * reward.to(tl.float64), 0.0)
+        # Once the scale is 0 it stays so, whatever later steps hold.
+        stops = (mark & TERMINAL != 0) | (scale * gamma == 0)
+        scale = tl.where(going, tl.where(stops, 0.0, scale * multiplier), scale)
         steps += going.to(tl.int64)
         going = going & (steps < reach)
     return steps, scale, total
+
+
+@triton.jit
+def _sum_column(
+    env: tl.tensor,
+    t: tl.tensor,
+    real: tl.tensor,
+    index: tl.tensor,
+    valid: tl.tensor,
+    n_step: tl.tensor,
+    gamma: tl.tensor,
+    returns: tl.tensor,
+    summands: tl.tensor,
+    step_discounts: tl.tensor,
+    ring: tl.tuple,
+    KIND: tl.constexpr,
+    SUMS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> tl.tuple:
+    """Store each entry's n-step sum of one column. Returns the steps taken and the discount, as for any column."""
+    WIDTH: tl.constexpr = SUMS[INDEX].width
+    SPAN: tl.constexpr = SUMS[INDEX].span
+    taken, scale = real.to(tl.int64), real.to(tl.float64)
+    for start in range(0, max(WIDTH, 1), SPAN):
+        element = start + tl.arange(0, SPAN)[None, :]
+        taken, scale, total = _discounted_walk(
+            env, t, real, n_step, gamma, element, summands, step_discounts, ring, KIND, WIDTH
+        )
+        if WIDTH > 0:
+            bits = total.to(tl.float32).to(tl.int32, bitcast=True)
+            tl.store(returns + index[:, None] * WIDTH + element, bits, mask=valid[:, None] & (element < WIDTH))
+    return taken, scale
 
 
 @triton.jit
@@ -147,14 +181,14 @@ def _plan_windows(
     return lengths
 
 
-@kernel(fixed=("rewards", "step_discounts"))
+@kernel(fixed=("step_discounts",))
 def draw(
+    returns: tl.tuple,
     ids: tl.tensor,
     steps: tl.tensor,
     weights: tl.tensor,
     mask: tl.tensor,
     discounts_or_first: tl.tensor,
-    returns: tl.tensor,
     given: tl.tensor,
     gamma: tl.tensor,
     plan: tl.tensor,
@@ -163,20 +197,19 @@ def draw(
     n_step: tl.int64,
     gamma_bits: tl.int64,
     time_major: tl.int64,
-    rewards: tl.tensor,
+    summands: tl.tuple,
     step_discounts: tl.tensor,
     ring: tl.tuple,
     KIND: tl.constexpr,
     MODE: tl.constexpr,
     DISTINCT: tl.constexpr,
     ENTRIES: tl.constexpr,
-    REWARD_WIDTH: tl.constexpr,
-    REWARD_SPAN: tl.constexpr,
+    SUMS: tl.constexpr,
 ) -> None:
     """A program takes ENTRIES of the batch's `count` entries, and fills their attributes and their plan.
 
-    `discounts_or_first` is the `first` of windows, or the discounts of rows, or None without gamma. `returns` receives
-    n-step sums of rewards, of REWARD_WIDTH elements each; that is 0 if the gather copies the reward.
+    `discounts_or_first` is the `first` of windows, or the discounts of rows, or None without gamma. Each of
+    `returns` receives the n-step sums of one of the stores in `summands`, as SUMS describes it.
     """
     wait_for_previous_kernel()
     program, count = tl.program_id(0).to(tl.int64), count.to(tl.int64)
@@ -215,14 +248,23 @@ def draw(
         taken = real.to(tl.int64)
         if discounts_or_first is not None:
             rate, scale = scalar(gamma, gamma_bits), real.to(tl.float64)
-            for start in range(0, max(REWARD_WIDTH, 1), REWARD_SPAN):
-                element = start + tl.arange(0, REWARD_SPAN)[None, :]
-                taken, scale, total = _discounted_walk(
-                    env, t, real, n_step, rate, element, rewards, step_discounts, ring, KIND, REWARD_WIDTH
+            for i in tl.static_range(len(returns)):
+                taken, scale = _sum_column(
+                    env,
+                    t,
+                    real,
+                    index,
+                    valid,
+                    n_step,
+                    rate,
+                    returns[i],
+                    summands[i],
+                    step_discounts,
+                    ring,
+                    KIND,
+                    SUMS,
+                    i,
                 )
-                if REWARD_WIDTH > 0:
-                    inside = valid[:, None] & (element < REWARD_WIDTH)
-                    tl.store(returns + index[:, None] * REWARD_WIDTH + element, total.to(tl.float32), mask=inside)
             tl.store(discounts_or_first + index, scale.to(tl.float32), mask=valid)
         first, last = slot_of(ring, env, t, KIND), slot_of(ring, env, t + tl.maximum(taken - 1, 0), KIND)
         _plan_rows(plan + index, count, env, first, last, real, valid, ring, KIND)

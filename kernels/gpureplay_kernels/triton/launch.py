@@ -2,6 +2,7 @@
 
 import re
 import struct
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 from operator import or_
@@ -19,6 +20,8 @@ from ..layout import INT_OF_SIZE
 
 SCRATCH_PARAMETERS = 2  # addresses that Triton appends to every kernel's own; ours use neither
 DEFAULT_SHARED_BYTES = 48 << 10  # more has to be asked for
+# Triton parses sources as it compiles, and CPython 3.11's parser can fail if two threads use it at once.
+_COMPILING = threading.RLock()
 
 
 def as_words(tensor: Tensor) -> Tensor:
@@ -108,7 +111,7 @@ class TritonLauncher(Launcher):
         """A kernel for the driver, or else Triton's compiled kernel, which launches itself, or else None."""
         aligned = [index in self._wide and not column.data_ptr() & 15 for index, column in enumerate(columns)]
         first = [tuple(map(_stand_in, columns, aligned))] if columns else []
-        with torch.cuda.device(self._gpu):
+        with _COMPILING, torch.cuda.device(self._gpu):
             compiled = compile_ahead(self._kernel, *first, *tensors, *numbers, *self._fixed, **self._options)
         cubin, pointers = cubin_of(compiled), [*_pointers(self._fixed)]
         if cubin is None or not _takes_words(cubin, count + len(pointers)):

@@ -12,6 +12,8 @@ from .constants import (
     FRAME_HEAD,
     FRAME_LENGTH,
     HEAD,
+    ID_DIFFERS,
+    JUMP,
     LARGEST,
     LIVE_SUM,
     MARK,
@@ -69,28 +71,38 @@ def _flag(values: tl.tensor, row: tl.tensor, valid: tl.tensor, TRUTH_BITS: tl.co
 
 
 @triton.jit
-def _plan_frames(
-    lanes: tl.tensor, rows: tl.tensor, present: tl.tensor, first: tl.tensor, frame_head: tl.tensor, KIND: tl.constexpr
-) -> tl.tuple:
-    """Position the stacks of a tile. Returns the rows that break their stream, and the new frame heads."""
+def _differences(lanes: tl.tensor, rows: tl.tensor, present: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """All that `compare` has found for each row."""
     differs = tl.zeros(present.shape, tl.int64)
-    for frame in range(KIND.overlap):
-        differs |= tl.load(lanes + rows * (frame + DIFFERS), mask=present, other=0)
+    for lane in range(KIND.overlap + (1 if KIND.compares_early else 0)):
+        differs |= tl.load(lanes + rows * (lane + DIFFERS), mask=present, other=0)
+    return differs
+
+
+@triton.jit
+def _plan_frames(
+    lanes: tl.tensor,
+    rows: tl.tensor,
+    present: tl.tensor,
+    first: tl.tensor,
+    differs: tl.tensor,
+    frame_head: tl.tensor,
+    KIND: tl.constexpr,
+) -> tl.tensor:
+    """Position the stacks of a tile. Returns the new frame heads."""
     fresh = first | (differs & OBS_DIFFERS != 0)
     if KIND.has_next:
         from_obs = tl.where(fresh, KIND.stack, 0)
         from_next = tl.where(differs & NEXT_DIFFERS != 0, KIND.stack, 1)
-        breaks = present & fresh & ~first
     else:
         from_obs = tl.where(fresh, KIND.stack, 1)
         from_next = 0
-        breaks = present & ~present
     appended = tl.where(present, from_obs + from_next, 0).to(tl.int64)
     next_at = frame_head[None, :] + tl.cumsum(appended, 0) - KIND.stack
     tl.store(lanes + rows * OBS_AT, next_at - from_next, mask=present)
     tl.store(lanes + rows * NEXT_AT, next_at, mask=present)
     tl.store(lanes + rows * OBS_APPENDED, from_obs, mask=present)
-    return breaks, frame_head + tl.sum(appended, 0)
+    return frame_head + tl.sum(appended, 0)
 
 
 @triton.jit
@@ -142,6 +154,7 @@ def _settle_frames(
 def place(
     flags: tl.tuple,
     mask: tl.tensor,
+    breaks: tl.tensor,
     ids: tl.tensor,
     scratch: tl.tensor,
     steps: tl.int64,
@@ -155,7 +168,7 @@ def place(
     STEP_BLOCK: tl.constexpr,
     ENV_BLOCK: tl.constexpr,
 ) -> None:
-    """`flags` (terminated, truncated), `mask` and `ids` are [steps, width], for the envs from `first_env`.
+    """`flags` (terminated, truncated), `mask`, `breaks` and `ids` are [steps, width], for the envs from `first_env`.
 
     A program takes `share` steps of ENV_BLOCK envs. With a mask, frames or windows a row depends on all
     before it, and `share` must be all the steps.
@@ -193,12 +206,20 @@ def place(
             if mask is not None:  # an end passes over the masked steps that follow it
                 after_end = running_max(tl.where(after_end, t, -1)) == t
             first |= after_end
-        restarts = present & first & (KIND.boundary != CROSS)
+        differs = _differences(plan + row, rows, present, KIND)
+        cut = ~first & (differs & ID_DIFFERS != 0)
+        # Without next_obs, a stack that has not moved on by one frame says nothing of episodes.
+        jumps = (differs & OBS_DIFFERS != 0) & (KIND.stack == 0 or KIND.has_next)
+        if breaks is not None:
+            told = tl.load(breaks + row, mask=present, other=0)
+            cut |= told == FIRST
+            jumps |= told & JUMP != 0
+        jumps &= ~(first | cut)
+        restarts = cut | jumps | (present & first & (KIND.boundary != CROSS))
+        first |= cut | jumps
         if KIND.stack > 0:
-            breaks, frame_head = _plan_frames(plan + row, rows, present, first, frame_head, KIND)
-            first |= breaks
-            restarts |= breaks
-        mark = first.to(tl.int64) * FIRST + terminated.to(tl.int64) * TERMINAL
+            frame_head = _plan_frames(plan + row, rows, present, first, differs, frame_head, KIND)
+        mark = first.to(tl.int64) * FIRST + terminated.to(tl.int64) * TERMINAL + jumps.to(tl.int64) * JUMP
         if KIND.boundary != NO_WINDOWS:
             origins = tl.maximum(running_max(tl.where(restarts, t, -1)), origin[None, :])
             mark += (t - origins) << STEP_SHIFT

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import triton
 
+from ..gpu.geometry import BLOCK
 from ..gpu.ring import GpuRing
-from ..layout import OBS_FRAMES, Layout
-from . import compare, draw, episodes, place, rows, scatter, tree
-from .constants import SIZES, Kind, State
+from ..layout import Layout
+from . import compare, draw, episodes, link, place, rows, scatter, tree
+from .constants import SIZES, Kind, State, Sum
 from .images import gather_images
 from .launch import TritonLauncher
 from .table import TritonTable, image_tiling, skipping
@@ -24,6 +25,7 @@ SEARCHED_ENTRIES = 8  # of a draw's program, two to a warp. On an H100, 32 plan 
 # Each kernel, and its compiler's options.
 KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
     "compare": (compare.compare, {}),
+    "link": (link.link, PLANNING),
     "place": (place.place, PLANNING),
     "scatter": (scatter.scatter, COPYING),
     "draw": (draw.draw, PLANNING),
@@ -58,23 +60,34 @@ class TritonRing(GpuRing):
     def _describe(self) -> None:
         layout, numbers = self.layout, self.numbers()
         self.program_entries = SEARCHED_ENTRIES if layout.has_tree else 128
-        self._compare_rows = min((t.rows for t in self.table.tilings if t.lane == OBS_FRAMES), default=1)
         self._arguments = self.table.arguments | {
-            "ring": State(**self.state),
+            "ring": State(*(self.state[name] for name in State._fields)),
             "kind": Kind(**{field.name: numbers[field.name] for field in dataclasses.fields(Kind)}),
             "entries": self.program_entries,
-            "row_block": self._compare_rows,
             "terminated_bits": layout.truth_bits(layout.terminated),
             "truncated_bits": layout.truth_bits(layout.truncated),
             "step_discounts": self.step_discounts,
         }
 
+    def _rows_of_a_program(self, compared: tuple[int, ...]) -> int:
+        return min((self.table.tilings[index].rows for index in compared), default=BLOCK)
+
     def _make_launcher(self, kernel: str, skipped: tuple[int, ...] = (), **fixed: Any) -> TritonLauncher:
         function, options = KERNELS[kernel]
+        if (compared := fixed.pop("compared", None)) is not None:
+            fixed["row_block"] = self._rows_of_a_program(compared)
+            skipped = tuple({*range(len(self.layout.columns))} - {*compared})
         fixed["columns"] = skipping(self.table.tilings, skipped)
-        fixed["reward_span"] = min(8, triton.next_power_of_2(max(fixed.get("reward_width", 0), 1)))
+        if summed := fixed.pop("summed", None):
+            widths = [self.layout.columns[index].piece_elements if index >= 0 else 0 for index in summed]
+            fixed["sums"] = tuple(Sum(width, min(8, triton.next_power_of_2(max(width, 1)))) for width in widths)
+            # A tuple of pointers can have no gaps, so any float32 tensor stands in for a column that is left out.
+            fixed["summands"] = tuple(
+                self.float32_store(index) if width else self.priorities
+                for index, width in zip(summed, widths, strict=True)
+            )
         fixed["images"] = tuple(
             image_tiling(each, self.layout.columns[each.column]) for each in fixed.get("images", ())
         )
-        wide = self.table.wide if "COLUMNS" in function.parameters else ()
+        wide = self.table.wide if {"sources", "outs"} & function.parameters.keys() else ()
         return TritonLauncher(function, self.device, self._arguments | fixed, wide, **options)

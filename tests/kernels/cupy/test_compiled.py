@@ -90,7 +90,7 @@ def test_every_kernel_compiles_without_spills_and_copies_128_bit_words(file, arc
     assert set(kernels) == {name for name, own in program.FILES.items() if own == file}
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", built.report)) == {"0"}
     loads, stores = (len(re.findall(rf"\b{op}\.global\.v2\.[ub]64", built.ptx)) for op in ("ld", "st"))
-    assert loads >= 4 or file not in (*COPIES, "compare.cu")
+    assert loads >= 4 or file not in (*COPIES, "compare.cu", "link.cu")
     assert stores >= 4 or file not in COPIES
 
 

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from gpureplay import Field, Frames, Image, Prioritized
 from gpureplay_kernels.cupy.program import FILES
-from tests.gpu.scenarios import atari, compact, control, ids, kernels_without_running, unasked, windows, zeros
+from tests.gpu.scenarios import atari, compact, control, ids, kernels_without_running, linked, unasked, windows, zeros
 from tests.kernels.machine_code import assemble
 
 # A first write looks at its values, which are garbage where kernels do not run.
@@ -64,6 +64,13 @@ def use_windows(target):
     buffer.get(ids(3))
 
 
+def use_links(target):
+    for kind in ("plain", "frames", "windows"):
+        buffer, step = linked(target, kind)
+        buffer.extend(step(3, 8), mask=zeros(3, 8, dtype=torch.bool))
+        buffer.sample(32, **{} if kind == "windows" else {"n_step": 3, "gamma": 0.99})
+
+
 def drq(dtype):
     return dict.fromkeys(["obs", "next_obs"], Image(shift=4, dtype=dtype, scale=1 / 255, offset=-0.5))
 
@@ -79,7 +86,7 @@ def use_images(target):
 
 def test_every_kernel_compiles_without_spills(target, arch):
     with kernels_without_running() as kernels:
-        for use in (use_control, use_atari, use_compact, use_windows, use_images):
+        for use in (use_control, use_atari, use_compact, use_windows, use_links, use_images):
             use(target)
     assert {each.name for each in kernels} == FILES.keys() - {"point"}
     code = [(each.name, assemble(each)) for each in {each.function: each for each in kernels}.values()]
@@ -101,6 +108,15 @@ def test_aligned_frames_move_as_128_bit_words(target, arch):
     for name in ("scatter", "gather"):
         assert code[name].count("STG", ".128") >= 4
         assert code[name].count("STG", ".U8") == 0
+
+
+def test_stored_observations_are_compared_in_128_bit_words(target, arch):
+    with kernels_without_running() as kernels:
+        buffer, step = linked(target, "plain")
+        buffer.add(step(8))
+        buffer.episode_bounds(ids(1))
+    [code] = [assemble(each) for each in kernels if each.name == "link"]
+    assert code.count("LDG", ".128") >= 4
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,62 @@
+"""Brings episode boundaries up to date before a read that depends on them, and refuses rows that are no stream."""
+
+from gpureplay_kernels.contract import Ring
+
+from .._errors import NoStreamError
+from .._schema.settings import Settings
+from .._schema.unsettled import as_name, line
+
+
+class StreamCheck:
+    """On a GPU only the first such read waits to count the jumps. Later ones leave that to the next call that waits."""
+
+    __slots__ = ("_has_passed", "_is_due", "_is_in_a_graph")
+
+    def __init__(self) -> None:
+        self._has_passed = False
+        self._is_due = False  # A read has gone ahead without the count.
+        self._is_in_a_graph = False  # Replays make such reads without the host's knowledge.
+
+    def before_read(self, ring: Ring, settings: Settings) -> None:
+        """Needs the lock, and `ring.enter()`. It can be skipped while `ring.is_linked`."""
+        is_captured = ring.table.streams.is_captured
+        if not ring.may_jump or (ring.defers_faults and (self._has_passed or is_captured)):
+            if ring.layout.compares_late:
+                ring.link()
+            self._is_due = ring.defers_faults
+            self._is_in_a_graph |= is_captured
+        elif ring.link() > 0 or (ring.defers_faults and ring.excess_jumps() > 0):
+            raise NoStreamError(_refusal(settings, *ring.stream_counts()))
+        else:
+            self._has_passed = True
+        ring.is_linked = True
+
+    def finds_fault(self, ring: Ring) -> bool:
+        """For a call that waits: whether reads have gone ahead on rows that are no stream. The next one then raises."""
+        if not (ring.may_jump and (self._is_due or self._is_in_a_graph)):
+            return False
+        ring.link()
+        self._is_due = False
+        if ring.excess_jumps() <= 0:
+            return False
+        self._has_passed = ring.is_linked = False
+        return True
+
+
+def _refusal(settings: Settings, jumps: int, follows: int) -> str:
+    obs, next_obs = (repr(as_name(settings.role(role) or (role,))) for role in ("obs", "next_obs"))
+    return (
+        f"this read depends on episodes, and the rows are no stream: in {jumps:,} of them {obs} is not the previous "
+        f"row's {next_obs}, with no ending between the two, and only {follows:,} follow the row before.\n"
+        "- If steps of several envs are interleaved, pass num_envs=..., and write each step with an env axis.\n"
+        "- If they are separate episodes, or rows of another buffer, add them with extend_episodes([episode, ...]) or "
+        "extend_episodes(buffer).\n"
+        "- If observations are normalized or perturbed as they are written, and flags mark every ending: "
+        f"{line(settings.keys, next_obs=None)}, in the constructor or in load(path, keys=...)"
+        + (
+            f". Frames then stacks {obs} alone. For stacks of {next_obs} too, change each frame once, and write that "
+            "same array in both rows"
+            if settings.frames
+            else ""
+        )
+    )
