@@ -35,9 +35,10 @@ class SequenceBuffer(Upkeep, Goals, Passing, Moving):
     Args:
         length: Steps in a window.
         boundary: What a window does at an episode's end. "inside": it is never drawn. "pad": it is
-            filled with zeros. "cross": it runs on into the next episode, but not past `end_episodes`.
+            filled with zeros. "cross": it runs on past a flag, but not past a break: `end_episodes`, or a
+            reset that only the observations or the episode id show.
         stride: Steps between the starts of windows, counted from the episode's start, or with "cross"
-            from the last `end_episodes`. With "pad", None gives one window an episode.
+            from the last break. With "pad", None gives one window an episode.
 
     The other arguments are those of `ReplayBuffer`.
 

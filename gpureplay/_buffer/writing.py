@@ -274,7 +274,7 @@ class Writing(Core):
             sources = writer.some_sources(given, lead, axes)
             if given and len(ids) and steps:
                 ring.enter()
-                ring.prepare_overwrite(given)
+                ring.prepare_overwrite(ids, given)
                 ring.overwrite(ids, sources, steps)
 
     def _steps_given(self, values: dict[int, Any], leaves: Sequence[Leaf], windows: int, start: int) -> int:

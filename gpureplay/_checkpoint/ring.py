@@ -39,12 +39,9 @@ from .state import Bytes, Chunk, Part, Runs, State, as_bytes, leaf_name, newest_
 Integers = NDArray[np.int64]
 
 
-def _slots(ring: Ring, env: Integers, t: Integers) -> Integers:
-    return env * ring.layout.strides[0] + t % ring.layout.rows * ring.layout.strides[1]
-
-
 def row_slots(ring: Ring, env: Integers, t: Integers) -> Tensor:
-    return torch.from_numpy(_slots(ring, env, t)).to(ring.device)
+    layout = ring.layout
+    return torch.from_numpy(env * layout.strides[0] + t % layout.rows * layout.strides[1]).to(ring.device)
 
 
 def frame_slots(ring: Ring, env: Integers, position: Integers) -> Tensor:
@@ -102,10 +99,8 @@ class RingState(State):
             "envs.next_first": cursors[NEXT_MARK] & FIRST != 0,
             "envs.next_step": cursors[NEXT_MARK] >> STEP_SHIFT,
         }
-        envs, is_kept = np.arange(len(counts)), (cursors[KEPT_AT] == cursors[HEAD]) & (counts > 0)
-        self._newest_slots = np.where(is_kept, ring.layout.slots + envs, _slots(ring, envs, cursors[HEAD] - 1))
-        self._has_rows = counts > 0
         self._stores = {leaf_name(index): ring.table.stores[index] for index in range(len(schema.leaves))}
+        self._newest = self._updated_newest(cursors)
         description = Description(
             settings,
             header[SEED],
@@ -118,18 +113,27 @@ class RingState(State):
             faults=faults,
             warned_of_spare=bool(header[WARNED_OF_SPARE]),
             has_jumps=header[JUMPS] > 0,
-            has_newest=bool(is_kept.any()),
+            has_newest=bool(self._newest),
         )
         super().__init__(description)
+
+    def _updated_newest(self, cursors: Integers) -> dict[str, Bytes]:
+        """The next_obs of each env's newest row as it was first stored, if an update has changed any."""
+        ring, envs, has_rows = self._ring, np.arange(cursors.shape[1]), cursors[HEAD] > cursors[TAIL]
+        if not (is_kept := has_rows & (cursors[KEPT_AT] == cursors[HEAD])).any():
+            return {}
+        own = row_slots(ring, envs, cursors[HEAD] - 1)
+        kept = torch.from_numpy(np.where(is_kept, ring.layout.slots + envs, own.cpu().numpy())).to(ring.device)
+        now, at_first = (
+            {newest_name(i): take(ring.table.stores[i], slots) * has_rows[:, None] for i in ring.layout.repeated}
+            for slots in (own, kept)
+        )
+        return {} if all(np.array_equal(now[name], at_first[name]) for name in now) else at_first
 
     def read(self, part: Part, start: int, stop: int) -> dict[str, Bytes]:
         if part.name == "envs":
             items = {name: as_bytes(torch.from_numpy(values[start:stop])) for name, values in self._envs.items()}
-            for index in self._ring.layout.repeated if self.description.has_newest else ():
-                slots = torch.from_numpy(self._newest_slots[start:stop]).to(self._ring.device)
-                items[newest_name(index)] = (
-                    take(self._stores[leaf_name(index)], slots) * self._has_rows[start:stop, None]
-                )
+            items |= {name: values[start:stop] for name, values in self._newest.items()}
             return {name: items[name] for name in part.entries}
         if part.name == "frames":
             env, place = self._frames.locate(start, stop)

@@ -52,3 +52,7 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], path
+
+
+def test_the_example_of_episode_boundaries_runs():
+    assert run_blocks("docs/episodes.md")["batch"].steps.tolist() == [2]

@@ -1,5 +1,6 @@
 """Steps as scripts pass them by hand, and releases of SB3 without its private names."""
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -105,3 +106,19 @@ def test_sb3s_private_names_are_not_needed(make, monkeypatch):
     assert buffer.sample(1).actions.cpu().numpy().dtype == np.float32
     np.testing.assert_allclose(buffer.sample(1, plain).observations.cpu(), expected, rtol=1e-6)
     np.testing.assert_equal(buffer.sample(1, normalizer(VECTOR, Negating)).observations.cpu().numpy(), -first[0])
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_steps_that_never_follow_refuse_n_step_returns_and_the_advice_mends_them(target, n_envs):
+    def returns(observations):
+        spaces = gymnasium.spaces.Box(-99, 99, (1,)), gymnasium.spaces.Discrete(2)
+        buffer = gpureplay.sb3.ReplayBuffer(
+            40, *spaces, target.device, n_envs, n_steps=3, gamma=1, backend=target.backend
+        )
+        for obs in np.float32(observations)[:, None, None] * np.ones((n_envs, 1), np.float32):
+            buffer.add(obs, obs + 1, np.zeros(n_envs), np.ones(n_envs), np.zeros(n_envs, bool), [{}] * n_envs)
+        return set(buffer.sample(128).rewards[:, 0].tolist())
+
+    with pytest.raises(ValueError, match="pass the previous next_obs itself as obs"):
+        returns([0, 10, 20, 30])
+    assert returns([0, 1, 2, 3]) == {1, 2, 3}

@@ -29,7 +29,6 @@ from ..layout import (
     HEADER_WORDS,
     INSIDE,
     JUMPS,
-    KEPT_AT,
     LARGEST,
     LIVE_SUM,
     NEXT_MARK,
@@ -201,6 +200,13 @@ class Ring(ABC):
         """
 
     @abstractmethod
+    def _set_newest_aside(self, ids: Tensor) -> None:
+        """Copy the next_obs of an env's newest row to its spare slot, once, for the comparison with the row to come.
+
+        It must cover the envs whose newest row is in the rows or windows `ids`, and may cover others.
+        """
+
+    @abstractmethod
     def _prepare(self, read: Read) -> PreparedRead: ...
 
     @abstractmethod
@@ -254,20 +260,14 @@ class Ring(ABC):
         jumps, follows = self.stream_counts()
         return jumps - follows
 
-    def prepare_overwrite(self, columns: Collection[int]) -> None:
-        """Call before these columns change, since rows are compared as they were first stored."""
+    def prepare_overwrite(self, ids: Tensor, columns: Collection[int]) -> None:
+        """Call before these columns of `ids` change, since rows are compared as they were first stored."""
         layout = self.layout
         changes_next_obs = any(index in columns for index in layout.repeated)
         if layout.compares_late and (changes_next_obs or any(index in columns for index in layout.linked)):
             self.link()
-        if changes_next_obs:  # Each env's newest row has yet to be compared with the row to come.
-            heads, envs = self.cursors[HEAD], torch.arange(layout.envs, device=self.device)
-            newest = envs * layout.strides[0] + (heads - 1) % layout.rows * layout.strides[1]
-            sources = newest.where(self.cursors[KEPT_AT] != heads, envs + layout.slots)
-            for index in layout.repeated:
-                store = self.table.stores[index]
-                store[layout.slots :].copy_(store.index_select(0, sources))
-            self.cursors[KEPT_AT].copy_(heads)
+        if changes_next_obs:
+            self._set_newest_aside(ids)
 
     def prepare(self, read: Read) -> PreparedRead:
         return self.drawn_from(read)._prepare(read)

@@ -11,25 +11,26 @@ from .native import (
     int8s,
     int64s,
     kernel,
+    least,
+    memcpy,
     most,
     prefetch,
     quotient,
     release_gil,
+    remainder,
     same_bytes,
 )
 from .records import ring_at, table_at
-from .rows import cursor, slot_of
+from .rows import cursor, slot_of, split_id
 
-# The envs' rows of one step lie side by side, so those of a later env are fetched while this one's are compared.
-ENVS_AHEAD, PREFETCHED_BYTES = 4, 1024
+# A buffer of windows keeps its envs far apart, so a write fetches a later env's row while it compares this one's.
+ENVS_AHEAD, PREFETCHED_BYTES = 8, 1024
 
 
 @inlined
-def _slot_before(ring: Any, env: int, t: int, column: int, repeats: int) -> Any:
-    """Where row t - 1 has the column `repeats` as it was first stored. An episode id never changes."""
-    if column != repeats and cursor(ring, KEPT_AT)[env] == t:
-        return ring.envs * ring.rows + env
-    return slot_of(ring, env, t - 1)
+def _as_first_stored(ring: Any, env: int, t: int, before: int, column: int, repeats: int) -> Any:
+    """The slot that has the column `repeats` of row t - 1, whose own is `before`. An episode id never changes."""
+    return ring.envs * ring.rows + env if column != repeats and cursor(ring, KEPT_AT)[env] == t else before
 
 
 @inlined
@@ -39,10 +40,13 @@ def _break_for(column: int, repeats: int, mark: int) -> int:
 
 
 @inlined
-def _given_piece(table: Any, index: int, row: int, piece: int) -> Any:
+def _given(table: Any, index: int, row: int, offset: int) -> Any:
+    """The address of a byte of a row that is being written. Its pieces may lie apart."""
     column, apart = column_of(table, index), int64s(table.io_columns)[table.count + index]
-    place = row + (quotient(row, apart) * (column.pieces - 1) + piece) * apart if apart else row * column.pieces + piece
-    return int64s(table.io_columns)[index] + place * column.width
+    if not apart:
+        return int64s(table.io_columns)[index] + row * column.pieces * column.width + offset
+    piece = quotient(row, apart) * (column.pieces - 1) + quotient(offset, column.width)
+    return int64s(table.io_columns)[index] + (row + piece * apart) * column.width + remainder(offset, column.width)
 
 
 @Option
@@ -51,67 +55,90 @@ def compare(ring_address: int, env: int, t: int, row: int, previous: int, mark: 
     ring = ring_at(ring_address)
     table, linked, at = table_at(ring.table), int64s(ring.linked), 0
     while linked[at] >= 0:
-        index = linked[at]
+        index, offset, stored = linked[at], 0, 0
         column = column_of(table, index)
         source = column_of(table, column.repeats)
-        stored = source.store + _slot_before(ring, env, t, index, column.repeats) * source.pitch
-        # Only one of the two may have a batch_dim, or each another. The smaller pieces are runs in both.
-        width = min(column.width, source.width)
-        for offset in range(0, column.width * column.pieces, width):
-            given = _given_piece(table, index, row, offset // column.width) + offset % column.width
-            expected = stored + offset
-            if previous >= 0:
-                expected = _given_piece(table, column.repeats, previous, offset // source.width) + offset % source.width
-            if not same_bytes(given, expected, width):
+        if previous < 0:
+            slot = _as_first_stored(ring, env, t, slot_of(ring, env, t - 1), index, column.repeats)
+            stored = source.store + slot * source.pitch
+            for line in range(0, least(source.width * source.pieces, PREFETCHED_BYTES) * (ring.envs > 1), 64):
+                prefetch(stored + ENVS_AHEAD * ring.env_stride * source.pitch + line)
+        run = least(column.width, source.width)  # The two may have different batch_dims, and so different pieces.
+        while offset < column.width * column.pieces:
+            expected = stored + offset if previous < 0 else _given(table, column.repeats, previous, offset)
+            if not same_bytes(_given(table, index, row, offset), expected, run):
                 mark = _break_for(index, column.repeats, mark)
+            offset += run
         at += 1
     return mark
 
 
 @inlined
-def _compared(ring: Any, env: int, t: int, slot: int, mark: int) -> int:
-    """The mark of a stored row that no flag or call has cut from the one before it."""
+def _compared(ring: Any, env: int, t: int, slot: int) -> int:
+    """The bits to add to the mark of a stored row that no flag or call has cut from the one before it."""
     table, linked, at, found = table_at(ring.table), int64s(ring.linked), 0, 0
+    before = slot - ring.envs if slot >= ring.envs else slot + (ring.rows - 1) * ring.envs  # It has no windows.
     while linked[at] >= 0:
         index = linked[at]
         column = column_of(table, index)
-        source, size = column_of(table, column.repeats), column.width * column.pieces
-        given = column.store + slot * column.pitch
-        expected = source.store + _slot_before(ring, env, t, index, column.repeats) * source.pitch
-        for offset in range(0, min(size, PREFETCHED_BYTES) * (ring.envs > 1), 64):
-            prefetch(given + ENVS_AHEAD * column.pitch + offset)
-            prefetch(expected + ENVS_AHEAD * source.pitch + offset)
-        if not same_bytes(given, expected, size):
+        source = column_of(table, column.repeats)
+        expected = source.store + _as_first_stored(ring, env, t, before, index, column.repeats) * source.pitch
+        if not same_bytes(column.store + slot * column.pitch, expected, column.width * column.pieces):
             found = _break_for(index, column.repeats, found)
         at += 1
-    return mark | found | COMPARED
+    return found | COMPARED
 
 
 @inlined
-def _vote(ring: Any, slot: int, vote: int) -> None:
-    header, earlier = int64s(ring.header), int8s(ring.votes)[slot]
-    header[JUMPS] += (vote > 0) - (earlier > 0)
-    header[FOLLOWS] += (vote < 0) - (earlier < 0)
-    int8s(ring.votes)[slot] = vote
+def _slot_near(ring: Any, env: int, t: int, lap: int) -> Any:
+    """As `slot_of`, with no division for a t within one lap of `lap`, which is a multiple of the env's rows."""
+    phase = t - lap + (ring.rows & (t - lap) >> 63)
+    return env * ring.env_stride + phase * ring.time_stride if 0 <= phase < ring.rows else slot_of(ring, env, t)
 
 
 @kernel
 def link(ring_address: int, compares: int) -> Any:
     ring = ring_at(ring_address)
     tails, heads, marks = int64s(ring.link_cursors), int64s(ring.link_cursors + 8 * ring.envs), int64s(ring.marks)
-    new_rows = (cursor(ring, HEAD)[0] - heads[0]) * ring.envs
+    votes, newest, jumps, follows = int8s(ring.votes), cursor(ring, HEAD)[0], 0, 0
+    lap, new_rows = newest - remainder(newest, ring.rows), compares * (newest - heads[0]) * ring.envs
     thread = release_gil() if new_rows * table_at(ring.table).row_bytes >= GIL_FREE_BYTES else 0
     for env in range(ring.envs):
-        head, tail = cursor(ring, HEAD)[env], cursor(ring, TAIL)[env]
-        # A row votes only while the one before it is live. A slot that has been overwritten is a new row's.
-        for t in range(most(tails[env], head - ring.rows), min(tail + 1, head)):
-            _vote(ring, slot_of(ring, env, t), 0)
-        for t in range(most(heads[env], tail + 1), head):
-            slot = slot_of(ring, env, t)
-            if compares and not marks[slot] & (FIRST | COMPARED):
-                marks[slot] = _compared(ring, env, t, slot, marks[slot])
-            _vote(ring, slot, 1 if marks[slot] & JUMP else (marks[slot] & FIRST) - 1)
+        head, tail, first_new = cursor(ring, HEAD)[env], cursor(ring, TAIL)[env], heads[env]
+        # The rows up to the oldest live one lose their vote, and then the new ones get theirs. A slot that has been
+        # overwritten is a new row's.
+        t = most(tails[env], head - ring.rows)
+        while t < head:
+            slot, vote = _slot_near(ring, env, t, lap), 0
+            if t > tail:
+                if compares and not marks[slot] & (FIRST | COMPARED):
+                    marks[slot] |= _compared(ring, env, t, slot)
+                vote = 1 if marks[slot] & JUMP else (marks[slot] & FIRST) - 1
+            jumps += (vote > 0) - (votes[slot] > 0)
+            follows += (vote < 0) - (votes[slot] < 0)
+            votes[slot] = vote
+            t = t + 1 if t < tail else most(t + 1, first_new)
         tails[env], heads[env] = tail, head
+    header = int64s(ring.header)
+    header[JUMPS] += jumps
+    header[FOLLOWS] += follows
     if thread:
         acquire_gil(thread)
-    return int64s(ring.header)[JUMPS] - int64s(ring.header)[FOLLOWS]
+    return header[JUMPS] - header[FOLLOWS]
+
+
+@kernel
+def set_newest_aside(ring_address: int, ids: int, count: int) -> None:
+    ring = ring_at(ring_address)
+    table, linked = table_at(ring.table), int64s(ring.linked)
+    for i in range(count):
+        env, t = split_id(ring, int64s(ids)[i])
+        head, at = cursor(ring, HEAD)[env], 0
+        if head - ring.length <= t < head and cursor(ring, KEPT_AT)[env] != head:
+            while linked[at] >= 0:
+                column = column_of(table, column_of(table, linked[at]).repeats)
+                spare, newest = ring.envs * ring.rows + env, slot_of(ring, env, head - 1)
+                size = column.width * column.pieces
+                memcpy(column.store + spare * column.pitch, column.store + newest * column.pitch, size)
+                at += 1
+            cursor(ring, KEPT_AT)[env] = head

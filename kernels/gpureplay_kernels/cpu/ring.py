@@ -125,6 +125,9 @@ class CpuRing(Ring):
     def link(self) -> int:
         return self._link(self.address, self.layout.compares_late)
 
+    def _set_newest_aside(self, ids: Tensor) -> None:
+        link.set_newest_aside(self.address, ids.data_ptr(), ids.numel())
+
     def _prepare(self, read: Read) -> CpuRead:
         return CpuRead(self, read)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..contract import Read, Ring, Scalar, Source
-from ..layout import FAULTS, GET, NO_WINDOWS, OBS_FRAMES, Layout
+from ..layout import FAULTS, GET, HEAD, KEPT_AT, NO_WINDOWS, OBS_FRAMES, Layout
 from .geometry import (
     BLOCK,
     DIFFERS,
@@ -182,6 +182,16 @@ class GpuRing(Ring):
         lanes = cursors.shape[1] // self.layout.envs
         self._link.run(self._linkers, votes=self.state["votes"], link_cursors=cursors, lanes=lanes)
         return 0 if self.defers_faults else self.excess_jumps()
+
+    def _set_newest_aside(self, ids: Tensor) -> None:
+        layout, heads = self.layout, self.cursors[HEAD]
+        envs = torch.arange(layout.envs, device=self.device)
+        newest = envs * layout.strides[0] + (heads - 1) % layout.rows * layout.strides[1]
+        sources = newest.where(self.cursors[KEPT_AT] != heads, envs + layout.slots)
+        for index in layout.repeated:
+            store = self.table.stores[index]
+            store[layout.slots :].copy_(store.index_select(0, sources))
+        self.cursors[KEPT_AT].copy_(heads)
 
     def _prepare(self, read: Read) -> GpuRead:
         return GpuRead(self, read)
