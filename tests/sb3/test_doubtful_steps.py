@@ -1,6 +1,5 @@
 """Steps as scripts pass them by hand, and releases of SB3 without its private names."""
 
-import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -111,9 +110,9 @@ def test_sb3s_private_names_are_not_needed(make, monkeypatch):
 @pytest.mark.parametrize("n_envs", [1, 2])
 def test_steps_that_never_follow_refuse_n_step_returns_and_the_advice_mends_them(target, n_envs):
     def returns(observations):
-        spaces = gymnasium.spaces.Box(-99, 99, (1,)), gymnasium.spaces.Discrete(2)
-        buffer = gpureplay.sb3.ReplayBuffer(
-            40, *spaces, target.device, n_envs, n_steps=3, gamma=1, backend=target.backend
+        space = spaces.Box(-99, 99, (1,))
+        buffer = ReplayBuffer(
+            40, space, spaces.Discrete(2), target.device, n_envs, n_steps=3, gamma=1, backend=target.backend
         )
         for obs in np.float32(observations)[:, None, None] * np.ones((n_envs, 1), np.float32):
             buffer.add(obs, obs + 1, np.zeros(n_envs), np.ones(n_envs), np.zeros(n_envs, bool), [{}] * n_envs)
