@@ -1,5 +1,7 @@
 """Brings episode boundaries up to date before a read that depends on them, and refuses rows that are no stream."""
 
+import glob
+
 from gpureplay_kernels.contract import Ring
 
 from .._errors import NoStreamError
@@ -43,6 +45,17 @@ class StreamCheck:
         return True
 
 
+def _without_comparing(settings: Settings) -> str:
+    """The next observation loses its role, and must still come from an n-step row's last step."""
+    keys, top = settings.keys, (settings.role("next_obs") or ("next_obs",))[0]
+    where = "in the constructor or in load(path, keys=...)"
+    if settings.is_in_last(top):
+        return f"{line(keys, next_obs=None)}, {where}"
+    if isinstance(top, str) and (settings.role("obs") or ())[:1] != (top,):
+        return f"{line(keys, next_obs=None, last=(*keys.last, glob.escape(top)))}, {where}"
+    return f"write the next observation as a top-level field 'next_obs', and pass {line(keys, next_obs=None)}"
+
+
 def _refusal(settings: Settings, jumps: int, follows: int) -> str:
     obs, next_obs = (repr(as_name(settings.role(role) or (role,))) for role in ("obs", "next_obs"))
     return (
@@ -50,9 +63,9 @@ def _refusal(settings: Settings, jumps: int, follows: int) -> str:
         f"row's {next_obs}, with no ending between the two, and only {follows:,} follow the row before.\n"
         "- If steps of several envs are interleaved, pass num_envs=..., and write each step with an env axis.\n"
         "- If they are separate episodes, or rows of another buffer, add them with extend_episodes([episode, ...]) or "
-        "extend_episodes(buffer).\n"
+        "extend_episodes(that_buffer).\n"
         "- If observations are normalized or perturbed as they are written, and flags mark every ending: "
-        f"{line(settings.keys, next_obs=None)}, in the constructor or in load(path, keys=...)"
+        + _without_comparing(settings)
         + (
             f". Frames then stacks {obs} alone. For stacks of {next_obs} too, change each frame once, and write that "
             "same array in both rows"

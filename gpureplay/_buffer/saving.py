@@ -245,6 +245,11 @@ class Saving(Core):
         for name in ours:
             if theirs[name] != ours[name]:
                 raise CheckpointError(f"it has {name}={theirs[name]!r}, and this buffer has {ours[name]!r}")
+        if self._roles_unlike(description):
+            raise CheckpointError(
+                f"it has keys={description.settings.keys!r}, and this buffer has {self._settings.keys!r}. To change "
+                f"roles, save it from a buffer with its own keys, and call load(path, keys={self._settings.keys!r})"
+            )
         if self._schema is None or description.nest is None:
             return
         saved, own = set(description.leaves), set(self._schema.leaves)
@@ -270,8 +275,8 @@ def _comparable_keys(settings: Settings) -> dict[str, Any]:
 
 
 def _comparable_options(settings: Settings) -> dict[str, Any]:
-    """The order of `fields` does not matter."""
-    return encode_options(settings) | {"fields": dict(settings.fields), "keys": _comparable_keys(settings)}
+    """The order of `fields` does not matter, and keys are compared apart."""
+    return encode_options(settings) | {"fields": dict(settings.fields), "keys": None}
 
 
 def verified(state: State) -> State:

@@ -9,30 +9,38 @@ import torch
 
 from gpureplay_kernels.layout import CROSS, NEXT_FRAMES, NO_WINDOWS, OBS_FRAMES, Layout
 
-from .._options import Keys
+from .._options import ROLES, Keys
 from .._schema.leaf import Leaf
-from .._schema.settings import Settings
+from .._schema.settings import Settings, below
 from .checks import CHUNK_BYTES, spans
 from .description import Description
 from .evidence import Flags, apply_evidence, raised
 from .ring import Integers
-from .state import Bytes, Chunk, Part, Runs, State, as_bytes, leaf_name
+from .state import Bytes, Chunk, Part, Runs, State, as_bytes, as_values, leaf_name
 
 _BOOKKEEPING = ("rows.first", "rows.jump", "rows.step", "rows.obs_at", "rows.next_obs_at")
 
 
 def _with_roles(saved: Description, keys: Keys) -> Description:
-    """The fields stay as they are stored, except that one which is now summed becomes float32."""
+    """The fields stay as they are stored, except where a new role needs them plain."""
     settings = dataclasses.replace(saved.settings, keys=keys)
-    # A next_obs that is no longer stored as frames no longer shares the Field of obs.
+    plain = {leaf.path: dtype for leaf in saved.leaves if (dtype := _plain_dtype(settings, leaf))}
+    fields = {name: field for name, field in settings.fields.items() if not any(below(path, name) for path in plain)}
+    settings = dataclasses.replace(settings, fields=fields)
+    # A leaf may have had its Field from one of those, or as a next_obs that shared the frames of obs.
     lost = {leaf.path: leaf.field for leaf in saved.leaves if settings.field(leaf.path) != leaf.field}
-    settings = dataclasses.replace(settings, fields={**settings.fields, **lost})
-    return dataclasses.replace(saved, settings=settings, leaves=tuple(_recast(settings, leaf) for leaf in saved.leaves))
+    settings = dataclasses.replace(settings, fields=fields | {path: lost[path] for path in lost if path not in plain})
+    leaves = tuple(settings.leaf(leaf.path, leaf.shape, plain.get(leaf.path, leaf.dtype)) for leaf in saved.leaves)
+    return dataclasses.replace(saved, settings=settings, leaves=leaves)
 
 
-def _recast(settings: Settings, leaf: Leaf) -> Leaf:
-    is_cast = settings.is_summed(leaf.path) and leaf.verbatim and leaf.field.dtype is None
-    return settings.leaf(leaf.path, leaf.shape, torch.float32 if is_cast else leaf.dtype)
+def _plain_dtype(settings: Settings, leaf: Leaf) -> torch.dtype | None:
+    """The dtype that kernels need this leaf stored in for its role, if it is stored in another and can be cast."""
+    if leaf.field.batch_dim or leaf.dtype.is_complex or settings.framed(leaf.path):
+        return None
+    if settings.is_summed(leaf.path):
+        return None if leaf.stored == leaf.dtype == torch.float32 else torch.float32
+    return leaf.dtype if leaf.stored != leaf.dtype and leaf.path in map(settings.role, ROLES[2:]) else None
 
 
 def _columns_in(layout: Layout, lane: int) -> set[int]:
@@ -114,7 +122,7 @@ class WithNewRoles(State):
         for _, start, stop in spans([rows], CHUNK_BYTES) if needed else ():
             start -= start > 0  # The first row of a span is compared with the last of the span before.
             items = self._source.read(rows, start, stop)
-            columns = {index: items[leaf_name(index)] for index in needed}
+            columns = {index: self._recast(index, items[leaf_name(index)], new) for index in needed}
             apply_evidence(columns, new, linked, first[start:stop], jumps[start:stop])
             ended[start:stop] = raised(columns, new, new.terminated, new.truncated)
         first[oldest], jumps[oldest] = saved["rows.first"][oldest], False  # Before each comes another env's row.
@@ -175,13 +183,17 @@ class WithNewRoles(State):
         items = self._source.read(source.only(*part.entries.keys() - self._new.keys()), start, stop)
         for name in part.entries.keys() & self._new.keys():
             items[name] = as_bytes(torch.from_numpy(self._new[name][start:stop].copy()))
-        for index, (leaf, saved) in enumerate(zip(self.description.leaves, self._saved.leaves, strict=True)):
+        for index in range(len(self._saved.leaves)):
             name = leaf_name(index)
             if name in part.entries and name not in items:
                 items[name] = self._next_obs_from_frames(index, start, stop)
-            elif name in items and leaf.dtype != saved.dtype and items[name].size:
-                items[name] = as_bytes(torch.from_numpy(items[name].copy()).view(saved.dtype).float())
+            elif name in items:
+                items[name] = self._recast(index, items[name], self.description.layout)
         return {name: items[name] for name in part.entries}
+
+    def _recast(self, index: int, rows: Bytes, new: Layout) -> Bytes:
+        saved, stored = self._saved.layout.columns[index], new.columns[index].stored
+        return rows if stored == saved.stored else as_bytes(as_values(rows, saved).to(stored))
 
     def _frames(self, names: Any, origins: Integers) -> dict[str, Bytes]:
         high = max(int(origins.max()), 0)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpureplay_kernels.layout import NO_WINDOWS
+from gpureplay_kernels.layout import NO_WINDOWS, Column
 
 from .._errors import CheckpointError
 from .._inputs.arrays import readable
@@ -123,6 +123,14 @@ def leaf_name(index: int) -> str:
 
 def newest_name(index: int) -> str:
     return f"envs.newest.{index}"
+
+
+def as_values(rows: Bytes, column: Column) -> Tensor:
+    """Stored rows [N, bytes] as the [N, elements] that a read gives. It is a copy."""
+    values = torch.empty((len(rows), rows.shape[1] // column.stored.itemsize), dtype=column.stored, device="cpu")
+    if rows.size:
+        values.view(torch.uint8).numpy()[:] = rows
+    return column.lookup()[values.int()] if column.quantize else values.to(column.dtype)
 
 
 def as_bytes(tensor: Tensor) -> Bytes:

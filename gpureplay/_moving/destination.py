@@ -77,16 +77,17 @@ class Destination:
         priorities: NDArray[np.float32] | None = None,
         stacks: Stacks | None = None,
         saved_jumps: Flags | None = None,
+        compared: Sequence[int] = (),
     ) -> Block:
         """From the stored bytes of the leaves that `stacks` lacks. Row 0 and those after an ending become `first`.
 
-        Saved rows come with their jumps, since their observations may have been updated since they were compared.
+        Saved rows come with their jumps. The leaves that were `compared` are skipped: they may have been updated.
         """
         layout = self.layout
         columns = {index: rows for index, rows in data.items() if not layout.columns[index].framed}
         jumps = np.zeros_like(first) if saved_jumps is None else saved_jumps
         first[0] = True
-        pairs = [index for index in layout.linked if saved_jumps is None or layout.columns[index].repeats == index]
+        pairs = [index for index in layout.linked if index not in compared]
         apply_evidence(columns, layout, pairs, first, jumps)
         if layout.discount == len(self.leaves):
             [index] = self._discount

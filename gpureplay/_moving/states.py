@@ -10,7 +10,7 @@ from gpureplay_kernels.layout import NEXT_FRAMES, OBS_FRAMES
 
 from .._checkpoint.checks import CHUNK_BYTES, CHUNK_ITEMS
 from .._checkpoint.ring import Integers
-from .._checkpoint.state import Bytes, Chunk, Runs, State, leaf_name
+from .._checkpoint.state import Bytes, Chunk, Runs, State, as_values, leaf_name
 from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.settings import Settings
@@ -74,6 +74,13 @@ class SavedEpisodes:
             if (saved.stored, saved.dtype, saved.quantize) != (leaf.stored, leaf.dtype, leaf.field.quantize):
                 self._recoded.add(index)
         self._keeps_frames = self._frames_fit()
+        self._compared = [index for index in self.destination.layout.linked if self._was_compared(index)]
+
+    def _was_compared(self, index: int) -> bool:
+        """Whether the source has compared this observation leaf of the destination with the same next observation."""
+        repeats, columns = self.destination.layout.columns[index].repeats, self._saved.columns
+        own, following = self._origins[index], self._origins[repeats]
+        return repeats != index and (columns[own].repeats == following or columns[following].frames_of == own)
 
     def _frames_fit(self) -> bool:
         """Whether frames can be copied as they are saved, and need not be made into stacks and back."""
@@ -165,9 +172,13 @@ class SavedEpisodes:
             part = self._rows.only("rows.first", "rows.jump")
             rows = Chunk(part, start, stop, self._state.read(part, start, stop))
         first: np.ndarray = rows.flags("rows.first") & ~(rows.flags("rows.jump") & self._drops_jumps)
-        low, high = np.searchsorted(self._starts, [start, stop])
-        first[self._starts[low:high] - start] = True
+        first[self._oldest(start, stop)] = True
         return first
+
+    def _oldest(self, start: int, stop: int) -> Integers:
+        """The places among these rows at which what an env keeps begins."""
+        low, high = np.searchsorted(self._starts, [start, stop])
+        return self._starts[low:high] - start
 
     def _slice(self, run: int, start: int, stop: int) -> Block:
         ahead = min(self.destination.overlap, start - run)
@@ -175,6 +186,7 @@ class SavedEpisodes:
         rows = Chunk(self._rows, start, stop, self._state.read(self._rows, start, stop))
         first = self._first(start, stop, rows)
         jumps = rows.flags("rows.jump") & (not self._drops_jumps)
+        jumps[self._oldest(start, stop)] = False  # The row that it jumped from is not here.
         priorities = rows.numbers("rows.priority", np.float32) if self._saved.prioritized else None
         stacks, data = self._stacks(rows), {}
         for index, origin in self._origins.items():
@@ -191,7 +203,7 @@ class SavedEpisodes:
             frames_by_leaf = {index: stacks.frames[at] for index, at in self._origins.items() if at in stacks.frames}
             stacks = dataclasses.replace(stacks, frames=frames_by_leaf)
         kept_stacks = stacks if self._keeps_frames else None
-        return self.destination.block(data, first, priorities, kept_stacks, jumps).rows(ahead)
+        return self.destination.block(data, first, priorities, kept_stacks, jumps, self._compared).rows(ahead)
 
     def _stacks(self, rows: Chunk) -> Stacks | None:
         if (ring := self._saved.frames) is None:
@@ -207,8 +219,5 @@ class SavedEpisodes:
     def _recode(self, index: int, data: Bytes) -> Bytes:
         """The values that a read of the source gives, stored as a write to the destination would."""
         leaf, column = self.destination.leaves[index], self._saved.columns[self._origins[index]]
-        values = torch.empty(0, dtype=column.stored, device="cpu")
-        if data.size:
-            values = torch.from_numpy(data.reshape(-1)).view(column.stored)
-        values = column.lookup()[values.int()] if column.quantize else values.to(column.dtype)
-        return encoded(leaf, values.view(len(data), *leaf.shape).movedim(0, leaf.field.batch_dim), len(data))
+        values = as_values(data, column).view(len(data), *leaf.shape)
+        return encoded(leaf, values.movedim(0, leaf.field.batch_dim), len(data))

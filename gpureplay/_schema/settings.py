@@ -14,6 +14,7 @@ import torch
 from gpureplay_kernels.layout import FIRST_ROW, LAST_ROW, NEXT_FRAMES, NO_WINDOWS, OBS_FRAMES, Column, FrameRing, Layout
 
 from .._inputs.arguments import whole_number
+from .._inputs.arrays import as_array, dtype_of
 from .._options import ROLES, Field, Frames, Keys, Name, Path, Prioritized, Unset, as_path, is_default
 from . import nesting
 from .known_names import OF_THE_LAST_STEP, meaning_of
@@ -110,6 +111,10 @@ class Settings:
     def is_summed(self, path: Path) -> bool:
         return path == self.role("reward") or any(below(path, field) for field in self.sums)
 
+    def is_in_last(self, top: Any) -> bool:
+        """Whether `Keys.last` matches this top-level key."""
+        return isinstance(top, str) and any(fnmatchcase(top, pattern) for pattern in self.keys.last)
+
     def has_role(self, path: Path) -> bool:
         return self.is_summed(path) or any(below(path, self.role(role)) for role in ROLES)
 
@@ -179,6 +184,8 @@ class Settings:
             or (field.quantize and type(value) is int)
         ):
             dtype = torch.float32
+        elif path == self.role("episode"):  # Python floats, such as timestamps, could merge as float32.
+            dtype = dtype_of(as_array(label(path), value))
         return self.leaf(path, shape, field.dtype or dtype)
 
     def leaf(self, path: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Leaf:
@@ -235,7 +242,8 @@ class Settings:
             if leaf.dtype != torch.float32 or not leaf.verbatim:
                 raise TypeError(
                     f"{leaf.name} is in Keys.sums, so like the reward it must be real numbers, stored as plain "
-                    f"float32; got {leaf.dtype} with {leaf.field}"
+                    "float32, with no Field that sets another dtype, store, quantize or batch_dim; "
+                    f"got {leaf.dtype} with {leaf.field}"
                 )
         return tuple(summed)
 
@@ -282,10 +290,7 @@ class Settings:
 
     def lane(self, leaf: Leaf) -> int:
         """LAST_ROW if an n-step row takes the leaf from its last step, and else FIRST_ROW."""
-        top = leaf.path[0]
-        if leaf.is_flag or below(leaf.path, self.role("next_obs")):
-            return LAST_ROW
-        if isinstance(top, str) and any(fnmatchcase(top, pattern) for pattern in self.keys.last):
+        if leaf.is_flag or below(leaf.path, self.role("next_obs")) or self.is_in_last(leaf.path[0]):
             return LAST_ROW
         # Where the flags are under "next", as in TorchRL, those outside it describe the state before the step.
         flags_are_next = any(below(self.role(role) or (), ("next",)) for role in ("terminated", "truncated"))

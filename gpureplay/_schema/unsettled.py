@@ -80,6 +80,11 @@ def _ending_refusal(keys: Keys, endings: dict[Path, Meaning], unsettled: list[st
         )
     if plain and not remedies:
         remedies.append(f"If the names mean what they say: {settling(**plain)}")
+    if not remedies:  # The role that the name suggests has another field already.
+        role = next(role for role in _FLAGS if role not in unsettled)
+        name = next(iter(first_of.values()))
+        remedies.append(f"If {name!r} is the {role} flag: {line(keys, **dict.fromkeys(unsettled), **{role: name})}")
+        remedies.append("If it marks only some of those endings, write all of them in one field, and name that so")
     remedies.append(f"If no further ending is marked: {settling()}")
     names = " and ".join(map(label, endings))
     return _refusal(
@@ -114,20 +119,26 @@ def require_known_sums(keys: Keys, paths: Iterable[Path], where: str = _WHERE) -
 
 def require_known_steps(settings: Settings, leaves: Sequence[Leaf]) -> None:
     """For `n_step > 1`: it must be clear which fields are summed, and which come from the last step."""
-    keys, named = settings.keys, _named(settings, leaves)
+    keys = settings.keys
     plain = [leaf.path for leaf in leaves if not settings.has_role(leaf.path)]
     require_known_sums(keys, plain)
     if keys.next_obs is None or not _has_field(settings, leaves, "obs"):
         return
-    if all(
-        settings.lane(leaf) == FIRST_ROW or leaf.is_flag or named.get(leaf.path) in OF_THE_LAST_STEP for leaf in leaves
-    ):
+    if all(settings.lane(leaf) == FIRST_ROW or _is_like_a_flag(settings, leaf) for leaf in leaves):
         named_so = [f"If it is {name!r}: {line(keys, next_obs=name)}" for name in _shaped_like_obs(settings, leaves)]
         raise _refusal(
             "an n-step row takes its next observation from its last step, and no field is known to be that",
             *(named_so or ["If you have it, write it as 'next_obs', or name its field with Keys(next_obs=...)"]),
             f"If there is none: {line(keys, next_obs=None)}",
         )
+
+
+def _is_like_a_flag(settings: Settings, leaf: Leaf) -> bool:
+    """By its role or its name, as `done` and `next_done` are."""
+    if below(leaf.path, settings.role("next_obs")):
+        return False
+    path = settings.present_of(leaf.path) or leaf.path
+    return leaf.is_flag or path[-1] in _FLAGS or meaning_of(path, leaf.shape) in OF_THE_LAST_STEP
 
 
 def _shaped_like_obs(settings: Settings, leaves: Sequence[Leaf]) -> list[Name]:

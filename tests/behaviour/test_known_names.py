@@ -217,3 +217,27 @@ def test_no_refusal_advises_to_turn_off_a_role_that_returns_need(target):
     assert "None" not in str(error.value)
     with pytest.raises(ValueError, match="also set at time limits is truncated"):
         Keys(terminated="done", truncated="done")
+
+
+@pytest.mark.parametrize(("name", "role", "discount"), [("terminals", "terminated", 0), ("timeouts", "truncated", 1)])
+def test_a_flag_whose_role_has_another_field(target, name, role, discount):
+    steps, given = FOLLOWING | {role: NEVER, name: FLAG}, Keys(discount="kept")
+    steps["kept"] = np.ones(4)
+    batch = returns(target, steps, advised_keys(lambda: returns(target, steps, given), f"is the {role} flag"))
+    assert (batch["reward"].tolist(), batch.discounts[0].item()) == ([3, 2, 12, 8], discount)
+
+
+@pytest.mark.parametrize("flag", ["next_done", "next_terminated"])
+def test_a_next_flag_is_no_next_observation(target, flag):
+    steps = STEPS | {"ns": FOLLOWING["next_obs"], "terminated": NEVER, flag: np.zeros((4, 1), bool)}
+    batch = returns(target, steps, advised_keys(lambda: returns(target, steps), "If it is 'ns'"))
+    assert batch["ns"].tolist() == [50, 51, 52, 52]
+
+
+@pytest.mark.parametrize("method", ["add", "extend"])
+def test_episode_ids_that_are_python_floats_keep_every_digit(target, method):
+    steps = {"obs": OBS, "began": [1.7e9, 1.7e9, 1.7e9 + 5, 1.7e9 + 5]}
+    buffer = target.replay(9, keys=Keys(episode="began"))
+    for step in [steps] if method == "extend" else [{name: steps[name][t] for name in steps} for t in range(4)]:
+        getattr(buffer, method)(step)
+    assert [episode["obs"].tolist() for episode in buffer.episodes()] == APART

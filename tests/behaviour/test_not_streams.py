@@ -194,3 +194,32 @@ def test_whole_episodes_may_be_read_in_any_order(target, method):
     old, new = filled(target.replay(9), transitions([0, 1, 5, 6], terminated=[0, 1, 0, 1])), target.replay(9)
     getattr(new, method)(old.get([2, 3, 0, 1]))
     assert [episode["obs"].tolist() for episode in new.episodes()] == [[5, 6], [0, 1]]
+
+
+@pytest.mark.parametrize("name", ["ns", "s[1]", ("after", "obs")], ids=str)
+def test_the_advice_keeps_a_next_observation_of_any_name_at_the_last_step(target, name):
+    steps = transitions([0, 7, 14, 21], [1, 2, 51, 52])
+    steps |= {name: steps.pop("next_obs")} if isinstance(name, str) else {"after": {"obs": steps.pop("next_obs")}}
+
+    def read(keys):
+        return filled(target.replay(9, keys=keys), steps).get([0], n_step=3, gamma=1)
+
+    assert read(advised_keys(lambda: read(Keys(next_obs=name)), "perturbed"))[name].item() == 51
+
+
+def test_a_next_observation_beside_obs_in_one_nested_field_is_to_be_moved_out(target):
+    steps, keys = transitions([0, 7, 14]), Keys(obs=("seen", "now"), next_obs=("seen", "then"))
+    steps["seen"] = {"now": steps.pop("obs"), "then": steps.pop("next_obs")}
+    with pytest.raises(ValueError, match="as a top-level field 'next_obs'"):
+        filled(target.replay(9, keys=keys), steps).get([0], n_step=3, gamma=1)
+    steps["next_obs"] = steps["seen"].pop("then")
+    mended = filled(target.replay(9, keys=Keys(obs=keys.obs, next_obs=None)), steps).get([0], n_step=3, gamma=1)
+    assert (mended["seen", "now"].item(), mended["next_obs"].item()) == (0, 15)
+
+
+def test_a_jump_from_a_row_that_has_left_is_not_carried_to_another_buffer(target):
+    source, destination = filled(target.replay(3), transitions([0, 10, 11, 20])), target.replay(30)
+    destination.extend_episodes([transitions([5])])
+    destination.extend_episodes(source)
+    assert not is_refused(source) and not is_refused(destination)
+    assert [episode["obs"].tolist() for episode in destination.episodes()] == [[5], [10, 11], [20]]

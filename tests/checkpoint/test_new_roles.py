@@ -112,11 +112,11 @@ def test_a_buffer_without_rows_takes_the_keys(tmp_path):
 
 
 def test_keys_that_do_not_fit_are_refused_by_name(tmp_path):
-    steps = transitions([0, 1]) | {"other": np.float32([0, 1]), "half": [0.5, 1]}
-    saved = filled(ReplayBuffer(9, frames=Frames(1), fields={"half": Field(store=torch.half)}, **ON_TARGET), steps)
+    steps = transitions([0, 1]) | {"other": np.float32([0, 1]), "wide": np.ones((3, 2))}
+    saved = filled(ReplayBuffer(9, frames=Frames(1), fields={"wide": Field(batch_dim=1)}, **ON_TARGET), steps)
     for keys, message in [
         (Keys(episode="run"), "Keys.episode needs field 'run'"),
-        (Keys(sums=["half"]), "'half' is in Keys.sums"),
+        (Keys(sums=["wide"]), "'wide' is in Keys.sums.*batch_dim"),
         (Keys(obs="other"), "other fields as frames.*extend_episodes"),
         ({"episode": "other"}, r"keys must be Keys\(\.\.\.\)"),
     ]:
@@ -133,5 +133,29 @@ def test_damage_is_found_before_roles_change(tmp_path):
 
 def test_a_state_of_this_release_still_needs_the_same_keys():
     state = filled(ReplayBuffer(9, **ON_TARGET), transitions([0, 1])).state_dict()
-    with pytest.raises(CheckpointError, match="it has keys="):
+    with pytest.raises(CheckpointError, match=r"it has keys=Keys\(\).*load\(path, keys=Keys\(next_obs=None\)\)"):
         ReplayBuffer(9, keys=Keys(next_obs=None), **ON_TARGET).load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    "field", [Field(store=torch.half), Field(quantize=(0, 255)), Field(dtype=torch.int32)], ids=repr
+)
+def test_a_field_that_gains_a_role_is_stored_as_the_role_needs(tmp_path, field):
+    info = {"cost": [1.0, 2, 4], "done": [0.0, 1, 0], "kept": [1.0, 1, 1], "run": [3.0, 3, 3], "other": [7.0, 8, 9]}
+    steps = {"obs": [0, 1, 2], "next_obs": [1, 2, 3], "reward": [1, 1, 1], "info": info}
+    saved = filled(ReplayBuffer(9, fields={"info": field}, **ON_TARGET), steps)
+    roles = {"truncated": ("info", "done"), "discount": ("info", "kept"), "episode": ("info", "run")}
+    loaded = reloaded(saved, tmp_path, Keys(sums=[("info", "cost")], terminated=None, **roles))
+    for buffer in (loaded, reloaded(loaded, tmp_path, None)):
+        batch = everything(buffer, n_step=3, gamma=1)
+        assert (batch["info", "cost"].tolist(), batch["info", "other"].tolist()) == ([3, 2, 4], [7, 8, 9])
+
+
+@pytest.mark.parametrize("saved_keys", [Keys(), Keys(next_obs=None)], ids=repr)
+@pytest.mark.parametrize("frames", [None, Frames(1, spare=1)], ids=repr)
+def test_extend_episodes_compares_a_pair_that_the_source_did_not(saved_keys, frames):
+    steps = transitions([0, 1, 50, 51], reward=[1, 1, 100, 100])
+    steps["ns"] = steps.pop("next_obs")
+    moved = ReplayBuffer(9, frames=frames, keys=Keys(next_obs="ns"), **ON_TARGET)
+    moved.extend_episodes(filled(ReplayBuffer(9, keys=saved_keys, **ON_TARGET), steps))
+    assert everything(moved, n_step=3, gamma=1)["reward"].tolist() == [2, 1, 200, 100]
