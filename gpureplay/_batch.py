@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpureplay_kernels.compat.pytree import register_pytree
 from gpureplay_kernels.contract import Output
+from gpureplay_kernels.layout import NO_WINDOWS
 
 from ._inputs import cupy_arrays
 from ._options import Path, as_path
@@ -23,11 +24,17 @@ _OWN_IDS = ("goal_ids", "source")  # attributes like `ids` that the output does 
 _DELETED = object()
 
 
-class Maker(NamedTuple):
+class BatchOwner(NamedTuple):
     """Stands for the buffer that made a batch, without keeping it alive."""
 
     settings: Settings
     buffer: "weakref.ref[Any]"
+    kind: str = "buffer"  # Errors call it this.
+
+
+def attribute_names(settings: Settings, discounted: bool) -> tuple[str, ...]:
+    """Those of the batches of a buffer with these settings."""
+    return WINDOW if settings.boundary != NO_WINDOWS else DISCOUNTED if discounted else TRANSITION
 
 
 class _Attribute:
@@ -83,7 +90,7 @@ class Batch(Mapping[Any, Any]):
     _fields: dict[Any, Any]
     _names: tuple[str, ...]  # the attributes that this batch has
     _output: Output | None  # holds their values, until each is first read
-    _owner: Maker | None
+    _owner: BatchOwner | None
     _edited = False  # whether the user has set or deleted a field
 
     def __init__(
@@ -91,7 +98,7 @@ class Batch(Mapping[Any, Any]):
         fields: Mapping[Any, Any],
         names: tuple[str, ...],
         output: Output | None = None,
-        owner: Maker | None = None,
+        owner: BatchOwner | None = None,
     ) -> None:
         state = self.__dict__  # past __setattr__, which is slow
         state["_fields"], state["_names"], state["_output"], state["_owner"] = fields, names, output, owner

@@ -1,7 +1,9 @@
 """Draws from several buffers into one batch."""
 
 import functools
+import itertools
 import math
+import weakref
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
@@ -12,18 +14,58 @@ from torch import Tensor
 from gpureplay_kernels.compat.torch import between_graphs
 from gpureplay_kernels.warn import Warned
 
-from ._batch import Batch
-from ._buffer.assembly import Assembly
-from ._buffer.handle import Handle
-from ._buffer.reading import read_in_full
+from ._assembly import Assembly, Section
+from ._base import Buffer
+from ._batch import Batch, BatchOwner
+from ._checkpoint.description import kind_of
 from ._errors import EmptyBufferError
 from ._inputs.arguments import one_a_row, real_number
+from ._options import Path
+from ._reads import batch_axes
 from ._replay import ReplayBuffer
-from ._schema.names import as_paths
+from ._schema.names import with_reusable_fields
 from ._schema.nesting import label
 from ._sequence import SequenceBuffer
+from ._store import Store, store_of
+from ._tracing import read_in_full
+from ._types import BatchSize, Values
 
-Buffer = ReplayBuffer | SequenceBuffer
+_GATHERED_BYTES = 1 << 18  # From this size on, a read of its own is quicker than a second copy.
+
+
+def _shared_options(store: Store) -> dict[str, Any]:
+    """What buffers must share, besides their fields, for their batches to be alike."""
+    settings = store.settings
+    options = {"class": kind_of(settings), "length": settings.length, "device": store.device}
+    return options | {"reward": settings.role("reward"), "sums": settings.further_sums}
+
+
+def _batch_fields(store: Store) -> dict[Path, str]:
+    """How batches hold each leaf, in words. There are none before the first write."""
+    return {
+        leaf.path: f"{column.dtype}{list(column.batch_shape((-1,)))}".replace("-1", "B")
+        for leaf, column in zip(store.leaves, store.ring.layout.columns if store.ring else (), strict=False)
+    }
+
+
+def _sample_into(assembly: Assembly, buffer: Buffer, span: slice, source: int, options: dict[str, Any]) -> None:
+    """Make one sample, for a span of the last batch axis."""
+    store, outer, count = store_of(buffer), assembly.axes[:-1], span.stop - span.start
+    index = (*[slice(None)] * len(outer), span)
+    size = count * store.ring.layout.length * store.ring.layout.row_bytes if outer and store.ring else 0
+    if size < _GATHERED_BYTES or options.get("hindsight") or options.get("time_major"):
+        section = Section(assembly, store, index)
+        drawn = buffer.sample((*outer, count) if outer else count, out=section, **options)
+        section.finish()
+    else:  # Only a slice at a time is one run of memory.
+        of_get = {name: options[name] for name in ("fields", "images", "n_step", "gamma") if name in options}
+        with store.lock:
+            drawn = buffer.sample((*outer, count), **options | {"fields": [], "images": None})
+            for place in itertools.product(*map(range, outer)):
+                section = Section(assembly, store, (*place, span))
+                buffer.get(drawn.ids[place], out=section, **of_get)
+                section.finish()
+    assembly.take_attributes(drawn, index, source)
 
 
 @functools.lru_cache(256)
@@ -52,25 +94,28 @@ class Mix:
     ([1.0, 1.0, 1.0, 2.0], [0, 0, 0, 1])
     """
 
-    def __init__(self, buffers: Iterable[Buffer], shares: Iterable[float]) -> None:
+    def __init__(self, buffers: Iterable[ReplayBuffer | SequenceBuffer], shares: Iterable[float]) -> None:
         self._buffers = tuple(buffers) if isinstance(buffers, Iterable) else ()
         if not self._buffers or not all(isinstance(buffer, Buffer) for buffer in self._buffers):
             raise TypeError(f"buffers must be a list of ReplayBuffers or of SequenceBuffers, got {buffers!r}")
-        self._handles = [Handle(buffer) for buffer in self._buffers]
-        for index, handle in enumerate(self._handles):
-            for what, own in self._handles[0].kind().items():
-                if (other := handle.kind()[what]) != own:
+        self._stores = [store_of(buffer) for buffer in self._buffers]
+        for index, store in enumerate(self._stores):
+            for what, own in _shared_options(self._stores[0]).items():
+                if (other := _shared_options(store)[what]) != own:
                     raise ValueError(f"buffers must have one {what}, got {own} at 0, and {other} at {index}")
         self.shares = shares
-        self._maker, self._warned, self._compared = self._handles[0].maker_for(self), Warned(), False
+        self._owner = BatchOwner(self._stores[0].settings, weakref.ref(self), "Mix")
+        self._warned, self._compared = Warned(), False
         self._compare_fields()
 
     @property
-    def buffers(self) -> tuple[Buffer, ...]:
+    def buffers(self) -> tuple[ReplayBuffer | SequenceBuffer, ...]:
+        """The buffers, in the order that `batch.source` refers to."""
         return self._buffers
 
     @property
     def shares(self) -> tuple[float, ...]:
+        """Each buffer's part of a batch. It can be set between samples."""
         return self._shares
 
     @shares.setter
@@ -84,14 +129,19 @@ class Mix:
             raise ValueError("shares must not all be 0")
         self._shares = checked
 
-    def sample(self, batch_size: int | tuple[int, ...], **options: Any) -> Batch:
-        """Draw from each buffer by its own priorities and seed. The last batch axis holds their rows, in their order.
+    def sample(self, batch_size: BatchSize, **options: Any) -> Batch:
+        """Sample from each buffer by its own priorities and seed. It synchronizes only where a buffer's `sample` does.
 
-        `batch.source` is each row's place in `buffers`, and `batch.ids` its id there. The options are those of the
-        buffers' `sample`, and `among` may also be a list with ids or None for each buffer.
+        Args:
+            batch_size: As for a buffer's `sample`. The last axis is shared out, and holds the buffers' rows in order.
+            **options: Those of the buffers' `sample`. `among` may also be a list with ids or None for each buffer.
+
+        Returns:
+            One batch. Its `source` is each row's place in `buffers`, and its `ids` are the rows' ids there.
 
         Raises:
-            EmptyBufferError: A buffer that is to give rows has none to draw.
+            EmptyBufferError: A buffer that is to give rows has none to sample.
+            ValueError: The buffers' fields differ.
         """
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self._sample, batch_size, options)
@@ -101,17 +151,15 @@ class Mix:
     def _sample(self, batch_size: Any, options: dict[str, Any]) -> Batch:
         if not self._compared:
             self._compare_fields()
-        axes = self._handles[0].batch_axes(batch_size)
-        assembly, among = Assembly(axes, self._maker, options.pop("out", None)), self._among(options.pop("among", None))
-        if not isinstance(options.get("fields"), str | None):  # an iterator would serve one buffer
-            options["fields"] = as_paths("fields", options["fields"])
-        start = 0
+        axes = batch_axes(self._stores[0].settings, batch_size)
+        assembly, among = Assembly(axes, self._owner, options.pop("out", None)), self._among(options.pop("among", None))
+        options, start = with_reusable_fields(options), 0
         for source, count in enumerate(_row_counts(self._shares, axes[-1])):
             if not count:
                 continue
             own = options if among[source] is None else options | {"among": among[source]}
             try:
-                self._handles[source].sample_into(assembly, slice(start, start + count), source, own)
+                _sample_into(assembly, self._buffers[source], slice(start, start + count), source, own)
             except EmptyBufferError as error:
                 raise EmptyBufferError(f"in buffers[{source}], {error}; a share of 0 leaves a buffer out") from None
             start += count
@@ -130,7 +178,7 @@ class Mix:
 
     def _compare_fields(self) -> None:
         """Of the buffers that have been written to."""
-        written = [(index, fields) for index, handle in enumerate(self._handles) if (fields := handle.batch_fields())]
+        written = [(index, fields) for index, store in enumerate(self._stores) if (fields := _batch_fields(store))]
         for index, fields in written[1:]:
             first, own = written[0]
             for path in sorted(own.keys() | fields.keys(), key=repr):
@@ -142,15 +190,23 @@ class Mix:
         self._compared = len(written) == len(self._buffers)
 
     @between_graphs
-    def update_priorities(self, batch: Batch, priorities: Any) -> None:
-        """Set each row's priority in the buffer that it came from, if that has priorities."""
+    def update_priorities(self, batch: Batch, priorities: Values) -> None:
+        """Set each row's priority in the buffer that it came from, if that has priorities. It does not synchronize.
+
+        Args:
+            batch: One that `sample` returned.
+            priorities: One for each of its ids, as for a buffer's `update_priorities`.
+
+        Raises:
+            ValueError, TypeError: The batch is not from a `Mix` of these buffers, or the shapes differ.
+        """
         if not isinstance(batch, Batch) or not hasattr(batch, "source"):
             raise TypeError(
                 f"update_priorities needs the batch that Mix.sample returned, whose `source` tells each row's buffer, "
                 f"got {'a batch of one buffer' if isinstance(batch, Batch) else type(batch).__name__}"
             )
         drawer = batch._owner and batch._owner.buffer()
-        if isinstance(drawer, Mix) and drawer._buffers != self._buffers[: len(drawer._buffers)]:
+        if isinstance(drawer, Mix) and drawer.buffers != self._buffers[: len(drawer.buffers)]:
             raise ValueError(
                 "the batch is from a Mix of other buffers, or of another order, so its `source` does not tell these: "
                 "call update_priorities of the Mix that drew it"
@@ -158,8 +214,8 @@ class Mix:
         device = self._buffers[0].device
         ids, sources = batch.ids.to(device).reshape(-1), batch.source.to(device).reshape(-1)
         values = one_a_row("priorities", priorities, tuple(batch.ids.shape), torch.float32, device, self._warned)
-        for source, (buffer, handle) in enumerate(zip(self._buffers, self._handles, strict=True)):
-            if handle.is_prioritized:
+        for source, buffer in enumerate(self._buffers):
+            if store_of(buffer).settings.priority is not None:
                 own = sources == source
                 buffer.update_priorities(ids.where(own, -1), values.view(-1).where(own, 0))
 

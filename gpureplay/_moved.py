@@ -5,11 +5,12 @@ import sys
 from types import ModuleType
 from typing import Any
 
-# Each old module, where its classes are now, and which they are.
+# For each old module, where its classes are now, and the present name of each.
 MOVED = {
-    "gpureplay._sb3_steps": ("gpureplay.sb3._steps", ("Observations", "Format")),
-    "gpureplay._gymnasium_recorder": ("gpureplay.gymnasium._recorder", ("Recorder",)),
-    "gpureplay._gymnasium_spaces": ("gpureplay.gymnasium._spaces", ("Values",)),
+    "gpureplay._buffer.pickling": ("gpureplay._saving.pickling", {"Arrival": "PickleReader", "receive": "receive"}),
+    "gpureplay._sb3_steps": ("gpureplay.sb3._steps", {"Observations": "Observations", "Format": "Format"}),
+    "gpureplay._gymnasium_recorder": ("gpureplay.gymnasium._recorder", {"Recorder": "Recorder"}),
+    "gpureplay._gymnasium_spaces": ("gpureplay.gymnasium._spaces", {"Values": "Values"}),
 }
 
 
@@ -20,7 +21,7 @@ class _Forwarder(ModuleType):
         module, names = MOVED[self.__name__]
         if name not in names:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), names[name])
 
 
 sys.modules.update({name: _Forwarder(name) for name in MOVED})

@@ -8,21 +8,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gpureplay_kernels.compat.torch import between_graphs
-from gpureplay_kernels.contract import Scalar
+from gpureplay_kernels.contract import Read, Scalar
+from gpureplay_kernels.layout import DRAW, FAULTS, NOTHING_TO_DRAW, SMALLEST
 
 from ._batch import Batch
-from ._buffer.handle import Handle
-from ._buffer.reading import read_in_full
 from ._errors import EmptyBufferError
 from ._feed.ranks import RankLink
 from ._feed.waiting import with_time_to_answer
 from ._feed.wire import Wire
 from ._feed.writer import FeedWriter
-from ._inputs.arguments import scalar, whole_number
+from ._inputs.arguments import as_seed, scalar, whole_number
 from ._replay import ReplayBuffer
-from ._schema.names import as_paths
+from ._schema.as_json import decode_schema, encode_schema
+from ._schema.names import with_reusable_fields
 from ._schema.settings import Settings
 from ._sequence import SequenceBuffer
+from ._store import Store, locked, store_of
+from ._tracing import read_in_full
 
 __all__ = ["Sharded", "Writer"]
 
@@ -52,7 +54,7 @@ class Sharded:
     def __init__(self, buffer: ReplayBuffer | SequenceBuffer, group: dist.ProcessGroup | None = None) -> None:
         if not isinstance(buffer, ReplayBuffer | SequenceBuffer):
             raise TypeError(f"buffer must be a ReplayBuffer or a SequenceBuffer, got {type(buffer).__name__}")
-        self._buffer, self._handle, self._group = buffer, Handle(buffer), group
+        self._buffer, self._store, self._group = buffer, store_of(buffer), group
         self._rank, self._ranks = dist.get_rank(group), dist.get_world_size(group)
         if self._rank < 0:
             raise ValueError(f"rank {dist.get_rank()} is not a member of the group")
@@ -100,19 +102,17 @@ class Sharded:
 
     @between_graphs
     def _sample(self, batch_size: int | tuple[int, ...], beta: float | Tensor, options: dict[str, Any]) -> Batch:
-        buffer = self._buffer
+        buffer, store = self._buffer, self._store
         # After a `clear`, this rank waits again until it has seen that some shard has rows.
-        may_wait = not (self._warm and self._handle.draws_without_waiting)
+        may_wait = not (self._warm and store.ring is not None and store.ring.defers_faults and store.known_drawable > 0)
         if not may_wait:
-            self._handle.stop_asking_the_device()
+            store.known_drawable = math.inf  # From now on a GPU with nothing to sample records a fault.
         rank_stats = torch.zeros(self._ranks, 3, dtype=torch.float64, device=buffer.device)
         try:
             exponent = scalar("beta", beta, math.inf, buffer.device)
             if options.pop("among", None) is not None:
                 raise ValueError("among draws from one shard's ids, so it belongs to .buffer.sample")
-            if not isinstance(options.get("fields"), str | None):  # an empty shard reads twice
-                options["fields"] = as_paths("fields", options["fields"])
-            options["beta"] = exponent
+            options = with_reusable_fields(options) | {"beta": exponent}  # An empty shard reads twice.
             batch = self._draw(batch_size, options, rank_stats[self._rank])
         except Exception:
             self._all_reduce_stats(rank_stats.zero_(), may_wait)
@@ -128,39 +128,58 @@ class Sharded:
 
     def _separate_draws(self) -> None:
         """Doing it twice changes nothing, so a checkpoint need not say whether it was wrapped."""
-        with self._handle.lock:
-            self._handle.set_seed(self._handle.seed % 2**_SEED_BITS + (self._global_rank << _SEED_BITS))
+        with self._store.lock:
+            self._store.reseed(as_seed(self._store.seed % 2**_SEED_BITS + (self._global_rank << _SEED_BITS)), False)
 
     def _draw(self, batch_size: int | tuple[int, ...], options: dict[str, Any], own_stats: Tensor) -> Batch | None:
-        """The local batch, or None if the shard is known to be empty."""
-        with self._handle.lock:
-            self._separate_draws()  # again, since load_state_dict brings a seed
-            return self._handle.sample_with_mass(batch_size, options, own_stats[_MASS], own_stats[_SMALLEST])
+        """The local batch, or None if the shard is known to be empty, which is no fault here.
+
+        `own_stats` receives the total mass that this very sample was from, and the mass that normalizes its weights.
+        """
+        with self._store.lock:
+            self._separate_draws()  # This is done again, since load_state_dict brings a seed.
+            kept_faults = _other_faults(self._store)
+            try:
+                batch = self._buffer.sample(batch_size, **options)
+            except EmptyBufferError:
+                return None
+            ring = self._store.ring
+            assert ring is not None
+            if kept_faults is not None:
+                ring.header[FAULTS].bitwise_and_(kept_faults)
+            ring = ring.drawn_from(Read(DRAW, (), uniform=bool(options.get("uniform"))))
+            mass = own_stats[_MASS].copy_(ring.total_mass())
+            if not options.get("replace", True):  # A GPU may have had too few rows, and has not said so.
+                mass.mul_(mass >= batch.ids.numel())
+            if ring.layout.prioritized:
+                own_stats[_SMALLEST].copy_(ring.float_state[SMALLEST])
+            else:
+                own_stats[_SMALLEST].fill_(1)
+            return batch
 
     def _all_reduce_stats(self, rank_stats: Tensor, may_wait: bool) -> tuple[Tensor, bool]:
         """The collective. Returns every rank's stats, and False if every shard is known to be empty."""
-        handle = self._handle
-        rank_stats[self._rank, _HAS_SCHEMA].fill_(handle.has_schema)
+        rank_stats[self._rank, _HAS_SCHEMA].fill_(self._store.ring is not None)
         rank_stats = rank_stats.to(self._wire)
         dist.all_reduce(rank_stats, group=self._group)
         rank_stats = rank_stats.to(self._buffer.device)
         if not may_wait:
-            handle.record_nothing_to_draw(rank_stats[:, _MASS].sum() == 0)
+            _record_nothing_to_draw(self._store, rank_stats[:, _MASS].sum() == 0)
             return rank_stats, True
         masses, _, schemas = rank_stats.T.tolist()
         if any(masses) and not all(schemas):
             self._share_schema(donor=schemas.index(1))
         if any(masses) and all(schemas):
             self._warm = True
-            handle.stop_asking_the_device()  # An empty shard must not wait at every draw to see if it still is.
+            self._store.known_drawable = math.inf  # An empty shard must not synchronize at every sample.
         return rank_stats, any(masses)
 
     def _share_schema(self, donor: int) -> None:
         """A shard that was never written allocates as if for the donor's first write, so it can return zeros."""
-        message = [self._handle.describe_schema()]
+        message = ["" if self._store.schema is None else encode_schema(self._store.schema)]
         source = dist.get_global_rank(self._group or dist.group.WORLD, donor)  # type: ignore[arg-type]
         dist.broadcast_object_list(message, source, self._group, self._wire)
-        self._handle.adopt_schema(message[0])
+        self._store.adopt_schema(decode_schema(message[0], self._store.settings, self._store.device))
 
     def _scale_weights(self, batch: Batch, rank_stats: Tensor, beta: Scalar) -> None:
         """Local weights are (mass / local smallest) ** -beta, so one factor turns them into global ones."""
@@ -170,6 +189,19 @@ class Sharded:
         exponent = beta.reshape(()) if isinstance(beta, Tensor) else beta
         factor = self._ranks * masses[self._rank] / masses.sum() * (least / smallest[self._rank]) ** exponent
         batch.weights.mul_(factor.where(drew[self._rank], 0))
+
+
+@locked()
+def _other_faults(store: Store) -> Tensor | None:
+    """On a GPU, a 0-d mask of the fault word that takes away a NOTHING_TO_DRAW which is recorded after this."""
+    ring = store.ring
+    return ring.header[FAULTS] | ~NOTHING_TO_DRAW if ring is not None and ring.defers_faults else None
+
+
+@locked()
+def _record_nothing_to_draw(store: Store, happened: Tensor) -> None:
+    assert store.ring is not None
+    store.ring.record_fault(NOTHING_TO_DRAW, happened)
 
 
 def _wire_device(device: torch.device, group: dist.ProcessGroup | None) -> torch.device:

@@ -2,7 +2,7 @@
 
 | File | Job |
 |---|---|
-| `writer.py`, `packer.py` | A writer's calls; checking and encoding its steps |
+| `writer.py` | A writer's calls |
 | `links.py`, `queue.py` | Its way to the learner; the ring that carries its rows there |
 | `hub.py`, `limit.py`, `seats.py` | Admitting and storing rows; the rate limit; who owns which envs |
 | `local.py`, `collector.py`, `sockets.py` | Processes of one machine: the actor's side, the learner's, and between |
@@ -10,6 +10,7 @@
 """
 
 import functools
+import math
 import os
 import sys
 import threading
@@ -23,11 +24,13 @@ from typing_extensions import Self
 
 from gpureplay_kernels.compat.torch import between_graphs
 
+from .._base import Buffer
 from .._batch import Batch
-from .._buffer.handle import WritingHandle
-from .._buffer.reading import Reading, read_in_full
 from .._inputs.arguments import real_number, whole_number
-from .._schema.names import as_paths
+from .._reads import batch_axes
+from .._schema.names import with_reusable_fields
+from .._store import store_of
+from .._tracing import read_in_full
 from .collector import Collector
 from .hub import Hub
 from .limit import RateLimit
@@ -64,7 +67,8 @@ class _Threads:
 
     def close(self) -> None:
         # A finalizer or a signal handler may run on a thread that the others are waiting for.
-        may_wait = not self._hub.lock._is_owned() and not threading.current_thread().name.startswith("gpureplay-feed")
+        holds_lock = self._hub.lock._is_owned()  # type: ignore[attr-defined]
+        may_wait = not holds_lock and not threading.current_thread().name.startswith("gpureplay-feed")
         if self._collector is not None:
             self._collector.stop()
             if not may_wait:
@@ -107,8 +111,8 @@ class Feed:
         min_size: int = 1,
         slack: float | None = None,
     ) -> None:
-        local = buffer if isinstance(buffer, Reading) else getattr(buffer, "buffer", None)
-        if not isinstance(local, Reading) or not hasattr(buffer, "sample"):
+        local = buffer if isinstance(buffer, Buffer) else getattr(buffer, "buffer", None)
+        if not isinstance(local, Buffer) or not hasattr(buffer, "sample"):
             raise TypeError(
                 f"buffer must be a ReplayBuffer, a SequenceBuffer or a Sharded, got {type(buffer).__name__}"
             )
@@ -121,9 +125,9 @@ class Feed:
             slack = real_number("slack", slack, 0)
             if samples_per_insert is None:
                 raise ValueError("slack is how far samples_per_insert may be missed, so it needs samples_per_insert")
-        self._buffer, self._handle, self._process = buffer, WritingHandle(local), os.getpid()
+        self._buffer, self._store, self._process = buffer, store_of(local), os.getpid()
         self._limit = RateLimit(samples_per_insert, max(0, min_size - len(local)), slack)
-        self._hub = Hub(self._handle, local.device, self._limit)
+        self._hub = Hub(self._store, self._limit)
         self._seats = Seats(self._hub)
         self._threads = _Threads(self._hub, self._seats)
         # In this process only, and at its exit before it joins its actors, who might otherwise wait for ever.
@@ -148,7 +152,7 @@ class Feed:
             raise RuntimeError("a Feed belongs to the process that made it: give an actor feed.writer(env=...) instead")
         self._hub.require_open()
         self._hub.refuse_capture()
-        self._handle.refuse_nesting()
+        self._store.refuse_nesting()
 
     def writer(self, env: int | range | None = None) -> FeedWriter:
         """A writer that owns one env, a range of them, or all. Pass it to a process, or use it on a thread.
@@ -159,16 +163,16 @@ class Feed:
             ValueError: One of the envs has a writer that is still in use.
         """
         self._require_learner()
-        seat = self._seats.create(*self._handle.chosen_envs(env))
+        seat = self._seats.create(*self._store.settings.chosen_envs(env))
         home = Home(self, self._hub, self._seats, seat)
-        writer = LocalWriter(self._handle.settings, seat.env_axis, self._threads.address(), seat.token, home)
+        writer = LocalWriter(self._store.settings, seat.env_axis, self._threads.address(), seat.token, home)
         seat.original = weakref.ref(writer)
         return writer
 
     def accept(self, rank: int, env: int | range | None = None, group: "ProcessGroup | None" = None) -> None:
         """Give these envs to the next `gpureplay.distributed.Writer` of the global `rank`. It does not wait."""
         self._require_learner()
-        wire, envs = Wire("rank", whole_number("rank", rank, 0), group), self._handle.chosen_envs(env)
+        wire, envs = Wire("rank", whole_number("rank", rank, 0), group), self._store.settings.chosen_envs(env)
 
         def open_lane(tell: Any) -> Any:
             seat = self._seats.create(*envs)
@@ -189,12 +193,11 @@ class Feed:
         return self._sample(batch_size, timeout, options)
 
     @between_graphs
-    def _sample(self, batch_size: int | tuple[int, ...], timeout: float | None, options: dict[str, Any]) -> Batch:
+    def _sample(self, batch_size: Any, timeout: float | None, options: dict[str, Any]) -> Batch:
         self._require_learner()
-        if not isinstance(options.get("fields"), str | None):  # an iterator would serve only the first try
-            options["fields"] = as_paths("fields", options["fields"])
-        sample = functools.partial(self._buffer.sample, batch_size, **options)
-        entries = self._handle.count_entries(batch_size)
+        sample = functools.partial(self._buffer.sample, batch_size, **with_reusable_fields(options))
+        is_usual = type(batch_size) is int and 0 < batch_size < 2**16
+        entries = batch_size if is_usual else math.prod(batch_axes(self._store.settings, batch_size))
         return self._hub.draw(entries, sample, deadline_of(timeout), waits_for_rows=options.get("among") is None)
 
     def close(self) -> None:

@@ -13,12 +13,13 @@ from torch import Tensor
 from gpureplay_kernels.streams import capturing
 
 from .._batch import Batch
-from .._buffer.handle import WritingHandle
-from .._checkpoint.description import encode
+from .._checkpoint.description import Description, encode
+from .._encode import Chunk
 from .._errors import EmptyBufferError
 from .._inputs.arrays import to_device
+from .._schema.as_json import decode_schema
+from .._store import Store, inspecting, locked
 from .limit import RateLimit
-from .packer import Chunk
 from .queue import Queue, Shape
 from .waiting import LONGEST_SLEEP, SHORTEST_ANSWER, Sleepers, next_sleep, turn
 
@@ -41,14 +42,31 @@ class Lane:
     heard: float = math.inf  # when a rank last spoke; a process's end is known at once
 
 
+@locked()
+def _tallied(store: Store, tally: Tensor | None, mask: Tensor) -> Tensor:
+    """The 0-d tally on the device, with the rows of this mask added."""
+    assert store.ring is not None
+    if tally is None:
+        tally = store.ring.allocate_late("write with a mask", 1, torch.int64)[0]
+    return tally.add_(mask.sum())
+
+
+@inspecting
+def _read_tally(store: Store, tally: Any) -> int:
+    return int(tally)
+
+
+_report_faults = inspecting(Store.report_faults)
+
+
 class Hub:
     """Its lock is the buffer's own, so the counts always match the rows. Nothing waits while holding it.
 
     A write is admitted before it is queued. So whatever is queued can be stored at once, also after its writer's death.
     """
 
-    def __init__(self, handle: WritingHandle, device: torch.device, limit: RateLimit) -> None:
-        self.handle, self.device, self.limit, self.lock = handle, device, limit, handle.lock
+    def __init__(self, store: Store, limit: RateLimit) -> None:
+        self.store, self.device, self.limit, self.lock = store, store.device, limit, store.lock
         self.sleepers = Sleepers(self.lock)
         self.closed: str | None = None  # why
         self.failure: BaseException | None = None
@@ -60,6 +78,7 @@ class Hub:
         self._drawing: dict[int, int] = {}  # the entries that each thread is drawing now
         self._writes = 0
         # Without a ratio, rows under a mask on the GPU are tallied there. The limit has counted this many of them.
+        self._tally: Tensor | None = None
         self._tallied, self._tally_has_grown = 0, False
 
     def require_open(self) -> None:
@@ -75,7 +94,7 @@ class Hub:
     def open(self, lane: Lane) -> Lane:
         with self.lock:
             self.require_open()
-            self.handle.end_episodes(lane.envs)
+            self.store.end_episodes(None, lane.envs)
             self._lanes.add(lane)
         return lane
 
@@ -138,20 +157,16 @@ class Hub:
 
     # Storing. These need the lock.
 
-    def store(self, lane: Lane, chunk: Chunk) -> None:
+    def write(self, lane: Lane, chunk: Chunk) -> None:
         sources, steps, rows, mask, priorities = chunk
         device = self.device
         if device.type != "cpu":
             sources = [to_device(x, x.dtype, device) if isinstance(x, Tensor) else x for x in sources]
-        faults = self.handle.write(
-            lane.envs,
-            sources,
-            steps,
-            None if mask is None else to_device(mask, torch.bool, device),
-            None if priorities is None else to_device(priorities, torch.float32, device),
-        )
+        kept = None if mask is None else to_device(mask, torch.bool, device)
+        priorities = None if priorities is None else to_device(priorities, torch.float32, device)
+        faults = self.store.write(Chunk(sources, steps, rows, kept, priorities), lane.envs)
         if isinstance(mask, Tensor) and self.limit.ratio is None:
-            self.handle.tally(mask)
+            self._tally = _tallied(self.store, self._tally, mask)
             rows, self._tally_has_grown = 0, True
         self.limit.count_write(rows)
         self._writes += 1
@@ -163,27 +178,27 @@ class Hub:
         self._admit()
         self.sleepers.wake()
         if faults:
-            self.handle.report_faults()
+            _report_faults(self.store)
 
     def count_inserted(self) -> int:
         """The rows stored so far. It waits for the device if the latest have been counted only there."""
         if self._tally_has_grown:
             with self.lock:
-                before, self._tallied = self._tallied, self.handle.tallied()
+                before, self._tallied = self._tallied, _read_tally(self.store, self._tally)
                 self.limit.count_write(self._tallied - before)
                 self._tally_has_grown = False
         return self.limit.inserted
 
-    def store_break(self, lane: Lane, mask: Any) -> None:
-        self.handle.end_episodes(lane.envs, mask)
+    def write_break(self, lane: Lane, mask: Any) -> None:
+        self.store.end_episodes(mask.reshape(-1), lane.envs)
         self.sleepers.wake()
 
     def drain(self, lane: Lane, queue: Queue) -> None:
         for item in queue.take() if lane.ended is None else ():
             if isinstance(item, Chunk):
-                self.store(lane, item)
+                self.write(lane, item)
             else:
-                self.store_break(lane, item)
+                self.write_break(lane, item)
 
     # Writers elsewhere.
 
@@ -194,13 +209,17 @@ class Hub:
         """The buffer's options and schema. One that has no schema takes `proposal`."""
         try:
             if proposal is not None:
-                self.handle.adopt_schema(proposal)
+                self.store.adopt_schema(decode_schema(proposal, self.store.settings, self.device))
         except (ValueError, TypeError, MemoryError, RuntimeError) as error:
             return {"refusal": str(error), "type": type(error).__name__}
-        return {"description": encode(self.handle.description())}
+        return {"description": encode(self._description())}
+
+    def _description(self) -> Description:
+        schema = self.store.schema
+        return Description(self.store.settings, 0, *(() if schema is None else (schema.nest, self.store.leaves)))
 
     def queue_shape(self, lane: Lane) -> Shape:
-        return Shape(self.handle.description().layout.columns, lane.env_axis)
+        return Shape(self._description().layout.columns, lane.env_axis)
 
     def answer(self, lane: Lane, request: Message) -> None:
         """Needs the lock, and the lane's queue drained. A request stands in place of every earlier one."""
@@ -216,7 +235,7 @@ class Hub:
         elif kind == "schema":
             lane.tell(reply | self.schema(request["proposal"]))
         elif kind == "ids":
-            lane.tell(reply | {"ids": self.handle.next_ids(lane.envs)})
+            lane.tell(reply | {"ids": self.store.next_ids(lane.envs)})
         else:
             lane.tell(reply)
         if kind == "close":

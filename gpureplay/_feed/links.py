@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from .._checkpoint.description import Description, decode
+from .._encode import Chunk
 from .._inputs.arrays import CPU
 from .._schema.leaf import MisfitRecorder
 from .hub import WRITER_CLOSED, Hub, Lane, Message
-from .packer import Chunk
 from .queue import Queue, Shape, part_of
 from .waiting import LONGEST_SLEEP, next_sleep, turn, with_time_to_answer
 
@@ -59,7 +59,7 @@ class DirectLink(Link):
 
     def __init__(self, hub: Hub, lane: Lane) -> None:
         self._hub, self._lane, self.device = hub, lane, hub.device
-        self.record_misfit = hub.handle.record_misfit if hub.device.type == "cuda" else None
+        self.record_misfit = hub.store.record_misfit if hub.device.type == "cuda" else None
 
     def _require_open(self) -> None:
         if self._lane.ended is not None:
@@ -82,7 +82,7 @@ class DirectLink(Link):
         def store_if_admitted() -> bool:
             self._require_open()
             if not hub.is_asking(lane):
-                hub.store(lane, chunk)
+                hub.write(lane, chunk)
                 return True
             if self.closing:
                 raise RuntimeError(WRITER_CLOSED)
@@ -93,8 +93,8 @@ class DirectLink(Link):
             with turn(hub.lock, deadline):
                 self._require_open()
                 if hub.limit.ratio is None:
-                    return hub.store(lane, chunk)
-                hub.handle.refuse_nesting()
+                    return hub.write(lane, chunk)
+                hub.store.refuse_nesting()
                 asked = True
                 hub.ask(lane, chunk.rows)
             if not hub.sleepers.wait_for(store_if_admitted, deadline):
@@ -108,13 +108,13 @@ class DirectLink(Link):
     def send_break(self, mask: Any, deadline: float) -> None:
         with turn(self._hub.lock, deadline):
             self._require_open()
-            self._hub.store_break(self._lane, mask)
+            self._hub.write_break(self._lane, mask)
 
     def flush(self, deadline: float) -> None:
         self._require_open()
 
     def next_ids(self, deadline: float) -> list[int]:
-        return self._hub.handle.next_ids(self._lane.envs)
+        return self._hub.store.next_ids(self._lane.envs)
 
     def close(self, deadline: float) -> None:
         self._lane.ended = self._lane.ended or WRITER_CLOSED  # frees its envs; the hub's other notes can stay

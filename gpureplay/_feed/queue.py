@@ -13,7 +13,7 @@ from torch import Tensor
 from gpureplay_kernels.contract import NUMPY_DTYPES
 from gpureplay_kernels.layout import INT_OF_SIZE, Column
 
-from .packer import Chunk
+from .._encode import Chunk
 
 MOST_BYTES, MOST_STEPS = 8 << 20, 8192
 

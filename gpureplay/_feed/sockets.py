@@ -13,7 +13,7 @@ import socket
 import weakref
 from collections.abc import Callable, Sequence
 
-from .._buffer.locks import fork_safe_lock
+from .._store.locks import fork_safe_lock
 from .hub import Message
 
 _MOST_BYTES = 1 << 20  # of a message; the longest describe a schema

@@ -13,13 +13,15 @@ from typing_extensions import Self
 
 from gpureplay_kernels.compat.torch import between_graphs
 
+from .._encode import Chunk, Encoder
 from .._errors import nested_call
 from .._inputs.ids import ids_of_newest
+from .._schema.as_json import encode_schema
 from .._schema.nesting import Step
+from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .hub import WRITER_CLOSED
 from .links import Link
-from .packer import Chunk, Packer
 from .waiting import SHORTEST_ANSWER, deadline_of, turn
 
 _SHARED = "the call timed out: another thread is waiting in a call of this writer"
@@ -36,7 +38,8 @@ class FeedWriter(ABC):
         self._lock = threading.RLock()
         self._in_call = self._closed = self._released = False
         self._link: Link | None = None
-        self._packer: Packer | None = None
+        self._encoder: Encoder | None = None
+        self._env_axis: tuple[int, ...] = ()  # It is known once there is an encoder.
 
     @abstractmethod
     def _connect(self, deadline: float) -> Link: ...
@@ -90,7 +93,7 @@ class FeedWriter(ABC):
     @between_graphs
     def flush(self, timeout: float | None = None) -> None:
         """Return once every row written so far can be drawn."""
-        self._call(lambda link, packer, deadline: link.flush(deadline), timeout)
+        self._call(lambda link, encoder, deadline: link.flush(deadline), timeout)
 
     @between_graphs
     def close(self, timeout: float | None = None) -> None:
@@ -134,9 +137,10 @@ class FeedWriter(ABC):
                 if self._link is None:
                     self._link = self._connect(deadline)
                     self._link.closing = self._closed
-                if self._packer is None:
-                    self._packer = Packer(*self._outline(), self._link.device)
-                return method(self._link, self._packer, deadline, *arguments)
+                if self._encoder is None:
+                    self._encoder = Encoder(self._outline()[0], self._link.device, for_feed=True)
+                    self._env_axis = self._outline()[1]
+                return method(self._link, self._encoder, deadline, *arguments)
             except Exception as error:
                 # Python 3.10 takes a pending Ctrl-C as it enters a handler, and skips that handler. So an error, such
                 # as a routine timeout, must not be what enters the two that clean up here.
@@ -148,7 +152,7 @@ class FeedWriter(ABC):
     def _write(
         self,
         link: Link,
-        packer: Packer,
+        encoder: Encoder,
         deadline: float,
         step: Step,
         timed: bool,
@@ -156,12 +160,13 @@ class FeedWriter(ABC):
         priorities: Any,
         ids: bool,
     ) -> Tensor | None:
-        if not packer.has_schema:
+        if encoder.schema is None:
             description = link.schema(None, deadline)
             if not description.leaves:
-                description = link.schema(packer.propose(step, timed, mask, priorities), deadline)
-            packer.adopt(description, link.record_misfit)
-        chunk = packer.pack(step, timed, mask, priorities)
+                proposal = encoder.first_schema(step, timed, self._env_axis, mask, priorities)
+                description = link.schema(encode_schema(proposal), deadline)
+            encoder.adopt(Schema(description.nest, description.leaves, link.device), None, link.record_misfit)
+        chunk = encoder.encode(step, timed, self._env_axis, mask, priorities)
         if chunk.rows:
             link.send(chunk, deadline)
         return self._ids(chunk, timed, link.next_ids(deadline)).to(link.device) if ids else None
@@ -172,11 +177,11 @@ class FeedWriter(ABC):
         ids = ids_of_newest(next_ids, chunk.steps, chunk.mask, settings.envs)
         return ids.reshape((chunk.steps, *env_axis) if timed else env_axis)
 
-    def _end_episodes(self, link: Link, packer: Packer, deadline: float, mask: Any) -> None:
+    def _end_episodes(self, link: Link, encoder: Encoder, deadline: float, mask: Any) -> None:
         env_axis = self._outline()[1]
-        mask = np.ones(env_axis, bool) if mask is None else packer.mask(mask, env_axis)
+        mask = np.ones(env_axis, bool) if mask is None else encoder.mask(mask, env_axis)
         # Its streams begin with a break, so there is nothing to break before its first row.
-        if packer.has_schema and (isinstance(mask, Tensor) or np.count_nonzero(mask)):
+        if encoder.schema is not None and (isinstance(mask, Tensor) or np.count_nonzero(mask)):
             link.send_break(mask, deadline)
 
 

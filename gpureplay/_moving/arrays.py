@@ -11,13 +11,13 @@ from numpy import ndarray
 from .._batch import Batch
 from .._checkpoint.evidence import raised
 from .._checkpoint.ring import Integers
+from .._encode.leaves import LeafEncoder
+from .._encode.stacks import warn_of_stacking_twice
 from .._inputs.arrays import as_array
 from .._schema import nesting
 from .._schema.leaf import NUMBERS, Leaf
 from .._schema.schema import Schema, count_steps
 from .._schema.settings import Settings
-from .._schema.stacks import warn_of_stacking_twice
-from .._schema.writer import Writer
 from .block import Block
 from .destination import Destination, encoded, first_schema
 
@@ -53,7 +53,7 @@ class Arrays:
 
     def __init__(self, settings: Settings, schema: Schema | None, device: torch.device) -> None:
         self._settings, self._schema, self._device = settings, schema, device
-        self._writer: Writer | None = None
+        self._writer: LeafEncoder | None = None
         self.total: int | None = None  # the source's rows, as soon as that is known
 
     def _begin(self, rows: Any) -> bool:
@@ -65,7 +65,7 @@ class Arrays:
             return False
         maker = rows._owner if isinstance(rows, Batch) else None
         schema = self._schema or first_schema(settings, rows, count, self._device, maker and maker.settings)
-        writer = Writer(schema)
+        writer = LeafEncoder(schema)
         by_path = dict(zip(paths, arrays, strict=True))
         shapes = [tuple(getattr(by_path.get(leaf.path), "shape", ())[1:]) for leaf in schema.leaves]
         self.destination = destination = Destination(settings, schema, shapes)

@@ -178,7 +178,8 @@ class SavedEpisodes:
     def _oldest(self, start: int, stop: int) -> Integers:
         """The places among these rows at which what an env keeps begins."""
         low, high = np.searchsorted(self._starts, [start, stop])
-        return self._starts[low:high] - start
+        places: Integers = self._starts[low:high] - start
+        return places
 
     def _slice(self, run: int, start: int, stop: int) -> Block:
         ahead = min(self.destination.overlap, start - run)

@@ -119,8 +119,8 @@ class SlotPool:
         """Append row `i` of `step` to `slots[i]`. Leaves are [len(slots), ...]."""
         self._refuse_capture()
         self._ledger.require_open()
-        slots, writer = self._distinct(slots), self._storage.writer
-        sources = writer.sources(step, (len(slots),))
+        slots = self._distinct(slots)
+        sources = self._storage.encoder.sources(step, (len(slots),))
 
         def append(lengths: Ints) -> None:
             if np.count_nonzero(full := lengths == self.slot_length):

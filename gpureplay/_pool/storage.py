@@ -14,9 +14,9 @@ from gpureplay_kernels.contract import Source, Table
 
 from .. import _memory
 from .._batch import Batch, assemble
+from .._encode.leaves import LeafEncoder
 from .._schema.schema import Schema
 from .._schema.settings import plain_column
-from .._schema.writer import Writer
 from .ledger import Ints, words_needed
 
 SHARED_MEMORY = "/dev/shm"  # where Linux keeps it; a container's is often just 64 MB
@@ -54,7 +54,7 @@ class Storage:
         self.schema, self.slot_length, self.device = schema, slot_length, schema.device
         columns = [plain_column(leaf) for leaf in schema.leaves]
         self.table = table_type(columns, num_slots * slot_length, 0, self.device, memory)
-        self.writer = Writer(schema)
+        self.encoder = LeafEncoder(schema)
         self._on_host = self.device.type == "cpu"
         self._waits = shared and self.device.type == "cuda"
         self._finish()  # the memory's previous user may still have work queued

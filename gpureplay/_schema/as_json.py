@@ -1,6 +1,7 @@
 """A step's nesting and dtypes as JSON."""
 
 import collections
+import json
 import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -13,6 +14,8 @@ from .._options import Path
 from . import nesting
 from .leaf import Leaf
 from .nesting import Nest
+from .schema import Schema
+from .settings import Settings
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -85,3 +88,18 @@ def _stand_in(module: str, name: str, fields: tuple[str, ...]) -> Any:
     kind = collections.namedtuple("StandIn", fields, rename=True, module=module)  # type: ignore[misc]
     kind.__name__, kind.__qualname__ = name.rpartition(".")[2], name
     return kind
+
+
+def encode_schema(schema: Schema) -> str:
+    return json.dumps(encode_nest(schema.nest, schema.leaves))
+
+
+def decode_schema(text: str, settings: Settings, device: torch.device) -> Schema:
+    """The schema that a buffer with these settings would get from the first write that gave `text`."""
+    leaves: list[Leaf] = []
+
+    def add_leaf(path: Path, shape: list[Any], dtype: torch.dtype) -> int:
+        leaves.append(settings.leaf(path, tuple(shape), dtype))
+        return len(leaves) - 1
+
+    return Schema(decode_nest(json.loads(text), add_leaf), leaves, device)

@@ -42,3 +42,9 @@ def offloaded_columns(paths: Sequence[Path], leaves: Sequence[Leaf], layout: Lay
 def with_offloaded(layout: Layout, indices: set[int]) -> Layout:
     columns = (dataclasses.replace(column, offloaded=index in indices) for index, column in enumerate(layout.columns))
     return dataclasses.replace(layout, columns=tuple(columns))
+
+
+def with_reusable_fields(options: dict[str, Any]) -> dict[str, Any]:
+    """A read's options, for use in several reads. An iterator of `fields` would serve only the first."""
+    fields = options.get("fields")
+    return options if isinstance(fields, str | None) else options | {"fields": as_paths("fields", fields)}

@@ -95,6 +95,24 @@ class Settings:
     def rows(self) -> int:
         return self.capacity // self.envs
 
+    def chosen_envs(self, env: Any) -> tuple[range, tuple[int, ...]]:
+        """The envs that a call's `env=` stands for, and the axis that their inputs have, if any."""
+        count = self.envs
+        if env is None:
+            return range(count), () if self.num_envs is None else (count,)
+        if not isinstance(env, range):
+            if isinstance(env, slice | list | tuple) or getattr(env, "ndim", 0) != 0:
+                raise TypeError(f"env must be one env's number or a range, got {env!r}; for other sets, pass a mask")
+            first = whole_number("env", env, 0, count - 1)
+            return range(first, first + 1), ()
+        if env.step != 1 or not 0 <= env.start < env.stop <= count:
+            raise ValueError(f"env must be a range of consecutive envs within range({count}), and not empty, got {env}")
+        return env, (len(env),)
+
+    def require_priorities(self, what: str) -> None:
+        if self.priority is None:
+            raise ValueError(f"{what} needs a buffer made with priority=Prioritized(...)")
+
     def role(self, role: str) -> Path | None:
         name = getattr(self.keys, role)
         return None if name is None or name is Unset.UNSET else as_path(role, name)
@@ -107,6 +125,11 @@ class Settings:
     def sums(self) -> list[Path]:
         """The fields that `Keys.sums` names."""
         return [as_path("Keys.sums", name) for name in self.keys.sums or ()]
+
+    @property
+    def further_sums(self) -> list[Path]:
+        """The fields that are summed besides the reward, in a fixed order."""
+        return sorted({path for path in self.sums if path != self.role("reward")}, key=repr)
 
     def is_summed(self, path: Path) -> bool:
         return path == self.role("reward") or any(below(path, field) for field in self.sums)

@@ -10,13 +10,14 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from gpureplay_kernels.compat.dynamo import recomputes_freely
 
-from .._batch import Batch, assemble
+from .._batch import Batch, assemble, attribute_names
 from .._errors import EmptyBufferError
 from .._schema import nesting
 from .._schema.leaf import NUMBERS
+from .._store import Store, store_of
+from .._store.identity import kind_named, kind_of, store_with
 from . import operators, results
 from .arguments import Template, filler, split
-from .identity import buffer_of, kind_named, kind_of
 
 _SHAPING_OPTIONS = ("fields", "images", "time_major")  # these decide what a batch looks like
 
@@ -36,6 +37,7 @@ def in_graph(method: Callable[..., Any], buffer: Any, /, **arguments: Any) -> An
         if arguments.get(option) is not None:
             _refuse_option(option)
     _refuse_recomputation()
+    store = store_of(buffer)
     tensors: list[Tensor] = []
     integers: list[int] = []
     parts = [split(value, tensors, integers, name in _SHAPING_OPTIONS) for name, value in arguments.items()]
@@ -43,24 +45,24 @@ def in_graph(method: Callable[..., Any], buffer: Any, /, **arguments: Any) -> An
 
     if name in ("sample", "get"):
         axes = _axes_of_ids(arguments["ids"]) if name == "get" else _axes_of_draw(arguments["batch_size"])
-        names = buffer._batch_attribute_names[0 if arguments.get("gamma") is None else 1]
-        kind = None if buffer._batch_kind is None else buffer._batch_kind.name
+        names = attribute_names(store.settings, arguments.get("gamma") is not None)
+        kind = None if store.kind is None else store.kind.name
         operator, call = _declare_read(method, template, kind, names)
-        made = getattr(torch.ops.gpureplay, operator)(buffer._graph_token, call, tensors, integers, axes)
+        made = getattr(torch.ops.gpureplay, operator)(store.token, call, tensors, integers, axes)
         return _batch(getattr(_nests, call), made, names)
 
-    if name in ("add", "extend") and _lacks_kind(buffer._graph_token):
-        lead = tuple([guard_scalar(size) for size in _axes_of_write(buffer, arguments)])
+    if name in ("add", "extend") and _lacks_kind(store.token):
+        lead = tuple([guard_scalar(size) for size in _axes_of_write(store, arguments)])
         operands = tuple([(tuple([guard_scalar(size) for size in x.shape]), x.dtype) for x in tensors])
-        _foresee_fields(buffer._graph_token, parts[0], operands, len(integers), lead)
+        _foresee_fields(store.token, parts[0], operands, len(integers), lead)
 
     axes, returns = [], ""
     if name == "priorities":
         axes, returns = _axes_of_ids(arguments["ids"]), "priorities"
     elif arguments.get("return_ids"):
-        axes, returns = _axes_of_write(buffer, arguments), "ids"
-    operator, call = _declare(method, template, returns, buffer._device)
-    return getattr(torch.ops.gpureplay, operator)(buffer._graph_token, call, tensors, integers, axes)
+        axes, returns = _axes_of_write(store, arguments), "ids"
+    operator, call = _declare(method, template, returns, store.device)
+    return getattr(torch.ops.gpureplay, operator)(store.token, call, tensors, integers, axes)
 
 
 def _batch(nest: nesting.Nest, made: tuple[Tensor, ...], names: tuple[str, ...]) -> Batch:
@@ -72,22 +74,23 @@ def _axes_of_draw(batch_size: Any) -> list[int]:
 
 
 def _axes_of_ids(ids: Any) -> list[int]:
-    """As `shaped_ids` has them: [N, 1] and one id stand for [N]."""
-    shape = _shape(ids)
-    return [1] if not shape else shape[:1] if shape[1:] == [1] else shape
+    """As `shaped_ids` has them: one id stands for [1]."""
+    return _shape(ids) or [1]
 
 
-def _axes_of_write(buffer: Any, arguments: dict[str, Any]) -> list[int]:
+def _axes_of_write(store: Store, arguments: dict[str, Any]) -> list[int]:
     """[T], for `extend`, and then the env axis if there is one."""
-    env = arguments["env"]
-    envs = list(buffer._env_axis) if env is None else [env.stop - env.start] if isinstance(env, range) else []
+    env, count = arguments["env"], store.settings.num_envs
+    envs = (
+        ([] if count is None else [count]) if env is None else [env.stop - env.start] if isinstance(env, range) else []
+    )
     if "steps" not in arguments:
         return envs
     leaves: list[Any] = []
     nesting.outline(arguments["steps"], leaves)
     for path, value in [*leaves, (None, arguments["mask"]), (None, arguments["priorities"])]:
         if value is not None and not isinstance(value, NUMBERS) and (shape := _shape(value)):
-            return [shape[0 if envs or path is None else buffer._settings.field(path).batch_dim], *envs]
+            return [shape[0 if envs or path is None else store.settings.field(path).batch_dim], *envs]
     return [0, *envs]  # the call itself refuses such steps
 
 
@@ -116,7 +119,7 @@ def _refuse_recomputation() -> None:
 @_constant
 def _lacks_kind(token: Tensor) -> bool:
     """The graph must not be guarded on this, or it would be compiled again after its first run."""
-    return buffer_of(token)._batch_kind is None
+    return store_with(token).kind is None
 
 
 @_constant
@@ -124,11 +127,11 @@ def _foresee_fields(
     token: Tensor, step: Template, operands: tuple[Any, ...], integer_count: int, lead: tuple[int, ...]
 ) -> None:
     """Sets the kind that the first write will give the buffer, for the reads that follow it in the graph."""
-    buffer = buffer_of(token)
+    store = store_with(token)
     tensors = [torch.zeros((), dtype=dtype, device="cpu").expand(shape) for shape, dtype in operands]
     with contextlib.suppress(TypeError, ValueError):  # which the write itself raises, when the graph runs
-        schema = buffer._settings.first_schema(filler(step)(tensors, [0] * integer_count), lead, buffer._device)
-        buffer._batch_kind = kind_of(schema, buffer._settings.layout(schema.leaves))
+        schema = store.settings.first_schema(filler(step)(tensors, [0] * integer_count), lead, store.device)
+        store.kind = kind_of(schema, store.settings.layout(schema.leaves))
 
 
 @_constant

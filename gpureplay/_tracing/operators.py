@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._batch import Batch
+from .._store.identity import digest, store_with
 from .arguments import Filler, Template, filler
-from .identity import buffer_of, digest
 from .results import Result
 
 _OPERANDS = "Tensor(a!) token, str call, Tensor[] tensors, SymInt[] integers, SymInt[] axes"
@@ -55,10 +55,10 @@ def declare(
 
 def _run(token: Tensor, call: str, tensors: list[Tensor], integers: list[int], axes: list[int]) -> Any:
     method, arguments, results, _, kind = _calls[call]
-    buffer = buffer_of(token)
-    if kind is not None and buffer._batch_kind.name != kind:  # compiled code would read the batch out of bounds
+    store = store_with(token)
+    if kind is not None and store.kind.name != kind:  # compiled code would read the batch out of bounds
         raise RuntimeError("this graph was compiled for other fields than the buffer now has: call it again")
-    result = method(buffer, **arguments(tensors, integers))
+    result = method(store.owner.buffer(), **arguments(tensors, integers))
     if not isinstance(result, Batch):
         return result
     assert result._output is not None

@@ -11,7 +11,7 @@ from gpureplay_kernels.layout import GET
 
 from .._schema.nesting import Nest
 from .._schema.selection import as_choice, select
-from .identity import Kind
+from .._store.identity import Kind
 
 AXES = -1  # in a shape: all the axes of the call's entries, whose sizes may differ from run to run
 

@@ -8,12 +8,12 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from torch import Tensor
 
-from .._buffer.adapting import WarnsOnce
-from .._buffer.handle import Handle
+from .._adapting import WarnsOnce
 from .._feed.writer import FeedWriter, settings_of
 from .._options import ROLES, Path
 from .._replay import ReplayBuffer
 from .._sequence import SequenceBuffer
+from .._store import store_of
 from ._spaces import Values, beside, flags
 
 Destination = ReplayBuffer | SequenceBuffer | FeedWriter
@@ -142,7 +142,7 @@ class Recorder(WarnsOnce):
 def _paths(buffer: Destination) -> dict[str, Path]:
     """Where each value goes in a step."""
     paths: dict[str, Path] = {"action": ("action",)}
-    roles = settings_of(buffer) if isinstance(buffer, FeedWriter) else Handle(buffer)
+    roles = settings_of(buffer) if isinstance(buffer, FeedWriter) else store_of(buffer).settings
     for role in ROLES:
         path = roles.role(role)
         if path is None:

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from .._buffer.adapting import WarnsOnce, differ
+from .._adapting import WarnsOnce, differ
 from .._inputs.arrays import Array, as_array, as_tensor, dtype_of, to_device
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)

@@ -18,12 +18,14 @@ from torch import Tensor
 from gpureplay_kernels.backends import choose
 
 from .. import _replay
+from .._adapting import WarnsOnce, as_breaks, covered_ids, discounted_sum
+from .._base import copy_to
 from .._batch import Batch
-from .._buffer.adapting import AdapterHandle, WarnsOnce, covered_ids, discounted_sum
 from .._errors import NoStreamError
 from .._inputs.arguments import real_number, whole_number
 from .._options import Frames, Keys, Name
 from .._read_options import Image
+from .._store import store_of
 from . import _normalize
 from ._images import offloaded_fields, shifted_images
 from ._steps import Format, Observations, differ, info_of
@@ -141,7 +143,7 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         if self._storage_device is None:
             place, _, _ = choose(self._place_of_rows(device), self._backend)
             if place != self._buffer.device:
-                self._buffer = self._buffer._copy_to(place, self._backend)
+                self._buffer = copy_to(self._buffer, place, self._backend)
         self._device = device
         self._transfers = torch.empty(0, device=device).device != self._buffer.device  # "cuda" gains its index
 
@@ -169,7 +171,8 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         watches = self._watches_for_resets
         if watches and self._was_reset(obs):
             every_env = torch.ones(self.n_envs, dtype=torch.bool, device="cpu")
-            AdapterHandle(self._buffer).write(step, (self.n_envs,), cuts=~every_env, jumps=every_env)
+            breaks = as_breaks(~every_env, every_env, self._buffer.device)
+            store_of(self._buffer).append(step, False, None, None, None, False, breaks)
         else:
             self._buffer.add(step)
         if watches:
@@ -191,7 +194,7 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
             keys=_KEYS,
             backend=old.backend,
             seed=int(np.random.randint(2**62, dtype=np.int64)),
-            offload=old._offloaded_paths,
+            offload=store_of(old).offload,
         )
         self._move_rows(new)
         self._buffer, self.n_envs, self.buffer_size = new, n_envs, rows

@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
         'gpureplay.torchrl needs TorchRL. In a checkout of gpureplay, run: pip install ".[torchrl]"'
     ) from error
 
-from .. import _replay
+from .. import _adapting, _replay
 from .._inputs.arguments import real_number, whole_number
 from .._options import Field, Frames, Keys, Name, Prioritized, Unset
 from .._read_options import Image
@@ -146,14 +146,14 @@ class ReplayBuffer(Writing, Reading):
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Drop every row."""
-        with self._handle.lock:
+        with self._store.lock:
             self._buffer.clear()
             self._epoch = self._epoch and Epoch()
             if empty_write_count:
                 self._write_count = 0
 
     def state_dict(self) -> dict[str, Any]:
-        with self._handle.lock:
+        with self._store.lock:
             return {
                 "buffer": self._buffer.state_dict(),
                 "groups": dict(self._groups),
@@ -166,9 +166,9 @@ class ReplayBuffer(Writing, Reading):
         """Continue from `state_dict()` of a buffer made with the same arguments."""
         if "buffer" not in state:
             raise ValueError("this is not the state of a gpureplay.torchrl.ReplayBuffer; copy rows in with extend()")
-        with self._handle.lock:
+        with self._store.lock:
             self._host_indices.forget()
-            self._handle.load_state_dict(state["buffer"], self._settle_roles)
+            _adapting.load_state_dict(self._store, state["buffer"], self._settle_roles)
             self._groups, self._stopped_at = dict(state["groups"]), list(state["stopped_at"])
             self._write_count, self.beta = state["write_count"], state["beta"]
             self._epoch = self._epoch and Epoch(**state.get("epoch", {}))

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .._buffer.adapting import AdapterHandle, differ
-from .._buffer.single_rows import SingleRows
+from .._adapting import differ
 from .._options import Name, Path, as_path
 from .._replay import ReplayBuffer
+from .._schema.settings import Settings
+from .._single_rows import SingleRows
 from ._breaks import EVIDENCE
 from ._data import Step, entry, leaf_paths, with_entry
 from ._rewards import STEPS
@@ -32,16 +33,16 @@ def refuse_images(values: Step, images: Iterable[Name]) -> None:
 
 
 def without_fixed(
-    handle: AdapterHandle, rows: ReplayBuffer | SingleRows, ids: Tensor, values: Step, ordered: bool
+    settings: Settings, rows: ReplayBuffer | SingleRows, ids: Tensor, values: Step, ordered: bool
 ) -> Step:
     """`values` less the entries that cannot change, each of which must be as it is stored."""
-    cutting: set[Path | None] = {handle.role("terminated"), handle.role("truncated"), handle.role("episode")}
+    cutting: set[Path | None] = {settings.role("terminated"), settings.role("truncated"), settings.role("episode")}
     cutting |= {*FLAGS} if (ENDED,) in cutting else set()
     cutting |= {*EVIDENCE} if ordered else set()
     changing: Step = {}
     for path in leaf_paths(values):
         value: Any = entry(values, path)
-        if path not in cutting and not handle.is_framed(path):
+        if path not in cutting and not settings.framed(path):
             changing = with_entry(changing, path, value)
             continue
         stored: Any = entry(rows.get(ids, fields=[path]), path)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._buffer.adapting import differ
+from .._adapting import differ
 from .._options import Path
 from ._data import Step, entry
 

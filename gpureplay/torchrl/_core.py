@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._buffer.adapting import AdapterHandle
-from .._buffer.single_rows import SingleRows
+from .._adapting import set_keys
 from .._inputs.ids import shaped_ids
 from .._options import Keys, Name, Path
 from .._read_options import Image
@@ -15,13 +14,15 @@ from .._replay import ReplayBuffer
 from .._schema.leaf import Leaf
 from .._schema.settings import Settings
 from .._sequence import SequenceBuffer
+from .._single_rows import SingleRows
+from .._store import store_of
 from ._data import Groups
 from ._epochs import Epoch
 from ._indices import HostIndices
 from ._rewards import Rewards
 from ._roles import settled_keys, without_doubts
 
-_UNSAVED = ("_handle", "_rows", "_reward_path", "_compared", "_rewards", "_writing", "_host_indices")
+_UNSAVED = ("_store", "_rows", "_reward_path", "_compared", "_rewards", "_writing", "_host_indices")
 
 
 class Core:
@@ -48,13 +49,13 @@ class Core:
     _write_count: int
 
     def _set_unsaved_state(self) -> None:
-        self._handle = AdapterHandle(self._buffer)
-        self._rows = self._buffer if isinstance(self._buffer, ReplayBuffer) else SingleRows(self._buffer)
-        self._reward_path = self._handle.role("reward") or ()
+        self._store = store_of(self._buffer)
+        self._rows = self._buffer if isinstance(self._buffer, ReplayBuffer) else SingleRows(self._store)
+        self._reward_path = self._store.settings.role("reward") or ()
         self._compared: set[Path] = set()  # The buffer itself compares these entries.
         self._rewards: Rewards | None = None  # found by the first n-step read
         self._writing = False
-        self._host_indices = HostIndices(self._handle, self._buffer.num_envs or 1)
+        self._host_indices = HostIndices(self._store, self._buffer.num_envs or 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _UNSAVED}
@@ -63,16 +64,16 @@ class Core:
         vars(self).update(state)
         self._set_unsaved_state()
         if "_given_keys" not in state:  # Up to 0.2.0 the adapter did all the comparing and summing.
-            self._given_keys = self._unsettled_keys = self._handle.settings.keys
-            self._handle.set_keys(without_doubts(self._given_keys))
+            self._given_keys = self._unsettled_keys = self._store.settings.keys
+            set_keys(self._store, without_doubts(self._given_keys))
 
     def _settle_roles(self, leaves: Sequence[Leaf]) -> None:
         """Call with the leaves that are about to become the buffer's."""
         if self._ordered and leaves:
-            self._handle.set_keys(settled_keys(self._unsettled_settings(), leaves, self._n_step))
+            set_keys(self._store, settled_keys(self._unsettled_settings(), leaves, self._n_step))
 
     def _unsettled_settings(self) -> Settings:
-        return dataclasses.replace(self._handle.settings, keys=self._unsettled_keys)
+        return dataclasses.replace(self._store.settings, keys=self._unsettled_keys)
 
     @property
     def _num_envs(self) -> int | None:

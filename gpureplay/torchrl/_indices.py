@@ -4,15 +4,15 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._buffer.handle import Handle
 from .._inputs.ids import ids_of_newest
+from .._store import Store
 
 
 class HostIndices:
     """Follows each env's next id through the adapter's writes, which are the only ones that its buffer gets."""
 
-    def __init__(self, handle: Handle, envs: int) -> None:
-        self._handle, self._envs = handle, envs
+    def __init__(self, store: Store, envs: int) -> None:
+        self._store, self._envs = store, envs
         self._next_ids: NDArray[np.int64] | None = None  # While it is None, only the device knows them.
         self.is_in_a_graph = False  # Replays then write without the host's knowledge.
 
@@ -30,5 +30,5 @@ class HostIndices:
     def of_latest_write(self, steps: int, mask: Tensor | None) -> Tensor:
         """int64 [steps, envs]. It waits for the device only if the count has been lost."""
         if self._next_ids is None:
-            self._next_ids = np.array(self._handle.next_ids(range(self._envs)))
+            self._next_ids = np.array(self._store.next_ids(range(self._envs)))
         return ids_of_newest(self._next_ids, steps, mask, self._envs)

@@ -21,12 +21,12 @@ class Reading(Core):
         if batch_size is None:
             raise ValueError("pass batch_size to sample(), or to the constructor")
         try:
-            with self._handle.lock:  # rewards may be read in a second call
+            with self._store.lock:  # rewards may be read in a second call
                 data, info = (
                     self._sample_rows(batch_size) if self._slice_len is None else self._sample_slices(batch_size)
                 )
         except NoStreamError:
-            raise _breaks.no_stream(leaf.path for leaf in self._handle.leaves) from None
+            raise _breaks.no_stream(leaf.path for leaf in self._store.leaves) from None
         return (data, info) if return_info else data
 
     def _sample_rows(self, batch_size: int) -> tuple[TensorDict, dict[str, Tensor]]:
@@ -57,12 +57,12 @@ class Reading(Core):
                 return self._buffer.get(ids, images=self.images, n_step=self._n_step, gamma=self._horizon())
             return self._buffer.get(ids, images=self.images)
         except NoStreamError:
-            raise _breaks.no_stream(leaf.path for leaf in self._handle.leaves) from None
+            raise _breaks.no_stream(leaf.path for leaf in self._store.leaves) from None
 
     def __iter__(self) -> Iterator[TensorDict]:
         """Samples without end, or with `replace=False` to the end of the epoch."""
         while True:
-            with self._handle.lock:
+            with self._store.lock:
                 data = self.sample()
                 is_last = self._epoch is not None and self._epoch.is_over
             yield data
@@ -71,7 +71,7 @@ class Reading(Core):
 
     def __getitem__(self, index: Any) -> Any:
         """The rows with these values of "index", or a slice of the live rows in the order of "index". Waits."""
-        with self._handle.lock:
+        with self._store.lock:
             ids, axes = self._live_ids(index)
             if isinstance(self._rows, ReplayBuffer):
                 data = self._as_tensordict(self._rows, batch := self._get(ids), {"index": batch.ids})
@@ -85,8 +85,8 @@ class Reading(Core):
         """The gamma of a read. The first n-step read finds the rewards here, so a refusal comes before the draw."""
         if self._n_step == 1:
             return None
-        if self._rewards is None and self._handle.has_schema:
-            self._rewards = _rewards.Rewards.of(self._handle.settings, self._handle.leaves, self._given_keys)
+        if self._rewards is None and self._store.leaves:
+            self._rewards = _rewards.Rewards.of(self._store.settings, self._store.leaves, self._given_keys)
         return self._gamma
 
     def _as_tensordict(self, rows: ReplayBuffer, batch: Batch, info: dict[str, Tensor]) -> TensorDict:

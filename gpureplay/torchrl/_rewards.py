@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from tensordict import TensorDict
 from torch import Tensor
 
+from .._adapting import covered_ids, discounted_sum
 from .._batch import Batch
-from .._buffer.adapting import covered_ids, discounted_sum
 from .._options import Keys, Path
 from .._replay import ReplayBuffer
 from .._schema.leaf import Leaf

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpureplay_kernels.streams import capturing
 
+from .._adapting import as_breaks, compared_paths
 from .._inputs.arrays import CPU
 from . import _assigning, _breaks, _data, _slices
 from ._core import Core
@@ -70,7 +71,7 @@ class Writing(Core):
                     "cannot be captured in a CUDA graph: write eagerly, and capture the sample and the update"
                 )
             indices.is_in_a_graph = True
-        with self._handle.lock:  # makes a write and its breaks one step
+        with self._store.lock:  # makes a write and its breaks one step
             next_ids = indices.forget()
             if self._ordered:
                 ids = self._extend_in_order(steps, length, mask, priorities)
@@ -97,12 +98,12 @@ class Writing(Core):
             raise RuntimeError("a signal handler cannot write to a buffer while the program is writing to it")
         try:
             self._writing = True
-            handle, lead = self._handle, (length, self._buffer.num_envs or 1)
-            if not handle.has_schema:
+            store, lead = self._store, (length, self._buffer.num_envs or 1)
+            if store.ring is None:
                 self._settle_roles(self._unsettled_settings().first_schema(steps, lead, self._buffer.device).leaves)
             if not length:
                 return self._buffer.extend(steps, return_ids=True)
-            compared = self._compared = self._compared or handle.compared_paths()
+            compared = self._compared = self._compared or compared_paths(store)
             links, stopped_at = _breaks.links_of(steps), self._stopped_at
             stops = zip(links, stopped_at, strict=False)
             if any(stop is not None and link.start.shape[1:] != stop.shape for link, stop in stops):
@@ -110,8 +111,9 @@ class Writing(Core):
             cuts, jumps = _breaks.breaks_of(steps, links, compared, stopped_at, mask)
             if cuts or jumps:
                 none = torch.zeros_like((cuts or jumps)[0])
-                breaks = _breaks.union([none, *cuts]), _breaks.union([none, *jumps])
-                ids = handle.write(steps, lead, *breaks, mask, priorities)
+                breaks = as_breaks(_breaks.union([none, *cuts]), _breaks.union([none, *jumps]), store.device)
+                ids = store.append(steps, True, None, mask, priorities, True, breaks)
+                assert ids is not None
             else:
                 ids = self._buffer.extend(steps, priorities=priorities, return_ids=True)
             self._stopped_at = [
@@ -129,7 +131,7 @@ class Writing(Core):
         Frames, and entries that episodes were cut by, must be as stored or left out.
         """
         size = _batch_size(data)
-        with self._handle.lock:
+        with self._store.lock:
             ids, axes = self._live_ids(index)
             if size not in (axes, (*axes, 1), ()):
                 raise ValueError(f"the index gives rows of batch size {list(axes)}, but the data has {list(size)}")
@@ -146,7 +148,9 @@ class Writing(Core):
             priorities = data.get(self.priority_key, None) if self._prioritized else None
             priorities = None if priorities is None else as_rows(_largest(priorities, size))
             if len(ids):
-                self._rows.update(ids, _assigning.without_fixed(self._handle, self._rows, ids, values, self._ordered))
+                self._rows.update(
+                    ids, _assigning.without_fixed(self._store.settings, self._rows, ids, values, self._ordered)
+                )
                 if priorities is not None:
                     self._buffer.update_priorities(ids, priorities)
 

@@ -51,7 +51,7 @@ def test_the_extreme_random_numbers_land_on_mass_however_sums_round(target, seed
 
 def skip_ahead(buffer, t):
     """As if each env had added and cleared `t` rows and frames."""
-    buffer._ring.cursors[[HEAD, FRAME_HEAD]] = t
+    buffer._store.ring.cursors[[HEAD, FRAME_HEAD]] = t
     buffer.clear()
 
 
@@ -150,7 +150,7 @@ def test_a_large_tree_is_rebuilt_whole(target):
     buffer = target.replay(150_000, priority=Prioritized(alpha=1, eps=0))
     buffer.extend({"obs": np.arange(150_000)}, priorities=np.arange(150_000) % 7)
     twin = copy.deepcopy(buffer)
-    assert twin._ring.total_mass().item() == (np.arange(150_000) % 7).sum()
+    assert twin._store.ring.total_mass().item() == (np.arange(150_000) % 7).sum()
     assert torch.equal(twin.sample(1000).ids, buffer.sample(1000).ids)
 
 

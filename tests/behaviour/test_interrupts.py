@@ -48,7 +48,7 @@ CALLS = {
     "plain add": lambda b: b.add({name: rows[0] for name, rows in steps(ROWS, 1).items()}),
     "extend": lambda b: b.extend(steps(ROWS, 2), return_ids=True),
     "update_priorities": lambda b: b.update_priorities([2, 3, 2], [7, 8, 9]),
-    "update": lambda b: b.update([2, 2], {"note": np.full(b._ring.layout.lead(2, time_major=False), 7)}),
+    "update": lambda b: b.update([2, 2], {"note": np.full(b._store.ring.layout.lead(2, time_major=False), 7)}),
     "sample": lambda b: b.sample(3),
     "end_episodes": lambda b: b.end_episodes(),
     "clear": lambda b: b.clear(),
@@ -67,13 +67,13 @@ def contents(buffer):
     assert (obs == (row[:, None] + torch.tensor([0, ENVS]))[..., None]).all()
     assert (next_obs == obs + ENVS).all()
     assert batch["id"].tolist() == ids.tolist() or batch["id"][:, 0].tolist() == ids.tolist()
-    assert buffer._ring.total_mass().item() == pytest.approx(priorities.sum().item())
+    assert buffer._store.ring.total_mass().item() == pytest.approx(priorities.sum().item())
     return len(buffer), ids.tolist(), priorities.tolist(), batch["note"].tolist()
 
 
 def assert_usable(buffer):
     """A write and a priority take effect, and the lock is free."""
-    assert not buffer._lock._is_owned()
+    assert not buffer._store.lock._is_owned()
     newest = buffer.extend(steps(0, WINDOW), priorities=0, return_ids=True)[0, 0].item()
     live = buffer.ids().tolist()
     buffer.update_priorities([*live, newest], [0] * len(live) + [2])
@@ -192,12 +192,12 @@ def test_real_signals(target, kind, width):
     previous = signal.signal(signal.SIGALRM, interrupt)
     try:
         for _ in range(100 if width == 1 else 25):
-            t = buffer._ring.cursors[HEAD, 0].item()
+            t = buffer._store.ring.cursors[HEAD, 0].item()
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-5, 1e-3))
                 for turns in itertools.count():
                     turn(t + 2 * turns)
-            assert not buffer._lock._is_owned()
+            assert not buffer._store.lock._is_owned()
             assert contents(buffer)[0] in (ENVS * 2, ENVS * ROWS)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpureplay import EmptyBufferError, Field, Frames, Hindsight, Image, Mix
-from gpureplay._buffer import handle
+from gpureplay import EmptyBufferError, Field, Frames, Hindsight, Image, Mix, _mix
 from tests.behaviour.helpers import PROPORTIONAL, assert_close, assert_same, filled, not_interpreted, numbered
 
 FIELDS = {"state": Field(batch_dim=1)}
@@ -70,7 +69,7 @@ def assert_rows_are_their_buffers(batch, buffers, counts, **options):
 def test_each_section_is_what_its_buffer_gives(target, monkeypatch, size, wide, options):
     if target.is_slow and (wide, size) != (True, (3, 8)):
         pytest.skip("too slow for this target")
-    monkeypatch.setattr(handle, "_GATHERED_BYTES", 0 if wide else 1 << 30)
+    monkeypatch.setattr(_mix, "_GATHERED_BYTES", 0 if wide else 1 << 30)
     buffers = unlike_buffers(target.replay)
     mix = Mix(buffers, [5, 3])
     batch = mix.sample(size, beta=1.0, **options)
@@ -89,7 +88,7 @@ def test_each_section_is_what_its_buffer_gives(target, monkeypatch, size, wide, 
 @pytest.mark.parametrize("size", [6, (2, 6)], ids=["flat", "slices"])
 @pytest.mark.parametrize("time_major", [False, True])
 def test_windows_are_mixed_too(target, monkeypatch, size, time_major):
-    monkeypatch.setattr(handle, "_GATHERED_BYTES", 0)
+    monkeypatch.setattr(_mix, "_GATHERED_BYTES", 0)
     buffers = unlike_buffers(lambda capacity, **options: target.sequences(capacity, 3, boundary="pad", **options))
     batch = Mix(buffers, [2, 1]).sample(size, time_major=time_major)
     assert_rows_are_their_buffers(batch, buffers, [4, 2], time_major=time_major)

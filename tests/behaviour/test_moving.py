@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from gpureplay import CheckpointError, Field, Frames, Keys
-from gpureplay._buffer import moving, progress
+from gpureplay import _moving as moving
+from gpureplay import _progress as progress
 from gpureplay._moving import destination, states
 from tests.behaviour.helpers import (
     PROPORTIONAL,

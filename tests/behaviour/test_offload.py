@@ -27,7 +27,7 @@ def make(target, offload):
 
 
 def offloaded(buffer):
-    leaves, columns = buffer._schema.leaves, buffer._ring.layout.columns
+    leaves, columns = buffer._store.schema.leaves, buffer._store.ring.layout.columns
     return [leaf.path[-1] for leaf, column in zip(leaves, columns, strict=False) if column.offloaded]
 
 
@@ -79,7 +79,7 @@ def test_bad_names_are_refused_and_fix_nothing(target):
 
 
 def test_no_stream_is_recorded_on_the_offloaded_block(target):
-    table = make(target, ["obs"])._ring.table
+    table = make(target, ["obs"])._store.ring.table
     held = {tensor.untyped_storage()._cdata for tensor in table.streams.held}
     for store, column in zip(table.stores, table.columns, strict=True):
         assert (store.untyped_storage()._cdata in held) != column.offloaded

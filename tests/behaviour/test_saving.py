@@ -148,7 +148,7 @@ def test_load_state_dict_rewinds_a_buffer_in_place(target):
     buffer.extend(numbered(3, start=3), priorities=100)
 
     def addresses():
-        return [tensor.data_ptr() for tensor in (buffer._ring.table.memory, *buffer._ring.state.values())]
+        return [tensor.data_ptr() for tensor in (buffer._store.ring.table.memory, *buffer._store.ring.state.values())]
 
     before = addresses()
     buffer.load_state_dict(state)

@@ -100,7 +100,7 @@ def test_a_compiled_loss_reads_a_batch_in_one_graph(target, buffer, refill):
 
 def test_a_batch_does_not_keep_its_buffers_rows_alive(target):
     buffer = filled(target.replay(4), {"x": np.zeros((4, 2**16))})
-    batch, ring = buffer.sample(4), weakref.ref(buffer._ring)
+    batch, ring = buffer.sample(4), weakref.ref(buffer._store.ring)
     gc.disable()
     try:
         del buffer

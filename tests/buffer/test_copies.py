@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from gpureplay import Prioritized, ReplayBuffer, SequenceBuffer
-from gpureplay._buffer import locks
+from gpureplay._store import locks
 from tests.behaviour.helpers import everything, filled, numbered
 from tests.concurrency import PATIENCE, run_together
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gpureplay import EmptyBufferError, Prioritized
-from gpureplay._buffer import prefetch
+from gpureplay import _prefetch as prefetch
 from tests.behaviour.helpers import assert_same, filled, numbered, transitions
 from tests.concurrency import PATIENCE, python, run_together, threads_named, wait_until
 
@@ -152,7 +152,7 @@ def test_dropping_inside_a_buffer_call_does_not_deadlock(buffer, monkeypatch):
         batches = spied(buffer, lambda: next(draws) and (waiting.set(), locked.wait(PATIENCE))).batches(4)
         next(batches)
         assert waiting.wait(PATIENCE)
-        with buffer._lock:
+        with buffer._store.lock:
             locked.set()
             del batches
 

@@ -44,7 +44,7 @@ def test_a_million_mixed_calls(target):
             buffer.end_episodes(mask)
             buffer.update(ids, {"reward": buffer.get(ids)["reward"]})
             total = math.fsum(buffer.priorities(buffer.ids()).tolist())
-            assert buffer._ring.total_mass().item() == pytest.approx(total, rel=1e-12)
+            assert buffer._store.ring.total_mass().item() == pytest.approx(total, rel=1e-12)
 
     def memory():
         gc.collect()
@@ -59,6 +59,6 @@ def test_a_million_mixed_calls(target):
 
     ids = buffer.ids()
     buffer.update_priorities(ids, 0.0)
-    assert buffer._ring.total_mass().item() == 0
+    assert buffer._store.ring.total_mass().item() == 0
     buffer.update_priorities(ids[:1], 1e-20)
     assert (buffer.sample(64).ids == ids[0]).all()

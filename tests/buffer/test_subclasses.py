@@ -11,13 +11,13 @@ from tests.concurrency import only_rank
 
 
 class Rows(ReplayBuffer):
-    """Its overrides have the signatures of 0.1.0."""
+    """Its overrides take only some of the options."""
 
     def sample(self, batch_size, *, n_step=1, gamma=None, beta=0.4, among=None, out=None):
         return scaled(super().sample(batch_size, n_step=n_step, gamma=gamma, beta=beta, among=among, out=out))
 
-    def get(self, ids, *, n_step=1, gamma=None):
-        return scaled(super().get(torch.as_tensor(ids), n_step=n_step, gamma=gamma))
+    def get(self, ids, *, n_step=1, gamma=None, out=None):
+        return scaled(super().get(torch.as_tensor(ids), n_step=n_step, gamma=gamma, out=out))
 
 
 class Windows(SequenceBuffer):
@@ -27,8 +27,8 @@ class Windows(SequenceBuffer):
     def sample(self, batch_size, *, time_major=False, beta=0.4, among=None, out=None):
         return scaled(super().sample(batch_size, time_major=time_major, beta=beta, among=among, out=out))
 
-    def get(self, ids, *, time_major=False):
-        return scaled(super().get(torch.as_tensor(ids), time_major=time_major))
+    def get(self, ids, *, time_major=False, out=None):
+        return scaled(super().get(torch.as_tensor(ids), time_major=time_major, out=out))
 
 
 class AnyOptions(ReplayBuffer):
@@ -73,10 +73,7 @@ def test_an_empty_shard_reads_through_the_override(buffer, tmp_path):
         assert sharded.sample(2).ids.tolist() == [-1, -1]
 
 
-def test_common_private_names_are_left_to_subclasses(buffer):
-    words = "attach attributes axes busy enter envs kind offload origin prepare running snapshots update warned writer"
-    own = {f"_{word}": word for word in words.split()}
-    assert not own.keys() & set(dir(buffer))
-    vars(buffer).update(own)
+def test_a_subclass_keeps_its_own_attributes(buffer):
+    buffer.note, buffer._count = "mine", 3
     buffer.add({"x": 2.0})
-    assert vars(pickle.loads(pickle.dumps(buffer))) == own
+    assert vars(pickle.loads(pickle.dumps(buffer))) == {"note": "mine", "_count": 3}

@@ -41,7 +41,7 @@ def assert_consistent(buffer):
     codes = batch["code"].cpu().reshape(len(ids), -1)[:, 0]
     for writer in range(WRITERS):
         assert (codes[codes // 10**6 == writer].diff() == 1).all()
-    assert buffer._ring.total_mass().item() == pytest.approx(buffer.priorities(ids).sum().item(), rel=1e-9)
+    assert buffer._store.ring.total_mass().item() == pytest.approx(buffer.priorities(ids).sum().item(), rel=1e-9)
 
 
 def make(target, kind, capacity):

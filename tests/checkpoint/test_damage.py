@@ -152,7 +152,7 @@ def test_a_lie_with_right_checksums_is_refused_before_the_ring_adopts_it(
     description, tensors = split(buffer)
     set_at(tensors if place[0] in tensors else description, place, value)
     write_checkpoint(path, description, tensors)
-    monkeypatch.setattr(type(buffer._ring), "rebuild", lambda ring: pytest.fail("a kernel ran"))
+    monkeypatch.setattr(type(buffer._store.ring), "rebuild", lambda ring: pytest.fail("a kernel ran"))
     for items in (1, 100):
         monkeypatch.setattr(checks, "CHUNK_ITEMS", items)
         with pytest.raises(CheckpointError, match=cause):

@@ -15,7 +15,7 @@ import safetensors
 import torch
 
 from gpureplay import Field, Frames, Keys, ReplayBuffer, SequenceBuffer
-from gpureplay._buffer import progress
+from gpureplay import _progress as progress
 from gpureplay._checkpoint import checks, ring
 from tests.behaviour.helpers import assert_same, everything, filled, numbered, transitions
 from tests.behaviour.test_saving import ROUTES, assert_same_state

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from gpureplay import CheckpointError, ReplayBuffer
-from gpureplay._buffer import pickling
-from tests.behaviour.helpers import everything, filled, numbered, warns_once
+from gpureplay._saving import pickling
+from tests.behaviour.helpers import everything, filled, numbered
 from tests.behaviour.test_saving import assert_same_state
 from tests.checkpoint.helpers import ON_TARGET, PLACE, counting, replay_example, sequence_example
 from tests.concurrency import python, run_together
@@ -125,7 +125,7 @@ def test_a_pickle_that_is_cut_short_keeps_no_lock_and_a_finished_one_costs_write
 
     buffer = wide(1)
     pickle.dumps(buffer)
-    assert not buffer._open_snapshots
+    assert not buffer._store.snapshots
     with pytest.raises(KeyboardInterrupt) as kept:
         pickle._dump(buffer, Meddling(interrupt), 5)
     run_together(lambda: wide(2, buffer))
@@ -187,14 +187,12 @@ def test_neither_side_holds_a_second_copy_of_the_rows(path):
 
 
 @pytest.mark.parametrize("example", [replay_example, sequence_example])
-def test_load_called_on_a_buffer_is_warned_of_and_its_advice_fills_that_buffer(path, example):
+def test_load_called_on_a_buffer_gives_a_new_one(path, example):
     saved, buffer = example(), example()
     saved.save(path)
     buffer.clear()
     kind = type(buffer)
-    with warns_once(rf"buffer = {kind.__name__}.load\(path\).*extend_episodes"):
-        buffer.load(path, **PLACE)
-        assert_same_state(buffer.load(path, **PLACE), saved)
+    assert_same_state(buffer.load(path, **PLACE), saved)
     assert len(buffer) == 0
     buffer.load_state_dict(kind.load(path).state_dict())
     assert_same_state(buffer, saved)

@@ -111,7 +111,7 @@ def test_the_data_is_synced_before_the_rename_and_the_directory_after(path, monk
 def test_a_state_that_could_not_be_loaded_never_replaces_a_checkpoint(path):
     counting(2).save(path)
     broken = counting(0)
-    broken._ring.cursors[NEXT_MARK] ^= FIRST
+    broken._store.ring.cursors[NEXT_MARK] ^= FIRST
     with pytest.raises(CheckpointError, match="cannot save"):
         broken.save(path)
     assert rows_in(path) == [0, 1]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpureplay import CheckpointError, EmptyBufferError, Keys, Prioritized, ReplayBuffer
-from gpureplay._buffer import saving
+from gpureplay import _saving as saving
 from gpureplay._checkpoint import checks
 from tests.behaviour.helpers import assert_same, everything, filled, numbered, transitions
 from tests.behaviour.test_saving import assert_same_state

@@ -161,7 +161,7 @@ def test_ranks_and_threads_share_one_limit(ranks, chunk, batch, slack):
             with feed:
                 while feed.sampled < 2000 or len(ids_of(buffer, 1)) * len(ids_of(buffer, 2)) == 0:
                     whole_codes(feed.sample(batch, timeout=PATIENCE))
-                    with buffer._lock:
+                    with buffer._store.lock:
                         lead = (feed.inserted - 20) * 4 - feed.sampled
                     assert abs(lead) <= {None: 128, 0: 200, 5: 105, 200: 200}[slack]
 

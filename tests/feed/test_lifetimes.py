@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from gpureplay import Feed
-from gpureplay._buffer.handle import WritingHandle
 from gpureplay._feed import queue
+from gpureplay._store import Store
 from tests.concurrency import run_together, threads_named, wait_until
 
 from .helpers import every_way, ids_of, needs_linux, numbered, whole_codes, writer_of
@@ -94,8 +94,8 @@ def test_calls_that_have_gathered_are_one_write(target):
     with Feed(buffer) as feed, writer_of(feed, "queued") as writer:
         writer.add({"obs": [0, 0]})
         writer.flush()
-        with mock.patch.object(WritingHandle, "write", autospec=True, side_effect=WritingHandle.write) as write:
-            with buffer._lock:
+        with mock.patch.object(Store, "write", autospec=True, side_effect=Store.write) as write:
+            with buffer._store.lock:
                 for t in range(1, 100):
                     writer.add({"obs": [t, t]}, mask=[True, False] if t % 10 == 0 else None)
             writer.flush()
@@ -116,7 +116,7 @@ def test_a_learner_that_falls_behind_holds_writers_back_and_their_waits_time_out
         writer = writer_of(feed, "queued")
         writer.extend(numbered(0, 0, 1))
         writer.flush()
-        with buffer._lock:
+        with buffer._store.lock:
             with pytest.raises(TimeoutError, match="after the first 10 of its 15 steps"):
                 writer.extend(numbered(0, 1, 15), timeout=0.01)
             for _ in range(2000):  # more requests than a socket holds
@@ -126,7 +126,7 @@ def test_a_learner_that_falls_behind_holds_writers_back_and_their_waits_time_out
                 writer.flush(timeout=0.01)
         writer.extend(numbered(0, 11, 2))
         writer.flush()
-        with buffer._lock:
+        with buffer._store.lock:
             writer.extend(numbered(0, 13, 2))
             with pytest.raises(TimeoutError):
                 writer.close(timeout=0.01)
@@ -167,7 +167,7 @@ def test_an_error_leaves_a_with_block_while_the_learner_does_not_answer(target):
     with Feed(buffer := target.replay(8)) as feed:
         writer = writer_of(feed, "queued")
         writer.add({"obs": 1})
-        with buffer._lock, pytest.raises(ZeroDivisionError), writer:
+        with buffer._store.lock, pytest.raises(ZeroDivisionError), writer:
             writer.add({"obs": 1 / 0})
     assert feed.inserted == 1
 
@@ -210,7 +210,7 @@ def test_a_feed_that_is_dropped_closes(target):
 def test_an_error_in_storing_reaches_the_learner_and_the_writers(target):
     with Feed(target.replay(8)) as feed:
         writer = writer_of(feed, "queued")
-        with mock.patch.object(WritingHandle, "write", side_effect=OSError("the card fell out")):
+        with mock.patch.object(Store, "write", side_effect=OSError("the card fell out")):
             writer.add({"obs": 1})
             with pytest.raises(RuntimeError, match=r"failed.*the card fell out"):
                 writer.close()

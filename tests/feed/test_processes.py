@@ -54,7 +54,7 @@ def test_actors_of_every_start_method_keep_to_the_limit(buffer, method):
         actors = [stack.enter_context(running(method, write_and_leave, feed.writer(env=i), i)) for i in range(2)]
         for _ in range(2 * 600 // 20):
             whole_codes(feed.sample(20, timeout=PATIENCE))
-            with buffer._lock:
+            with buffer._store.lock:
                 assert abs(2 * feed.inserted - feed.sampled) <= 100
         assert all(map(succeeds, actors))
     for env in range(2):
@@ -88,7 +88,7 @@ def test_an_actor_may_be_forked_while_a_thread_works_out_the_layout(buffer, monk
     inside, forked, layout = threading.Event(), threading.Event(), Settings.layout
 
     def slowly(*arguments):
-        if not inside.is_set() and not buffer._lock._is_owned():  # a fork waits for that one
+        if not inside.is_set() and not buffer._store.lock._is_owned():  # a fork waits for that one
             inside.set()
             forked.wait(PATIENCE)
         return layout(*arguments)

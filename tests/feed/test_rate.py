@@ -68,7 +68,7 @@ def test_writers_and_learners_of_any_sizes_keep_moving_and_keep_the_ratio(target
     def learn(batch):
         for _ in range(8):
             feed.sample(batch, timeout=PATIENCE / 2)
-            with buffer._lock:
+            with buffer._store.lock:
                 leads.append((feed.inserted - least) * ratio - feed.sampled)
         unfinished.remove(batch)
         if not unfinished:

@@ -30,7 +30,7 @@ def saving(buffer, path):
         began.set()
         ended.wait(PATIENCE)
 
-    with mock.patch("gpureplay._buffer.saving.write_state", slowly):
+    with mock.patch("gpureplay._saving.write_state", slowly):
         thread = threading.Thread(target=buffer.save, args=(path,))
         thread.start()
         try:

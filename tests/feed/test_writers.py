@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpureplay import Feed, Field, Frames, Keys, Prioritized
+from gpureplay._encode import Encoder
 from gpureplay._feed import queue
-from gpureplay._feed.packer import Packer
 from tests.concurrency import run_together
 
 from .helpers import assert_same_state, every_way, writer_of
@@ -144,7 +144,7 @@ def test_ctrl_c_that_arrives_with_an_error_leaves_the_writer_usable(target, way)
 
     buffer = target.replay(9)
     with Feed(buffer) as feed, writer_of(feed, way) as writer:
-        with mock.patch.object(Packer, "pack", fail_with_ctrl_c_pending), pytest.raises(KeyboardInterrupt):
+        with mock.patch.object(Encoder, "encode", fail_with_ctrl_c_pending), pytest.raises(KeyboardInterrupt):
             try:
                 writer.add({"obs": 1.0})
             finally:

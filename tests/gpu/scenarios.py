@@ -5,7 +5,6 @@ import contextlib
 import torch
 
 from gpureplay import Field, Frames, Keys, Prioritized
-from gpureplay._buffer.handle import Handle
 from tests import simulator
 
 
@@ -28,8 +27,8 @@ def kernels_without_running():
 
 def unasked(buffer):
     """Its reads never ask whether there are rows or a stream, so that they also work where kernels do not run."""
-    buffer._stream_check._has_passed = True
-    Handle(buffer).stop_asking_the_device()
+    buffer._store.stream_check._has_passed = True
+    buffer._store.known_drawable = float("inf")
     return buffer
 
 

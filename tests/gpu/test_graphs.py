@@ -180,7 +180,7 @@ def test_a_graph_that_is_dropped_lets_go_of_the_batch_and_the_buffers_memory(tar
     batch = buffer.sample(8)
     with torch.cuda.graph(graph):
         buffer.sample(8, out=batch)
-    kept = [weakref.ref(batch["x"]), weakref.ref(buffer._ring.table.memory)]
+    kept = [weakref.ref(batch["x"]), weakref.ref(buffer._store.ring.table.memory)]
     del buffer, batch
     gc.collect()
     assert all(each() is not None for each in kept)

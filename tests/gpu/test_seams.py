@@ -51,7 +51,7 @@ def test_writes_of_several_blocks(twins, kind, envs, steps):
     assert_same(
         buffers, lambda buffer: buffer.sample(300, **({} if kind == "windows" else {"n_step": 3, "gamma": 0.5}))
     )
-    assert torch.equal(*(buffer._ring.header.cpu() for buffer in buffers))
+    assert torch.equal(*(buffer._store.ring.header.cpu() for buffer in buffers))
 
 
 @pytest.mark.filterwarnings("ignore:.*NaN or infinite priority")

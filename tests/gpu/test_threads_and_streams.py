@@ -47,7 +47,7 @@ def test_a_write_waits_for_a_read_on_another_stream(target):
 
 def test_a_dropped_buffers_memory_outlives_its_work_on_another_stream(target):
     buffer = warm(target)
-    size, side = buffer._ring.table.memory.nbytes, new_stream()
+    size, side = buffer._store.ring.table.memory.nbytes, new_stream()
     with side:
         keep_busy()
         batch = buffer.sample(BATCH)
@@ -150,7 +150,7 @@ def test_every_call_joins_the_order_under_the_lock_and_only_a_change_of_stream_w
     """The simulator also reports a call that touches the buffer before its wait."""
 
     def wait_stream(stream, other):
-        waits.append(buffer._lock._is_owned())
+        waits.append(buffer._store.lock._is_owned())
         really_wait(stream, other)
 
     buffer, waits, really_wait = target.replay(4, priority=Prioritized()), [], torch.cuda.Stream.wait_stream

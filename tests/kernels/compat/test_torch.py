@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from gpureplay import ReplayBuffer
+from gpureplay import ReplayBuffer, _reads
 from gpureplay_kernels.compat import torch as compat
 from tests.concurrency import python
 
@@ -37,7 +37,7 @@ def test_buffers_run_between_graphs_without_the_compilers_internals():
 
 @pytest.mark.filterwarnings("ignore")  # the compiler reports what it cannot trace
 def test_buffers_run_between_graphs_if_the_compiler_ignores_our_mark(monkeypatch):
-    for method in (ReplayBuffer.add, ReplayBuffer.sample, ReplayBuffer._sample):
+    for method in (ReplayBuffer.add, ReplayBuffer.sample, _reads.sample):
         monkeypatch.delattr(method, "_torchdynamo_disable", raising=False)
     buffer = ReplayBuffer(1, device="cpu")
 

@@ -44,7 +44,7 @@ def test_live_batches_of_mixed_sizes_never_overlap(buffer):
 
 def test_what_is_kept_is_bounded(buffer, monkeypatch):
     monkeypatch.setattr(recycler, "KEPT_BLOCKS", 16)
-    kept = buffer._ring.recycler._blocks
+    kept = buffer._store.ring.recycler._blocks
     batches = [buffer.get([0]) for _ in range(20)]
     buffer.get([2])
     assert not any(batch["x"].any() for batch in batches)

@@ -23,7 +23,7 @@ def stored(request, monkeypatch):
 def test_rows_come_back_as_they_were_written(stored):
     (buffer, pixels, around), ids = stored, torch.randperm(ROWS)
     assert torch.equal(buffer.get(ids)["x"], pixels[ids])
-    assert buffer._ring.table.record["streaming"] == around
+    assert buffer._store.ring.table.record["streaming"] == around
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)

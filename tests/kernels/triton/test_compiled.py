@@ -35,7 +35,7 @@ def use_control(target):
     buffer.episode_bounds(ids(9))
     buffer.goal_ids(ids(9), "geometric", gamma=zeros())
     buffer.update(ids(8), {"action": zeros(8, 6)})
-    buffer._ring.table.gather(ids(3), list(step(3).values()))  # as a SlotPool does
+    buffer._store.ring.table.gather(ids(3), list(step(3).values()))  # as a SlotPool does
 
 
 def use_atari(target):

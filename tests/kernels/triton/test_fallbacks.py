@@ -44,9 +44,9 @@ def test_a_direct_launch_passes_what_tritons_own_would(target):
     loop = Loop(target, "frames")
     out = loop.turn()
     direct = arguments_of_a_turn()
-    for launcher in loop.buffer._ring._launchers.values():
+    for launcher in loop.buffer._store.ring._launchers.values():
         launcher._variants.clear()
-    loop.buffer._prepared.clear()
+    loop.buffer._store.plans.clear()
     with (
         mock.patch.object(launch, "_takes_words", lambda compiled, count: False),
         mock.patch.object(driver.Kernel, "launch", pytest.fail),

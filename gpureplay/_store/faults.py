@@ -37,8 +37,6 @@ def _bit_of(index: int) -> int:
 
 
 def record_misfit(ring: Ring, leaves: Sequence[Leaf], leaf: Leaf, happened: Tensor) -> None:
-    """Needs the buffer's lock."""
-    ring.enter()
     ring.record_fault(MISFIT | _bit_of(leaves.index(leaf)), happened)
 
 

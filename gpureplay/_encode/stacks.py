@@ -11,7 +11,7 @@ from gpureplay_kernels.layout import NEXT_FRAMES, OBS_FRAMES, Layout
 from gpureplay_kernels.warn import warn
 
 from .._inputs.arrays import as_array, on_host
-from .leaf import Leaf
+from .._schema.leaf import Leaf
 
 _ROWS = 16  # So many rows of the first write are compared.
 _LEAST_OVERLAP = 3  # Fewer elements can match by chance.

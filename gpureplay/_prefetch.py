@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from typing_extensions import Self
 
-from .._batch import Batch
+from ._batch import Batch
 
 MOST_PREFETCH = 1024
 # The collector can drop an iterator in a thread that holds the buffer's lock, which the worker may be waiting for.

@@ -1,70 +1,90 @@
 """Pickles a buffer a piece at a time, so that neither side holds a second copy of its rows.
 
 A pickler and an unpickler both keep every object until they are done. So rows travel in bytearrays, each of which
-is emptied once it has passed. Pickles name `Arrival` and `receive`, which must stay here and keep their arguments.
+is emptied once it has passed. Pickles name `PickleReader` and `receive`, which must keep their arguments.
 """
 
+import contextlib
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, SupportsIndex
 
 import numpy as np
 
-from gpureplay_kernels.forks import cached_property
+from gpureplay_kernels.backends import choose
 
 from .._checkpoint.checks import Checker, checked_chunks, spans
 from .._checkpoint.description import decode, encode
 from .._checkpoint.ring import Filler
-from .._checkpoint.state import Chunk, parts_of
+from .._checkpoint.state import Chunk, DictState, parts_of
 from .._errors import CheckpointError, refusing
 from .._options import Path
 from .._schema.schema import Schema
-from .core import Core, nearest_place
-from .snapshot import Snapshot, whole_copy
+from .._store import Store
+from .._store.snapshot import whole_copy
+from . import copied, require_kind, restored, snapshot
 
 PIECE_BYTES = 1 << 20
 CANNOT_UNPICKLE = "cannot unpickle the buffer"
 
 
-class Departure(Mapping[str, Any]):
-    """The state dict in what `__getstate__` gives, made only if it is read. Pickled, it becomes an `Arrival`."""
+def _nearest_place(device: str, backend: str) -> tuple[str | None, str | None]:
+    """Where a pickle was made, or as near as this machine has."""
+    for place in ((device, backend), (device, None)):
+        with contextlib.suppress(RuntimeError, ValueError):
+            choose(*place)
+            return place
+    return None, None
 
-    def __init__(self, buffer: Core, snapshot: Snapshot) -> None:
-        self.snapshot, self._origin = snapshot, buffer._copy_origin
-        self._place = (str(buffer.device), buffer.backend, buffer._offloaded_paths)
 
-    @cached_property
-    def _whole(self) -> dict[str, Any]:
-        return whole_copy(self.snapshot)
+def pickled_state(store: Store) -> dict[str, Any]:
+    return {
+        "state": PickleWriter(store),
+        "device": str(store.device),
+        "backend": store.backend,
+        "offload": store.offload,
+    }
 
-    def __getitem__(self, name: str) -> Any:
-        return self._whole[name]
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._whole)
+def unpickled_store(pickled: dict[str, Any], kind: str) -> Store:
+    """From what `pickled_state` gave, be it after pickling or, as `copy.copy` passes it, unchanged."""
+    given, place = pickled["state"], (pickled["device"], pickled["backend"])
+    with refusing(CANNOT_UNPICKLE):
+        if isinstance(given, PickleReader):
+            require_kind(given.description, kind)
+            # A subclass may have chosen another place.
+            return given.store if place == given.place else copied(given.store, *_nearest_place(*place))
+        state = given.snapshot if isinstance(given, PickleWriter) else DictState(given)
+        require_kind(state.description, kind)
+        return restored(state.description, checked_chunks(state), *_nearest_place(*place), pickled.get("offload"))
 
-    def __len__(self) -> int:
-        return len(self._whole)
+
+class PickleWriter:
+    """A store's state at one moment. Pickled, it becomes a `PickleReader`, or under an old protocol a state dict."""
+
+    def __init__(self, store: Store) -> None:
+        self.snapshot, self._fork = snapshot(store), store.fork
+        self._place = (str(store.device), store.backend, store.offload)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         if int(protocol) < 3:  # these lack bytes. torch.save uses one, and stores tensors beside the pickle.
-            return OrderedDict, (), None, None, iter(self.items())
+            return OrderedDict, (), None, None, iter(whole_copy(self.snapshot).items())
         return self._in_pieces((), inherited=False)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Departure":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PickleWriter":
         return self  # it never changes
 
     def sent(self) -> tuple[Any, ...]:
         """For multiprocessing's pickler. The first copy takes over the buffer's draws, and the others get their own."""
-        number, self._origin.sent = self._origin.sent, self._origin.sent + 1
+        number, self._fork.sent = self._fork.sent, self._fork.sent + 1
         return self._in_pieces((-number,) if number else (), inherited=get_spawning_popen() is not None)
 
     def _in_pieces(self, lineage: tuple[int, ...], inherited: bool) -> tuple[Any, ...]:
         snapshot, calls = self.snapshot, self._calls()
         pieces = [_Piece(calls) for _ in spans(snapshot.parts, PIECE_BYTES)]
-        return Arrival, (encode(snapshot.description), *self._place, lineage, inherited), (pieces,)
+        return PickleReader, (encode(snapshot.description), *self._place, lineage, inherited), (pieces,)
 
     def _calls(self) -> Iterator[tuple[Any, ...]]:
         """A pickler asks for a piece's call when it has written out the one before."""
@@ -84,8 +104,8 @@ class _Piece:
         return next(self._calls)
 
 
-class Arrival:
-    """A ring that fills as its pieces are unpickled, for `__setstate__` to take. All of them are checked."""
+class PickleReader:
+    """A store that fills as its pieces are unpickled, for `__setstate__` to take. All of them are checked."""
 
     def __init__(
         self,
@@ -98,15 +118,16 @@ class Arrival:
     ) -> None:
         with refusing(CANNOT_UNPICKLE):
             self.description = saved = decode(description)
-        self.place, self.lineage, self.inherited = (device, backend), lineage, inherited
-        self.core = Core(saved.settings, *nearest_place(device, backend), saved.seed, offload)
+        self.place = (device, backend)
+        self.store = store = Store(saved.settings, *_nearest_place(device, backend), saved.seed, offload)
+        store.fork.lineage, store.fork.inherited, store.unchecked_faults = lineage, inherited, saved.faults
         self._due = [part for part in parts_of(saved) if part.length]
         self._start = 0  # of the next piece, in the first part that is due
         self._checker: Checker | None = None
         self._filler: Filler | None = None
         if saved.nest is not None:
-            schema = Schema(saved.nest, saved.leaves, self.core.device)
-            self.core._attach_ring(schema, ring := self.core._allocate(schema))
+            schema = Schema(saved.nest, saved.leaves, store.device)
+            store.attach(schema, ring := store.allocate(schema))
             self._filler = Filler(ring, schema.leaves, saved)
 
     def take(self, name: str, start: int, stop: int, data: bytearray) -> None:
@@ -137,10 +158,10 @@ class Arrival:
             self._filler = None
 
 
-def receive(arrival: Arrival, part: str, start: int, stop: int, data: bytearray) -> None:
+def receive(reader: PickleReader, part: str, start: int, stop: int, data: bytearray) -> None:
     with refusing(CANNOT_UNPICKLE):
-        arrival.take(part, start, stop, data)
+        reader.take(part, start, stop, data)
     data.clear()
 
 
-ForkingPickler.register(Departure, Departure.sent)
+ForkingPickler.register(PickleWriter, PickleWriter.sent)

@@ -18,16 +18,16 @@ from gpureplay_kernels.contract import NUMPY_DTYPES, Ring, Source
 
 from .._inputs.arrays import SURE_ADDRESS, as_array, has_memory, is_plain
 from .._options import Path
-from . import nesting
-from .leaf import Leaf, MisfitRecorder
-from .schema import Schema
+from .._schema import nesting
+from .._schema.leaf import Leaf, MisfitRecorder
+from .._schema.schema import Schema
 
 KEPT_SHAPES = 8
 _FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 _bytes_type = functools.lru_cache(KEPT_SHAPES)(lambda size: ctypes.c_char * size)
 
 
-class _Way(NamedTuple):
+class CastPlan(NamedTuple):
     """What to do with an array of the right shape and of some other dtype than the leaf's own."""
 
     into: NDArray[Any] | None  # where to copy it
@@ -36,11 +36,11 @@ class _Way(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Others:
-    """The short ways for a leaf's values other than clean arrays and tensors."""
+class LeafFastPath:
+    """The fast paths for a leaf's values other than clean arrays and tensors."""
 
     numbers: tuple[Any, ...]  # `_plain_numbers`, then `_element` of its staging
-    ways: dict[np.dtype[Any], _Way]
+    casts: dict[np.dtype[Any], CastPlan]
     layered: tuple[tuple[int, ...], int] | None  # under a batch_dim of 1, the shape given and the axis of the layers
 
 
@@ -68,14 +68,8 @@ def _element(array: NDArray[Any]) -> tuple[Any, Any]:
     return (flat.data if array.dtype.char in "?fd" else flat), 0
 
 
-def _has_spare_axis(leaf: Leaf, value: Any, lead: tuple[int, ...]) -> bool:
-    """Whether a leaf for rows [N, ...] has them as [N, 1, ...]."""
-    shape, dim = () if value is None else tuple(as_array(leaf.name, value).shape), leaf.field.batch_dim
-    return shape == (*leaf.shape[:dim], lead[0], 1, *lead[1:], *leaf.shape[dim:])
-
-
-class Writer:
-    """Every form of write goes through one. It changes no row, so a step that is refused half way loses nothing.
+class LeafEncoder:
+    """Encodes the leaves of steps. Data that needs no checks takes a fast path, and the rest goes to `Leaf.convert`.
 
     Args:
         ring: The one that takes the sources. Host values of one step are checked and copied to its staging in one pass.
@@ -123,7 +117,7 @@ class Writer:
                 values = self.values(step)
         staged, expected = self._expected.get(lead) or self._expect(lead)
         sources = staged
-        for index, shape, numpy_dtype, stage, vector, others in expected:
+        for index, shape, numpy_dtype, stage, vector, fast in expected:
             value = values[index]
             kind = type(value)
             if kind is ndarray:
@@ -138,7 +132,9 @@ class Writer:
                     stage[...] = value
                     continue
                 if not clean and value.shape == shape:
-                    into, encode, clean = others.ways.get(value.dtype) or self._way(index, value.dtype, stage, others)
+                    into, encode, clean = fast.casts.get(value.dtype) or self._plan_cast(
+                        index, value.dtype, stage, fast
+                    )
                     if into is not None:
                         into[...] = value
                         if encode is None or not encode():
@@ -156,14 +152,14 @@ class Writer:
                 except RuntimeError:  # it has no shape, strides or address; `convert` names the cause
                     clean = False
             else:
-                numbers, ranged, least, most, elements, key = others.numbers
+                numbers, ranged, least, most, elements, key = fast.numbers
                 clean = least <= value <= most if kind in ranged else kind in numbers
                 if clean and stage is not None:
                     elements[key] = value
                     continue
             if not clean:
                 leaf = self._schema.leaves[index]
-                if others.layered and (rows := self._rows_of_layers(leaf, value, *others.layered)) is not None:
+                if fast.layered and (rows := self._rows_of_layers(leaf, value, *fast.layered)) is not None:
                     value = rows
                 else:
                     value = leaf.convert(value, lead, self._schema.device, 1, mask, self._record_misfit)
@@ -181,22 +177,22 @@ class Writer:
                     self._look_for_nan(index, flags, mask)
         return sources if self._discount < 0 else self._with_discount_copy(sources)
 
-    def _way(self, index: int, given: np.dtype[Any], stage: NDArray[Any] | None, others: _Others) -> _Way:
-        leaf, way = self._schema.leaves[index], _Way(None, None, False)
+    def _plan_cast(self, index: int, given: np.dtype[Any], stage: NDArray[Any] | None, fast: LeafFastPath) -> CastPlan:
+        leaf, plan = self._schema.leaves[index], CastPlan(None, None, False)
         own = NUMPY_DTYPES.get(leaf.dtype) if leaf.verbatim else None
         is_same = own is not None and given == own  # an unpickled dtype is equal, but another object
         if stage is None or self._ring is None:
-            way = _Way(None, None, is_same)
+            plan = CastPlan(None, None, is_same)
         elif is_same or (own is not None and given.kind == "b"):
-            way = _Way(stage, None, False)
+            plan = CastPlan(stage, None, False)
         elif given in _FLOATS and NUMPY_DTYPES.get(leaf.dtype, "") in _FLOATS and not leaf.is_flag:
             single = leaf.dtype is torch.float32
             if not leaf.field.batch_dim and (leaf.field.quantize or (leaf.verbatim and single)):
                 wide = np.empty(stage.shape)
-                way = _Way(wide, self._ring.encoder(wide, stage, leaf.field.quantize, single), False)
-        if len(others.ways) < KEPT_SHAPES:
-            others.ways[given] = way
-        return way
+                plan = CastPlan(wide, self._ring.encoder(wide, stage, leaf.field.quantize, single), False)
+        if len(fast.casts) < KEPT_SHAPES:
+            fast.casts[given] = plan
+        return plan
 
     def _rows_of_layers(self, leaf: Leaf, value: Any, shape: tuple[int, ...], axis: int) -> Any:
         """A view in row order of a clean leaf with a batch_dim of 1, or None."""
@@ -233,8 +229,8 @@ class Writer:
             layered = None
             if lead and leaf.field.batch_dim == 1 and leaf.stored == leaf.dtype and not leaf.dtype.is_complex:
                 layered = (*lead[:-1], leaf.shape[0], lead[-1], *leaf.shape[1:]), len(lead) - 1
-            others = _Others((*self._numbers[index], *element), {}, layered)
-            expected.append((index, shape, numpy_dtype, stage, vector, others))
+            fast = LeafFastPath((*self._numbers[index], *element), {}, layered)
+            expected.append((index, shape, numpy_dtype, stage, vector, fast))
         if len(self._expected) >= KEPT_SHAPES:
             self._expected.clear()
         self._expected[lead] = staged, expected
@@ -246,18 +242,11 @@ class Writer:
         nesting.match(self._schema.nest, nesting.as_step(step), found, partial=True)
         return found
 
-    def some_sources(
-        self, values: dict[int, Any], lead: tuple[int, ...], axes: tuple[int, ...] | None = None
-    ) -> list[Source | None]:
-        """As `sources`, with None for the other columns. The leaves are shaped like those of a batch.
-
-        `axes` are those that stand for the first of `lead`. One axis [N] may also come as [N, 1].
-        """
+    def some_sources(self, values: dict[int, Any], lead: tuple[int, ...], axes: tuple[int, ...]) -> list[Source | None]:
+        """As `sources`, with None for the other columns. The leaves have the batch `axes` for the first of `lead`."""
         sources: list[Source | None] = [None] * len(self._schema.leaves)
         for index, value in values.items():
-            leaf, given = self._schema.leaves[index], (*(axes or lead[:1]), *lead[1:])
-            if given == lead and _has_spare_axis(leaf, value, lead):
-                given = (lead[0], 1, *lead[1:])
+            leaf, given = self._schema.leaves[index], (*axes, *lead[1:])
             source = leaf.convert(value, given, self._schema.device, len(given), None, self._record_misfit)
             sources[index] = source.reshape(lead + leaf.shape) if isinstance(source, Tensor | ndarray) else source
         return sources if self._discount < 0 else self._with_discount_copy(sources)

@@ -16,23 +16,23 @@ from .._schema.nesting import Nest
 from .._schema.schema import Schema
 
 _numbers = itertools.count()
-_buffers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_stores: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _kinds: "weakref.WeakValueDictionary[str, Kind]" = weakref.WeakValueDictionary()
 
 
-def new_token(buffer: Any) -> Tensor:
+def new_token(store: Any) -> Tensor:
     """int64 [1] on the host: the buffer's number. It is an input of the graph, and stands for the buffer's state.
 
     Every operator claims to write to it. So the compiler keeps them in order, and neither drops nor merges any.
     """
     number = next(_numbers)
-    _buffers[number] = buffer
+    _stores[number] = store
     with torch.inference_mode(False):  # or a graph could not write to it outside that mode
         return torch.from_numpy(np.array([number], np.int64))
 
 
-def buffer_of(token: Tensor) -> Any:
-    return _buffers[int(token)]
+def store_with(token: Tensor) -> Any:
+    return _stores[int(token)]
 
 
 class Kind:

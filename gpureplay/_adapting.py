@@ -1,7 +1,6 @@
 """What the adapters share."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,81 +12,55 @@ from torch import Tensor
 from gpureplay_kernels.layout import FIRST, INT_OF_SIZE, JUMP
 from gpureplay_kernels.warn import warn
 
-from .._batch import Batch
-from .._checkpoint.state import DictState, State
-from .._errors import refusing
-from .._inputs.arrays import as_array, to_device
-from .._options import Keys, Path
-from .._schema.leaf import Leaf
-from .._schema.nesting import Step
-from .._schema.settings import Settings
-from .core import Core
-from .handle import Handle
+from ._base import Buffer
+from ._batch import Batch
+from ._checkpoint.state import DictState, State
+from ._errors import refusing
+from ._inputs.arrays import as_array, to_device
+from ._options import Keys, Path
+from ._saving import differing_roles, load_state, with_roles_of
+from ._schema.leaf import Leaf
+from ._store import Store
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _ROLES_FROM_THE_DATA = {"obs", "next_obs", "episode", "sums", "last"}
 
 
-class AdapterHandle(Handle):
-    _buffer: Any  # It is a ReplayBuffer or a SequenceBuffer.
+def compared_paths(store: Store) -> set[Path]:
+    """The leaves that the buffer itself compares with the previous row's."""
+    if (ring := store.ring) is None:
+        return set()
+    frames = {column.frames_of for column in ring.layout.columns} - {-1}
+    return {store.leaves[index].path for index in (*ring.layout.linked, *frames)}
 
-    @property
-    def settings(self) -> Settings:
-        settings: Settings = self._buffer._settings
-        return settings
 
-    @property
-    def leaves(self) -> Sequence[Leaf]:
-        """There are none before the first write."""
-        return () if self._buffer._schema is None else self._buffer._schema.leaves
+def set_keys(store: Store, keys: Keys) -> None:
+    """Once there are rows, the keys may only settle roles that no field has."""
+    store.change_settings(dataclasses.replace(store.settings, keys=keys))
 
-    def is_framed(self, path: Path) -> bool:
-        return self.settings.framed(path) is not None
 
-    def compared_paths(self) -> set[Path]:
-        """The leaves that the buffer itself compares with the previous row's."""
-        if (ring := self._buffer._ring) is None:
-            return set()
-        frames = {column.frames_of for column in ring.layout.columns} - {-1}
-        return {self.leaves[index].path for index in (*ring.layout.linked, *frames)}
+def load_state_dict(store: Store, state_dict: Mapping[str, Any], settle: Callable[[Sequence[Leaf]], None]) -> None:
+    """For an adapter that takes some roles from the data. `settle` gets the leaves if the buffer has none yet.
 
-    def set_keys(self, keys: Keys) -> None:
-        """Once there are rows, the keys may only settle roles that no field has."""
-        with self.lock:
-            self._buffer._settings = settings = dataclasses.replace(self.settings, keys=keys)
-            self._buffer._maker = self._buffer._maker._replace(settings=settings)
+    The state's rows keep their boundaries, since the adapter has compared whatever its buffer did not.
+    """
+    with refusing("cannot load the state"):
+        state: State = DictState(state_dict)
+        if store.ring is None:
+            settle(state.description.leaves)
+        if (differing := differing_roles(store, state.description)) and differing <= _ROLES_FROM_THE_DATA:
+            state = with_roles_of(store, state, compares=False)
+        load_state(store, state)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], settle: Callable[[Sequence[Leaf]], None]) -> None:
-        """For an adapter that takes some roles from the data. `settle` gets the leaves if the buffer has none yet.
 
-        The state's rows keep their boundaries, since the adapter has compared whatever its buffer did not.
-        """
-        buffer = self._buffer
-        with refusing("cannot load the state"):
-            state: State = DictState(state_dict)
-            if not self.has_schema:
-                settle(state.description.leaves)
-            if (unlike := buffer._roles_unlike(state.description)) and unlike <= _ROLES_FROM_THE_DATA:
-                state = buffer._with_own_roles(state, compares=False)
-            buffer._load_state(state)
+def as_breaks(cuts: Tensor, jumps: Tensor, device: torch.device) -> Tensor:
+    """The `breaks` of a write, from two bool tensors with an element for each row.
 
-    def write(
-        self, steps: Step, lead: tuple[int, ...], cuts: Tensor, jumps: Tensor, mask: Any = None, priorities: Any = None
-    ) -> Tensor:
-        """As `add` for leaves [E, ...], or `extend` for [T, E, ...], with breaks ahead of some rows. Returns the ids.
-
-        Args:
-            lead: Those leading axes. Both `cuts` and `jumps` are bool tensors of that shape.
-            cuts: The rows that come after a break, as from `end_episodes`.
-            jumps: The rows that do not start where the one before stopped, by evidence that the buffer lacks.
-        """
-        buffer = self._buffer
-        breaks = (jumps.to(cuts.device) * (FIRST | JUMP)).masked_fill_(cuts, FIRST)
-        breaks = to_device(breaks, torch.uint8, buffer.device)
-        with self.lock, buffer._changing():
-            envs, count = range(lead[-1]), math.prod(lead[:-1])
-            ids: Tensor = buffer._write(steps, None, lead, count, envs, mask, priorities, True, breaks)
-        return ids
+    Args:
+        cuts: The rows that come after a break, as from `end_episodes`.
+        jumps: The rows that do not start where the one before stopped, by evidence that the buffer lacks.
+    """
+    return to_device((jumps.to(cuts.device) * (FIRST | JUMP)).masked_fill_(cuts, FIRST), torch.uint8, device)
 
 
 class WarnsOnce:
@@ -149,7 +122,7 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().view(INT_OF_SIZE[tensor.itemsize]) if tensor.is_floating_point() else tensor
 
 
-def covered_ids(buffer: Core, batch: Batch, n_step: int) -> Tensor:
+def covered_ids(buffer: Buffer, batch: Batch, n_step: int) -> Tensor:
     """int64 [B, at most n_step]: the rows that each n-step row covers, then -1, which `get` reads as zeros."""
     envs = buffer.num_envs or 1
     ahead = torch.arange(min(n_step, buffer.capacity // envs), device=buffer.device)

@@ -13,11 +13,11 @@ LOST_WRITE = (
     "To write to a private copy on purpose, take copy.deepcopy(buffer) first"
 )
 
-_origins: "set[weakref.ref[Origin]]" = set()
+_states: "set[weakref.ref[ForkState]]" = set()
 _copies_in_worker = itertools.count()  # only a DataLoader's workers advance it, so each starts from 0
 
 
-class Origin:
+class ForkState:
     """A copy keeps the original's seed until its first read, so that saving it gives the original's state."""
 
     __slots__ = ("__weakref__", "forks", "inherited", "lineage", "sent")
@@ -27,7 +27,7 @@ class Origin:
         self.lineage: tuple[int, ...] | None = None
         self.inherited = False  # from the parent process, and not yet warned of
         self.forks = self.sent = 0
-        _origins.add(weakref.ref(self, _origins.discard))
+        _states.add(weakref.ref(self, _states.discard))
 
     def own_seed(self, seed: int) -> int:
         """The seed that this copy draws with."""
@@ -41,16 +41,16 @@ class Origin:
 
 
 def _count_fork() -> None:
-    for reference in _origins.copy():
-        if (origin := reference()) is not None:
-            origin.forks += 1
+    for reference in _states.copy():
+        if (state := reference()) is not None:
+            state.forks += 1
 
 
 def _become_copies() -> None:
-    for reference in _origins.copy():
-        if (origin := reference()) is not None:
-            origin.lineage, origin.inherited = (*(origin.lineage or ()), origin.forks), True
-            origin.forks = origin.sent = 0
+    for reference in _states.copy():
+        if (state := reference()) is not None:
+            state.lineage, state.inherited = (*(state.lineage or ()), state.forks), True
+            state.forks = state.sent = 0
 
 
 if hasattr(os, "register_at_fork"):

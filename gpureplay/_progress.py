@@ -4,8 +4,8 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from .._checkpoint.checks import checked_chunks
-from .._checkpoint.state import Chunk, State
+from ._checkpoint.checks import checked_chunks
+from ._checkpoint.state import Chunk, State
 
 _PROGRESS_BYTES = 256 << 20  # less is over before a bar could be read
 _DELAY_SECONDS = 1.0

@@ -20,7 +20,7 @@ class StreamCheck:
         self._is_in_a_graph = False  # Replays make such reads without the host's knowledge.
 
     def before_read(self, ring: Ring, settings: Settings) -> None:
-        """Needs the lock, and `ring.enter()`. It can be skipped while `ring.is_linked`."""
+        """It can be skipped while `ring.is_linked`."""
         is_captured = ring.table.streams.is_captured
         if not ring.may_jump or (ring.defers_faults and (self._has_passed or is_captured)):
             if ring.layout.compares_late:

@@ -1,0 +1,86 @@
+"""One batch that the reads of several buffers fill, each its own section."""
+
+import torch
+from torch import Tensor
+
+from gpureplay_kernels.contract import Output
+
+from ._batch import Batch, BatchOwner
+from ._options import Path
+from ._store import ReadInto, ReadPlan, Store
+from ._store.plans import output_to_refill
+
+Index = tuple[int | slice, ...]  # It indexes the batch axes.
+_ALIGNMENT = 16  # This is the widest store of a kernel, in bytes.
+
+
+def _is_one_run(view: Tensor) -> bool:
+    return view.is_contiguous() and not view.data_ptr() % _ALIGNMENT
+
+
+class Assembly:
+    """The first read allocates the whole batch, since its options decide the form. `out` is one to refill instead."""
+
+    batch: Batch
+
+    def __init__(self, axes: tuple[int, ...], owner: BatchOwner, out: Batch | None) -> None:
+        self.axes, self._owner, self._out = axes, owner, out
+        self._fields: dict[Path, Tensor] = {}
+        self._time_axes: tuple[slice, ...] | None = None  # These come ahead of the batch axes.
+
+    def views(self, store: Store, plan: ReadPlan, index: Index) -> list[Tensor]:
+        """For each leaf that the read gives, its section of the whole batch."""
+        if self._time_axes is None:
+            self._allocate(store, plan)
+            self._time_axes = (slice(None),) * plan.read.time_major
+        index = self._time_axes + index
+        return [self._fields[leaf.path][(slice(None),) * leaf.field.batch_dim + index] for leaf in plan.schema.leaves]
+
+    def _allocate(self, store: Store, part: ReadPlan) -> None:
+        key = part.read._replace(axes=self.axes), part.choice
+        whole = store.plans.get(key) or store.plan(*key)
+        if self._out is None:
+            output = whole.prepared.allocate()
+            self.batch = Batch(whole.schema.fields(output.tensors), whole.attributes, output, self._owner)
+        else:
+            output = output_to_refill(self._out, whole.prepared.form, self._owner, store.schema or whole.schema)
+            self.batch = self._out
+            self.batch._refilled(whole.attributes, whole.schema)
+        leaves = whole.schema.leaves
+        self._fields = {leaf.path: tensor.detach() for leaf, tensor in zip(leaves, output.tensors, strict=False)}
+
+    def take_attributes(self, part: Batch, index: Index, source: int) -> None:
+        """Each section's follow its rows at once, so an error in a later read leaves no row with another's id."""
+        batch, whole, own = self.batch, self.batch._output, part._output
+        assert whole is not None and own is not None and self._time_axes is not None
+        goals = batch._own_ids("goal_ids") if "goal_ids" in part._names else None
+        sources = batch._own_ids("source")
+        with torch.inference_mode():  # This is the one mode in which torch overwrites every kind of tensor.
+            for name in part._names:
+                if name != "goal_ids":
+                    held = "steps" if name == "lengths" else name
+                    ahead = self._time_axes if name in ("mask", "first") else ()
+                    whole.attribute_memory(held)[ahead + index] = own.attribute_memory(held)
+            if goals is not None:
+                goals[index] = part.goal_ids
+            sources[index].fill_(source)
+
+
+class Section(ReadInto):
+    """Kernels write straight to the whole batch where the section is one run of memory. `finish` copies the rest."""
+
+    def __init__(self, assembly: Assembly, store: Store, index: Index) -> None:
+        self._assembly, self._store, self._index = assembly, store, index
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def output_for(self, plan: ReadPlan) -> Output:
+        views = self._assembly.views(self._store, plan, self._index)
+        direct = {at: view for at, view in enumerate(views) if _is_one_run(view)}
+        output = plan.prepared.allocate_around(direct)
+        self._copies = [(view, output.tensors[at]) for at, view in enumerate(views) if at not in direct]
+        return output
+
+    def finish(self) -> None:
+        for view, values in self._copies:
+            with torch.inference_mode():
+                view.copy_(values)

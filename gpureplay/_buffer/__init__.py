@@ -1,1 +1,0 @@
-"""The calls that both buffer classes share."""

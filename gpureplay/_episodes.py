@@ -1,0 +1,117 @@
+"""Looks up the episodes of rows, and reads whole episodes."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpureplay_kernels.contract import Scalar
+from gpureplay_kernels.layout import FIRST, HEAD, NO_WINDOWS, TAIL
+
+from . import _reads
+from ._batch import TRANSITION, Batch
+from ._checkpoint.checks import CHUNK_BYTES, CHUNK_ITEMS
+from ._checkpoint.ring import row_slots, take
+from ._inputs.arguments import scalar
+from ._read_options import STRATEGIES
+from ._schema import nesting
+from ._schema.selection import Choice
+from ._single_rows import SingleRows
+from ._store import Store, locked
+
+
+@locked()
+def episode_bounds(store: Store, ids: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
+    first, last = (torch.empty(axes, dtype=torch.int64, device=store.device) for _ in range(2))
+    ended = torch.empty(axes, dtype=torch.bool, device=store.device)
+    if store.ring is None or not ids.numel():
+        return first.fill_(-1), last.fill_(-1), ended.zero_()
+    store.link_episodes(store.ring)
+    store.ring.episode_bounds(ids, first, last, ended)
+    return first, last, ended
+
+
+def goal_rate(store: Store, gamma: Any) -> Scalar:
+    return 0.0 if gamma is None else scalar("gamma", gamma, 1, store.device)
+
+
+@locked(random=True)
+def choose_goals(
+    store: Store, ids: Tensor, axes: tuple[int, ...], strategy: str, gamma: Scalar, share: float, advance: int
+) -> Tensor:
+    """The last three are as for `Ring.choose_goals`."""
+    goals = torch.empty(axes, dtype=torch.int64, device=store.device)
+    if store.ring is None or not ids.numel():
+        return goals.fill_(-1)
+    if advance:  # Hindsight has done this before its sample.
+        store.link_episodes(store.ring)
+    store.ring.choose_goals(ids, goals, STRATEGIES[strategy], gamma, share, advance)
+    return goals
+
+
+def episodes(store: Store, choice: Choice | None) -> Iterator[Batch]:
+    """All that can be refused is refused at once. Rows are read as their turn comes."""
+    single_rows = None if store.settings.boundary == NO_WINDOWS else SingleRows(store)
+
+    def get(ids: Tensor) -> Batch:
+        return single_rows.get(ids, fields=choice and choice[0]) if single_rows else _reads.get(store, ids, choice)
+
+    with store.lock:
+        if heads := _heads(store):
+            get(torch.empty(0, dtype=torch.int64, device=store.device))  # This checks the names.
+    return _read_up_to(heads, store, get)
+
+
+@locked()
+def _heads(store: Store) -> list[int]:
+    """For each env, the count of rows that it has been given. There are none before the first write."""
+    store.report_faults()
+    if store.ring is None:
+        return []
+    store.link_episodes(store.ring)
+    return store.ring.cursors[HEAD].tolist()
+
+
+def _read_up_to(heads: list[int], store: Store, get: Callable[[Tensor], Batch]) -> Iterator[Batch]:
+    for env, head in enumerate(heads):
+        t = 0
+        while t < head:
+            with store.lock:  # Short episodes are read many at a time.
+                bounds = _next_bounds(store, env, t, head)
+                rows = get(torch.arange(bounds[0], bounds[-1], device=store.device) * len(heads) + env)
+            yield from _cut(store, rows, bounds)
+            t = bounds[-1] if len(bounds) > 1 else head
+
+
+@locked()
+def _next_bounds(store: Store, env: int, start: int, head: int) -> list[int]:
+    """The bounds of the env's next whole episodes from `start` on: one, or as many as make a few megabytes."""
+    ring = store.ring
+    assert ring is not None
+    most = max(1, min(CHUNK_ITEMS, CHUNK_BYTES // max(ring.layout.row_bytes, 1)))
+    head = min(head, int(ring.cursors[HEAD, env]))  # `load_state_dict` can move it back.
+    bounds = [min(head, max(start, int(ring.cursors[TAIL, env])))]
+    for at in range(bounds[0] + 1, head, most):
+        t = np.arange(at, min(at + most, head))
+        marks = take(ring.marks, row_slots(ring, np.full_like(t, env), t)).view(np.int64)[:, 0]
+        bounds += t[marks & FIRST != 0].tolist()
+        if len(bounds) > 1 and at + most < head:
+            return bounds
+    return [*bounds, head] if bounds[0] < head else bounds
+
+
+def _cut(store: Store, rows: Batch, bounds: list[int]) -> Iterator[Batch]:
+    """Each episode owns its memory, so that keeping or saving one keeps or saves no other."""
+    leaves: list[Any] = []
+    nest = nesting.outline(rows, leaves)
+    parts = [(leaf, store.settings.field(path).batch_dim) for path, leaf in leaves]
+    parts += [(rows.ids, 0), (rows.weights, 0), (rows.mask, 0), (torch.ones_like(rows.ids), 0)]
+    lengths = [stop - start for start, stop in itertools.pairwise(bounds)]
+    for views in zip(*(tensor.split_with_sizes(lengths, dim) for tensor, dim in parts), strict=True):
+        own = views if len(lengths) == 1 else [view.clone(memory_format=torch.contiguous_format) for view in views]
+        episode = Batch(nesting.fill(nest, own), TRANSITION, None, store.owner)
+        vars(episode).update(zip(TRANSITION, own[len(leaves) :], strict=True))
+        yield episode

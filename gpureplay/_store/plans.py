@@ -1,0 +1,103 @@
+"""What is checked and worked out once for each kind of read, and the checks of a batch that is to be refilled."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gpureplay_kernels.compat.torch import increment_versions
+from gpureplay_kernels.contract import Form, Output, PreparedRead, Read, Ring
+from gpureplay_kernels.layout import CROSS, NO_WINDOWS, Layout
+
+from .._batch import Batch, BatchOwner
+from .._errors import EmptyBufferError
+from .._schema import nesting, unsettled
+from .._schema.schema import Schema
+from .._schema.selection import Choice
+from .._schema.settings import Settings
+
+
+class ReadPlan(NamedTuple):
+    read: Read  # This and `choice` are as they were asked for.
+    choice: Choice | None
+    ring: Ring
+    prepared: PreparedRead
+    schema: Schema  # It has only the leaves that the batch holds.
+    attributes: tuple[str, ...]
+    depends_on_episodes: bool
+
+
+class ReadInto(ABC):
+    """An `out=` that has a read write to views of other tensors. The read returns a new batch over them."""
+
+    @abstractmethod
+    def output_for(self, plan: ReadPlan) -> Output:
+        """It is called inside the read."""
+
+
+def check_roles(read: Read, settings: Settings, schema: Schema, layout: Layout) -> bool:
+    """Whether the read depends on episodes. If so, it is refused while the role of a field is in doubt."""
+    frames = layout.frames
+    columns = layout.columns if read.columns is None else [layout.columns[index] for index in read.columns]
+    builds_stacks = bool(frames and not frames.stacked and frames.stack > 1) and any(c.framed for c in columns)
+    if builds_stacks or read.n_step > 1 or layout.boundary not in (NO_WINDOWS, CROSS):
+        unsettled.require_known_boundaries(settings, schema.leaves)
+        if read.discounted:
+            unsettled.require_known_discount(settings, schema.leaves)
+        if read.n_step > 1:
+            unsettled.require_known_steps(settings, schema.leaves)
+        return True
+    return layout.boundary == CROSS
+
+
+def output_to_refill(out: Batch, form: Form, owner: BatchOwner, schema: Schema) -> Output:
+    """The memory behind `out`, which must be `owner`'s and have this form. `schema` has all the buffer's leaves."""
+    if not isinstance(out, Batch):
+        raise TypeError(f"out must be a Batch that this buffer returned, got {type(out).__name__}")
+    output = out._output
+    if output is None or out._owner is not owner:
+        raise ValueError(f"out must be a Batch that this {owner.kind} returned, got another buffer's, or a copy")
+    if output.form is not form and output.form != form:
+        raise ValueError(_misfit(output.form, form, schema))
+    if not output.intact():
+        raise ValueError("out cannot be refilled: one of its tensors was resized, transposed or moved in place")
+    increment_versions(output.tensors)  # Autograd then refuses a backward pass over the old rows.
+    return output
+
+
+def _misfit(held: Form, needed: Form, schema: Schema) -> str:
+    def size(form: Form) -> str:
+        return f"{' x '.join(map(str, form.axes))} (time_major={form.time_major})"
+
+    def fields(form: Form) -> list[str]:
+        columns, leaves = zip(form.columns, form.dtypes, strict=True), schema.leaves
+        return [nesting.describe(leaves[i].path, dtype, leaves[i].shape) for i, dtype in columns if i < len(leaves)]
+
+    if size(held) != size(needed):
+        return f"out holds a batch of {size(held)}, but this call needs {size(needed)}"
+    return f"out holds {fields(held)}, but this call's fields and images give {fields(needed)}"
+
+
+def overlaps(ids: Tensor, output: Output) -> bool:
+    """Whether the ids lie in a tensor that the read would overwrite, such as the batch's own `ids`."""
+    start = ids.data_ptr()
+    stop = start + ids.nbytes
+    return any(at < stop and start < at + size for at, size in zip(output.addresses, output.sizes, strict=True))
+
+
+def nothing_to_draw(ring: Ring, read: Read) -> EmptyBufferError:
+    """The error, with its cause. It synchronizes."""
+    ring = ring.drawn_from(read)
+    layout = ring.layout
+    if not ring.live_rows():
+        reason = "the buffer is empty"
+    elif read.distinct and (drawable := int(ring.total_mass())):
+        kind = "rows" if layout.boundary == NO_WINDOWS else "drawable windows"
+        reason = f"replace=False needs {math.prod(read.axes):,} {kind}, and the buffer has {drawable:,}"
+    elif layout.boundary == NO_WINDOWS:
+        reason = "every priority is 0"
+    else:  # Telling the two apart would take a pass over the buffer.
+        reason = f"no window of {layout.length} steps is drawable yet"
+        reason += ", or every priority is 0" * (layout.prioritized and not layout.eps)
+    return EmptyBufferError(f"there is nothing to draw: {reason}")
