@@ -5,7 +5,6 @@ The same processes serve both, in interleaved rounds. A round ends when its last
 
 import contextlib
 import multiprocessing
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -14,7 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.timing import summary
+from bench.results import Result
+from bench.timing import Stopwatch, summary, turns
+from bench.verdicts import speedup
 from bench.workloads import Setup
 from gpureplay import Feed, ReplayBuffer
 
@@ -79,9 +80,7 @@ def _actors() -> Iterator[tuple[list[Connection], list[Connection]]]:
             process.join()
 
 
-def _compare(
-    load: Load, setup: Setup, rounds: int, orders: list[Connection], pipes: list[Connection]
-) -> dict[str, Any]:
+def _compare(load: Load, setup: Setup, orders: list[Connection], pipes: list[Connection]) -> list[Result]:
     calls = 5 if setup.tiny else load.calls
     options = {"num_envs": ACTORS, "device": setup.device, "backend": setup.backend}
     buffers = {name: ReplayBuffer(400 if setup.tiny else 40_000, **options) for name in (FEED, PIPES)}
@@ -94,8 +93,7 @@ def _compare(
                 write(pipe.recv(), env=envs[pipe])
                 left -= 1
 
-    def seconds_a_call(contender: str) -> float:
-        start = time.perf_counter()
+    def run_round(contender: str) -> None:
         for connection in orders:
             connection.send(contender)
         if contender == PIPES:
@@ -103,26 +101,29 @@ def _compare(
         for connection in orders:
             connection.recv()
         len(buffers[contender])  # waits for the device
-        return (time.perf_counter() - start) / (ACTORS * calls)
 
-    seconds: dict[str, list[float]] = {FEED: [], PIPES: []}
+    watches = {FEED: Stopwatch(), PIPES: Stopwatch()}
     with Feed(buffers[FEED]) as feed:
         for env, connection in enumerate(orders):
             connection.send((load, calls, feed.writer(env=env)))
-        for _ in range(1 + rounds):  # the first compiles, and touches the memory
-            for contender, times in seconds.items():
-                times.append(seconds_a_call(contender))
+        for contender in turns(watches, 1 + setup.rounds):  # The first round compiles, and touches the memory.
+            with watches[contender]:
+                run_round(contender)
         for connection in orders:
             connection.send(None)
 
     ids = buffers[PIPES].ids()
-    assert buffers[FEED].added == buffers[PIPES].added == (1 + rounds) * ACTORS * calls * load.rows
+    assert buffers[FEED].added == buffers[PIPES].added == (1 + setup.rounds) * ACTORS * calls * load.rows
     assert torch.equal(buffers[FEED].get(ids)["obs"], buffers[PIPES].get(ids)["obs"])
-    timings = {name: summary(times[1:], ACTORS * calls) for name, times in seconds.items()}
-    return {"name": load.name, "rows": load.rows, "target": load.target, "timings": timings}
+    count = ACTORS * calls
+    timings = {name: summary([lap / count for lap in watch.laps[1:]], count) for name, watch in watches.items()}
+    feed, piped = (Result("actors", load.name, name, timing, load.rows) for name, timing in timings.items())
+    if load.target:
+        feed.targets[f"{load.target:g}x"] = speedup(timings, FEED, PIPES) >= load.target
+    return [feed, piped]
 
 
-def measure(setup: Setup, rounds: int) -> list[dict[str, Any]]:
+def measure(setup: Setup) -> list[Result]:
     """For each load, each contender's time for one call of any actor."""
     with _actors() as (orders, pipes):
-        return [_compare(load, setup, rounds, orders, pipes) for load in LOADS]
+        return [result for load in LOADS for result in _compare(load, setup, orders, pipes)]

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from bench import data
-from bench.pairs import Call, Pair
+from bench.pairs import Pair
+from bench.timing import Call
 from bench.workloads import CONTROL, GAMMA, PARALLEL, Setup, Workload
 from gpureplay import Keys, ReplayBuffer, SequenceBuffer
 

@@ -1,26 +1,22 @@
-"""Times save, load and extend_episodes beside a plain write and read, and measures their extra host memory.
+"""Times save, load and extend_episodes beside a plain write and read, and measures their extra host memory."""
 
-python -m bench.checkpoint --gigabytes 10
-"""
-
-import argparse
 import ctypes
 import os
 import platform
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import psutil
 import torch
 
-from bench.machine import describe
+from bench.results import Figures, Result
+from bench.timing import Stopwatch
+from bench.workloads import Setup
 from gpureplay import Frames, Prioritized, ReplayBuffer
 
 BLOCK_BYTES = 8 << 20
@@ -28,7 +24,7 @@ ENVS = 8
 STACKS = Frames(4, spare=0)  # spare frames would stay untouched, and hide as much extra memory
 
 
-def frames(size: int, device: str) -> ReplayBuffer:
+def frames(size: int, device: torch.device) -> ReplayBuffer:
     """Atari: stacks of four 84x84 frames, with priorities."""
     steps, rng = 256, np.random.default_rng(0)
     # The reel loops, so that each block continues the one before.
@@ -39,7 +35,7 @@ def frames(size: int, device: str) -> ReplayBuffer:
     return _filled(buffer, block, steps)
 
 
-def narrow(size: int, device: str) -> ReplayBuffer:
+def narrow(size: int, device: torch.device) -> ReplayBuffer:
     """HalfCheetah: rows of 165 bytes in five fields, with priorities."""
     steps, rng = 8192, np.random.default_rng(0)
     widths = {"obs": 17, "next_obs": 17, "action": 6}
@@ -54,16 +50,13 @@ def _filled(buffer: ReplayBuffer, block: dict[str, Any], steps: int) -> ReplayBu
     return buffer
 
 
-WORKLOADS = {"frames": frames, "narrow": narrow}
+BUFFERS = {"frames": frames, "narrow": narrow}
 
 
-class Cost(NamedTuple):
-    seconds: float
-    peak_bytes: int  # resident, above the level at the start
-    result: Any
+def _cost(call: Callable[[], Any]) -> tuple[Figures, Any]:
+    """The call's seconds and its peak of resident memory above the level at the start, and then what it returned."""
+    import psutil  # The GPU check imports this module on machines that lack psutil.
 
-
-def measure(call: Callable[[], Any]) -> Cost:
     if platform.libc_ver()[0] == "glibc":  # or the call could reuse freed memory unseen
         ctypes.CDLL(None).malloc_trim(0)
     process, done = psutil.Process(), threading.Event()
@@ -76,14 +69,13 @@ def measure(call: Callable[[], Any]) -> Cost:
 
     watcher = threading.Thread(target=watch)
     watcher.start()
-    start = time.perf_counter()
     try:
-        result = call()
-        seconds = time.perf_counter() - start
+        with Stopwatch() as stopwatch:
+            returned = call()
     finally:
         done.set()
         watcher.join()
-    return Cost(seconds, max(peak, process.memory_info().rss) - before, result)
+    return {"seconds": stopwatch.laps[0], "extra_bytes": max(peak, process.memory_info().rss) - before}, returned
 
 
 def plain_write(path: Path, size: int) -> None:
@@ -102,52 +94,35 @@ def evict(path: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def compare(workload: str, size: int, device: str, folder: Path) -> str:
-    """One row of the table. One buffer and one file exist at a time."""
-    path = folder / "buffer"
-    buffer = WORKLOADS[workload](size, device)
-    rows, save = len(buffer), measure(partial(buffer.save, path))
-    frames_of = STACKS if workload == "frames" else None
+def measure(name: str, size: int, folder: Path, setup: Setup) -> list[Result]:
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        return _compare(name, size, Path(temporary, "buffer"), setup.device)
+
+
+def _compare(name: str, size: int, path: Path, device: torch.device) -> list[Result]:
+    """One buffer and one file exist at a time."""
+    buffer = BUFFERS[name](size, device)
+    rows, (save, _) = len(buffer), _cost(partial(buffer.save, path))
     del buffer
-    size = path.stat().st_size
+    size = save["file_bytes"] = path.stat().st_size
+
     evict(path)
-    load_seconds, load_peak, buffer = measure(partial(ReplayBuffer.load, path, device))
+    load, buffer = _cost(partial(ReplayBuffer.load, path, device))
     assert len(buffer) == rows
-    load_peak -= buffer.nbytes if buffer.device.type == "cpu" else 0
+    load["extra_bytes"] -= buffer.nbytes if device.type == "cpu" else 0
     del buffer
+
     evict(path)
-    other = ReplayBuffer(rows + rows // 50, num_envs=ENVS - 3, device=device, frames=frames_of, priority=Prioritized())
-    moved = measure(partial(other.extend_episodes, path))
+    stacks = STACKS if name == "frames" else None
+    other = ReplayBuffer(rows + rows // 50, num_envs=ENVS - 3, device=device, frames=stacks, priority=Prioritized())
+    moved = _cost(partial(other.extend_episodes, path))[0]
     assert len(other) == rows
-    moved_peak = moved.peak_bytes - (other.nbytes * rows // other.capacity if other.device.type == "cpu" else 0)
-    moved_seconds = moved.seconds
-    del other, moved
+    moved["extra_bytes"] -= other.nbytes * rows // other.capacity if device.type == "cpu" else 0
+    del other
     path.unlink()
 
-    write = measure(partial(plain_write, path, size))
+    write = {"seconds": _cost(partial(plain_write, path, size))[0]["seconds"]}
     evict(path)
-    read_seconds = measure(partial(np.fromfile, path, np.uint8)).seconds
-    path.unlink()
-    times = (f"{seconds:.1f} s" for seconds in (save.seconds, write.seconds, load_seconds, moved_seconds, read_seconds))
-    peaks = (f"{max(peak, 0) / 1e6:.0f} MB" for peak in (save.peak_bytes, load_peak, moved_peak))
-    return "| " + " | ".join([workload, f"{rows:,}", f"{size / 1e9:.1f} GB", *times, *peaks]) + " |"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--gigabytes", type=float, default=1, help="of rows in the buffer (default 1)")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--folder", default=".", help="on the disk to measure; nothing is left in it")
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    options = parser.parse_args()
-    machine = describe(torch.device(options.device))
-    print(f"{machine['device']}, {machine['cores']} cores, {machine['system']}, torch {torch.__version__}\n")
-    print("| Buffer | Rows | File | save | Plain write | load | extend_episodes | Plain read", end=" ")
-    print("| Extra memory: save | load | extend_episodes |\n" + "|---" * 11 + "|")
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        for workload in options.workloads:
-            print(compare(workload, int(options.gigabytes * 1e9), options.device, Path(folder)), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    read = {"seconds": _cost(partial(np.fromfile, path, np.uint8))[0]["seconds"]}
+    costs = {"save": save, "plain write": write, "load": load, "extend_episodes": moved, "plain read": read}
+    return [Result("checkpoint", name, call, cost, rows) for call, cost in costs.items()]

@@ -4,21 +4,20 @@ import pytest
 import torch
 
 from bench.contenders import CONTENDERS, entrants, variants
+from bench.options import add_backend_option, add_setup_options
 from bench.verdicts import label
 from bench.workloads import GROUPS, Setup, cases_of
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("gpureplay benchmarks").addoption
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--backend", help="gpureplay's backend (default: the best for the device)")
-    add("--threads", type=int, default=1, help="torch threads (default: 1)")
-    add("--tiny", action="store_true", help="small buffers, to see that everything runs")
+    add_setup_options(add)
+    add_backend_option(add)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     option = metafunc.config.getoption
-    setup = Setup(torch.device(option("device")), option("backend"), option("tiny"))
+    setup = Setup(option("device"), option("backend"), option("tiny"))
     entries = []
     for group_name, group in GROUPS.items():
         for name in entrants(group, CONTENDERS):  # a contender's cases are adjacent: they share a buffer

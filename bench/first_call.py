@@ -4,36 +4,37 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 
 import torch
 
 from bench import ROOT
 from bench.data import next_steps
-from bench.workloads import CONTROL, Setup
+from bench.results import Result
+from bench.timing import Stopwatch
+from bench.workloads import CONTROL, MAX_WARM_START_S, OURS, Setup
 
 
-def measure(setup: Setup) -> dict[str, float]:
-    """Seconds with empty compile caches, and then with the caches that this filled."""
-    command = [sys.executable, "-m", "bench.first_call", str(setup.device), setup.backend or ""]
+def measure(setup: Setup) -> list[Result]:
+    """Times a process with empty compile caches, and then one with the caches that this filled."""
+    code = f"from {__name__} import first_batch; print(first_batch({str(setup.device)!r}, {setup.backend!r}))"
     with tempfile.TemporaryDirectory() as cache:
         env = os.environ | dict.fromkeys(("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"), cache)
-        return {
-            state: float(subprocess.check_output(command, cwd=ROOT, env=env, text=True).split()[-1])
-            for state in ("cold_s", "warm_s")
-        }
+        outputs = [subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=env) for _ in range(2)]
+    cold, warm = (float(output.split()[-1]) for output in outputs)
+    targets: dict[str, bool | None] = {f"at most {MAX_WARM_START_S} s": warm <= MAX_WARM_START_S}
+    return [
+        Result("first-call", "Cold", OURS, {"seconds": cold}),
+        Result("first-call", "Warm", OURS, {"seconds": warm}, targets=targets),
+    ]
 
 
-def _first_batch(device: torch.device, backend: str | None) -> float:
-    step = {name: value[0].cpu().numpy() for name, value in next_steps(CONTROL, device)[0].items()}
-    start = time.perf_counter()  # torch is imported and the device is awake
-    import gpureplay
+def first_batch(device: str, backend: str | None) -> float:
+    """The clock starts when torch is imported and the device is awake."""
+    step = {name: value[0].cpu().numpy() for name, value in next_steps(CONTROL, torch.device(device))[0].items()}
+    with Stopwatch() as watch:
+        import gpureplay
 
-    buffer = gpureplay.ReplayBuffer(CONTROL.rows, device=device, backend=backend)
-    buffer.add(step)
-    buffer.sample(256)["obs"].cpu()
-    return time.perf_counter() - start
-
-
-if __name__ == "__main__":
-    print(_first_batch(torch.device(sys.argv[1]), sys.argv[2] or None))
+        buffer = gpureplay.ReplayBuffer(CONTROL.rows, device=device, backend=backend)
+        buffer.add(step)
+        buffer.sample(256)["obs"].cpu()
+    return watch.laps[0]

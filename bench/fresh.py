@@ -4,17 +4,17 @@ A process that has freed large blocks keeps later ones for reuse, which hides th
 """
 
 import contextlib
-import subprocess
-import sys
+import multiprocessing
 from dataclasses import replace
-from typing import Any
+from multiprocessing.connection import Connection
 
 import torch
 
-from bench import ROOT
 from bench.contenders import LIBRARIES, build
 from bench.contenders.base import Absent
-from bench.timing import Timer, summary
+from bench.pairs import judged
+from bench.results import Result
+from bench.timing import Timer, summary, turns
 from bench.workloads import ATARI, FRESH, OURS, OUT, RING, Setup
 
 BATCH = 256
@@ -23,47 +23,43 @@ MOST_OVER_OUT = 1.3
 WORKLOAD = replace(ATARI, rows=20_000, episode=50)
 
 
-def measure(setup: Setup, peers: list[str], rounds: int) -> list[dict[str, Any]]:
-    """Records as `bench.pairs` makes them. The processes take turns at their rounds."""
-    others = {f"`{OUT}`": (OURS, OUT)} | {name: (name, FRESH) for name in (RING, *LIBRARIES) if name in peers}
+def measure(setup: Setup) -> list[Result]:
+    """The processes take turns at their rounds."""
+    entries = {OURS: (OURS, FRESH), f"`{OUT}`": (OURS, OUT)}
+    entries |= {name: (name, FRESH) for name in (RING, *LIBRARIES) if name in setup.peers}
+    context, workers, counts = multiprocessing.get_context("spawn"), {}, {}
     with contextlib.ExitStack() as stack:
-        workers, counts = {}, {}
-        for title, (name, variant) in ({OURS: (OURS, FRESH)} | others).items():
-            arguments = [name, variant, str(setup.device), setup.backend or "", "tiny" * setup.tiny]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            worker = subprocess.Popen([sys.executable, "-m", __name__, *arguments], cwd=ROOT, text=True, **pipes)  # type: ignore[call-overload]
-            if count := int(stack.enter_context(worker).stdout.readline()):
-                workers[title], counts[title] = worker, count
+        for title, (name, variant) in entries.items():
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(name, variant, setup, theirs))
+            process.start()
+            stack.callback(process.join)
+            stack.enter_context(ours)
+            theirs.close()
+            if count := ours.recv():
+                workers[title], counts[title] = ours, count
         seconds: dict[str, list[float]] = {title: [] for title in workers}
-        for _ in range(rounds):
-            for title, worker in workers.items():
-                print(file=worker.stdin, flush=True)
-                seconds[title].append(float(worker.stdout.readline()))
+        for title in turns(workers, setup.rounds):
+            workers[title].send(None)
+            seconds[title].append(workers[title].recv())
     timings = {title: summary(seconds[title], count) for title, count in counts.items()}
-    ours = {"name": f"{BATCH} fresh Atari stacks", "call": timings.pop(OURS)}
-    return [
-        ours | {"baseline_name": title, "baseline": timing, "target": MOST_OVER_OUT if OUT in title else None}
-        for title, timing in timings.items()
-    ]
+    return judged("fresh", f"{BATCH} fresh Atari stacks", timings, MOST_OVER_OUT)
 
 
-def _serve(name: str, variant: str, setup: Setup) -> None:
-    """Prints the calls in a round, or 0 for an absent peer. Then times a round for each line that it reads."""
+def _serve(name: str, variant: str, setup: Setup, connection: Connection) -> None:
+    """Sends the calls in a round, or 0 for an absent peer. Then times a round for each message, until the end."""
     torch.set_num_threads(1)
     try:
         contender = build(name, replace(WORKLOAD, rows=400) if setup.tiny else WORKLOAD, setup)
     except Absent:
-        print(0, flush=True)
+        connection.send(0)
         return
     timer = Timer(contender.sampler(BATCH, variant), contender.wait)
     timer.call()
-    timer.calibrate(0.001 if setup.tiny else 0.05)
-    print(timer.count, flush=True)
-    for _ in sys.stdin:
-        timer.round()
-        print(timer.seconds[-1], flush=True)
-
-
-if __name__ == "__main__":
-    name, variant, device, backend, tiny = sys.argv[1:]
-    _serve(name, variant, Setup(torch.device(device), backend or None, bool(tiny)))
+    timer.calibrate(setup.round_seconds(0.05))
+    connection.send(timer.count)
+    with contextlib.suppress(EOFError):
+        while True:
+            connection.recv()
+            timer.round()
+            connection.send(timer.seconds[-1])

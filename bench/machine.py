@@ -1,8 +1,7 @@
-"""The hardware and versions behind a result, and where results go."""
+"""The hardware and versions behind a result."""
 
 import datetime
 import importlib.metadata
-import json
 import os
 import platform
 import re
@@ -44,19 +43,6 @@ def _cpu_name() -> str:
 
 def _version(package: str) -> str | None:
     return next((found.version for found in importlib.metadata.distributions(name=package)), None)
-
-
-def results_path(prefix: str, machine: dict[str, Any]) -> Path:
-    name = re.sub(r"[^a-z0-9]+", "-", machine["device"].lower()).strip("-")
-    return ROOT / "bench" / "results" / f"{prefix}-{name}.json"
-
-
-def write_json(path: Path, results: dict[str, Any]) -> None:
-    """Replaces the file whole, so that a run that is cut short leaves a readable one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(results, indent=1) + "\n")
-    partial.replace(path)
 
 
 def without_paths(text: str) -> str:

@@ -1,15 +1,13 @@
 """One of our calls, timed in turn with the plainer call that bounds it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from bench.timing import Timer
-from bench.workloads import Setup
-
-Call = Callable[[], object]
+from bench.results import Figures, Result
+from bench.timing import Call, Timer, turns
+from bench.workloads import OURS, Setup
 
 
 class Pair(NamedTuple):
@@ -27,17 +25,19 @@ def control_rows(*lead: int) -> dict[str, Any]:
     return rows | {"terminated": np.zeros(lead, bool)}
 
 
-def measure(pairs: Iterable[Pair], setup: Setup, rounds: int) -> list[dict[str, Any]]:
-    wait: Callable[[], None] = torch.cuda.synchronize if setup.device.type == "cuda" else lambda: None
-    records = []
-    for pair in pairs:
-        timers = [Timer(call, wait) for call in (pair.call, pair.baseline)]
-        for timer in timers:
+def measure(workload: str, pairs: Callable[[Setup], Iterable[Pair]], setup: Setup) -> Iterator[Result]:
+    for pair in pairs(setup):
+        timers = {OURS: Timer(pair.call, setup.wait), pair.baseline_name: Timer(pair.baseline, setup.wait)}
+        for timer in timers.values():
             timer.call()
-            timer.calibrate(0.001 if setup.tiny else 0.02)
-        for _ in range(rounds):
-            for timer in timers:
-                timer.round()
-        names = {"name": pair.name, "baseline_name": pair.baseline_name, "target": pair.target}
-        records.append(names | {"call": timers[0].summary(), "baseline": timers[1].summary()})
-    return records
+            timer.calibrate(setup.round_seconds(0.02))
+        for timer in turns(timers.values(), setup.rounds):
+            timer.round()
+        yield from judged(workload, pair.name, {name: timer.summary() for name, timer in timers.items()}, pair.target)
+
+
+def judged(workload: str, case: str, timings: dict[str, Figures], target: float) -> list[Result]:
+    """The first timing is ours, and may take `target` times as long as the second."""
+    ours, baseline, *others = (Result(workload, case, name, timing) for name, timing in timings.items())
+    ours.targets[f"within {target:g}x"] = ours.figures["median_us"] / baseline.figures["median_us"] <= target
+    return [ours, baseline, *others]

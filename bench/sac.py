@@ -1,13 +1,13 @@
 """A whole SAC step, to show what share of training the buffer takes."""
 
 import copy
-import time
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from bench.contenders.base import Batch, Contender
+from bench.timing import Step, Stopwatch
 from bench.workloads import GAMMA
 
 HIDDEN, TEMPERATURE, TAU = 256, 0.2, 0.005
@@ -18,25 +18,21 @@ def _mlp(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(*hidden, nn.Linear(HIDDEN, outputs))
 
 
-class TrainingStep:
+class TrainingStep(Step):
     """Adds, samples, then updates two critics, the actor and the targets."""
 
     def __init__(self, contender: Contender, add_and_sample: Callable[[], Batch]) -> None:
-        self.add_and_sample, self.wait = add_and_sample, contender.wait
+        self.add_and_sample, self.buffer_part = add_and_sample, Stopwatch(contender.wait)
         (obs,), action = contender.workload.obs, contender.workload.action
         self.actor = _mlp(obs, 2 * action).to(contender.device)
         self.critics = nn.ModuleList(_mlp(obs + action, 1) for _ in range(2)).to(contender.device)
         self.targets = copy.deepcopy(self.critics)
         self.actor_optimizer = torch.optim.Adam(self.actor.parameters(), 3e-4, fused=True)
         self.critic_optimizer = torch.optim.Adam(self.critics.parameters(), 3e-4, fused=True)
-        self.buffer_seconds: list[float] = []  # clocked in place, where the caches are cold
 
     def __call__(self) -> None:
-        self.wait()
-        start = time.perf_counter()
-        batch = self.add_and_sample()
-        self.wait()
-        self.buffer_seconds.append(time.perf_counter() - start)
+        with self.buffer_part:
+            batch = self.add_and_sample()
 
         with torch.no_grad():
             value = self._soft_value(self.targets, batch["next_obs"])

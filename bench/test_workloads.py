@@ -8,11 +8,13 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from bench.calls import make_call
 from bench.contenders import build
 from bench.contenders.base import Absent
+from bench.timing import now
 from bench.workloads import Case, Setup
 
 latest_buffer = functools.lru_cache(maxsize=1)(build)
 
 
+@pytest.mark.benchmark(timer=now)
 def test_speed(
     benchmark: BenchmarkFixture, bench_setup: Setup, title: str, case: Case, name: str, variant: str
 ) -> None:

@@ -1,18 +1,51 @@
-"""Timing in interleaved rounds, so that a machine's drift falls on all contenders alike."""
+"""The suite's one clock. Contenders are timed in interleaved rounds, so that a machine's drift falls on all alike."""
 
 import gc
+import math
+import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
+
+T = TypeVar("T")
+Call = Callable[[], object]
+
+now = time.perf_counter
+
+
+@dataclass
+class Stopwatch:
+    """Each `with` block is one lap. It calls `wait` before reading the clock, at both ends."""
+
+    wait: Call = lambda: None
+    laps: list[float] = field(default_factory=list)
+
+    def __enter__(self) -> "Stopwatch":
+        self.wait()
+        self._start = now()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.wait()
+        self.laps.append(now() - self._start)
+
+
+class Step:
+    """A call that clocks the buffer's part of itself in place, where the caches are cold."""
+
+    buffer_part: Stopwatch
 
 
 @dataclass
 class Timer:
-    call: Callable[[], object]
-    wait: Callable[[], None]
-    count: int = 1  # calls a round
-    seconds: list[float] = field(default_factory=list)  # the mean call of each round
+    """A round repeats `call` so many times as `count` says. `seconds` has the mean call of each round."""
+
+    call: Call
+    wait: Call = lambda: None
+    count: int = 1
+    seconds: list[float] = field(default_factory=list)
 
     def calibrate(self, round_seconds: float) -> None:
         """Sets the number of calls that fill a round."""
@@ -22,24 +55,34 @@ class Timer:
 
     def round(self, warm: bool = True) -> None:
         if warm:
-            self.call()  # the previous contender has just emptied the caches
+            self.call()  # The previous contender has just emptied the caches.
         self.seconds.append(self._run() / self.count)
 
     def _run(self) -> float:
         call = self.call
         gc.disable()
         try:
-            self.wait()
-            start = time.perf_counter()
-            for _ in range(self.count):
-                call()
-            self.wait()
-            return time.perf_counter() - start
+            with Stopwatch(self.wait) as watch:
+                for _ in range(self.count):
+                    call()
         finally:
             gc.enable()
+        return watch.laps[0]
 
     def summary(self) -> dict[str, float]:
-        return summary(self.seconds, self.count)
+        figures = summary(self.seconds, self.count)
+        if isinstance(self.call, Step) and self.call.buffer_part.laps:
+            figures["buffer_us"] = 1e6 * statistics.median(self.call.buffer_part.laps)
+        return figures
+
+
+def turns(entries: Collection[T], rounds: int, shuffled: bool = False, most_seconds: float = math.inf) -> Iterator[T]:
+    """Yields every entry once a round. After the third, no round begins once `most_seconds` have passed."""
+    shuffler, deadline = random.Random(0), now() + most_seconds
+    for done in range(rounds):
+        if done >= 3 and now() > deadline:
+            return
+        yield from shuffler.sample(list(entries), len(entries)) if shuffled else list(entries)
 
 
 def summary(seconds: list[float], calls_a_round: int) -> dict[str, float]:

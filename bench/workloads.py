@@ -32,15 +32,27 @@ class Op(str, Enum):
 
 @dataclass(frozen=True)
 class Setup:
+    """Where, how long and beside whom a workload is measured."""
+
     device: torch.device
     backend: str | None = None
     tiny: bool = False
     rehearse_gpu: bool = False
+    rounds: int = 3
+    peers: tuple[str, ...] = ()
 
     @property
     def gpu_plan(self) -> bool:
         """Whether the GPU's cases, variants and targets apply."""
         return self.rehearse_gpu or self.device.type == "cuda"
+
+    def round_seconds(self, usual: float) -> float:
+        return 0.001 if self.tiny else usual
+
+    def wait(self) -> None:
+        """Returns when the device has done all queued work."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
 
 
 @dataclass(frozen=True)

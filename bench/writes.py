@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from bench.pairs import Call, Pair, control_rows
+from bench.pairs import Pair, control_rows
+from bench.timing import Call
 from bench.workloads import Setup
 from gpureplay import Field, Prioritized, ReplayBuffer
 

@@ -1,7 +1,7 @@
 """DrQ-v2 learns from pixels to push a puck onto a target. On a GPU the whole step is one CUDA graph.
 
 The buffer stores each uint8 frame once, and `Image` shifts, casts and scales the stacks while it gathers them.
-`--augment torch` does the same to a plain batch afterwards, and `python -m bench.drq` times the two side by side.
+`--augment torch` does the same to a plain batch afterwards, and `python -m bench drq` times the two side by side.
 
 python examples/drq_pixels.py [--augment image|torch] [--steps 3000]
 """
@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from tqdm import trange
 
 from gpureplay import Batch, Frames, Image, ReplayBuffer
 
@@ -195,6 +194,8 @@ def captured(step: Callable[[], object]) -> Callable[[], None]:
 
 def train(steps: int, augment: str = "image", seed: int = 0) -> tuple[float, float]:
     """The greedy policy's distance from the target, before and after."""
+    from tqdm import trange  # The benchmarks import this module on machines that lack tqdm.
+
     torch.manual_seed(seed)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     agent = DrQ(Size(), augment, device)

@@ -1,19 +1,18 @@
 """Whole training steps, each with gpureplay and with the buffer that people use for that algorithm."""
 
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from bench.contenders.base import Absent
 from bench.graphs import capture
+from bench.results import Result
 from bench.steps import sources
 from bench.steps.learner import Learner
 from bench.steps.sources import Source
-from bench.timing import Timer
+from bench.timing import Step, Stopwatch, Timer, turns
 from bench.workloads import CONTROL, GRAPH, HINDSIGHT, OURS, PIXELS, RING, Setup, Workload
 
 EAGER = "eager"
@@ -39,19 +38,18 @@ TASKS = {
 }
 
 
-class EagerStep:
-    """On a CPU it also clocks the buffer's part in place, where the caches are cold."""
+class EagerStep(Step):
+    """The buffer's part is kept only on a CPU, because the step does not wait for a GPU."""
 
     def __init__(self, source: Source, learner: Learner) -> None:
-        self._source, self._learner = source, learner
-        self.data_seconds: list[float] = []
+        self._source, self._learner, self.buffer_part = source, learner, Stopwatch()
 
     def __call__(self) -> None:
         self._source.arrive()
-        start = time.perf_counter()
-        batch = self._source.draw()
-        if batch["obs"].is_cpu:
-            self.data_seconds.append(time.perf_counter() - start)
+        with self.buffer_part:
+            batch = self._source.draw()
+        if not batch["obs"].is_cpu:
+            self.buffer_part.laps.clear()
         self._learner.update(batch)
 
 
@@ -70,15 +68,15 @@ def _replayed_step(source: Source, learner: Learner, device: torch.device) -> Ca
     return step
 
 
-def measure(setup: Setup, peers: list[str], rounds: int) -> list[dict[str, Any]]:
-    return [record for name, task in TASKS.items() for record in _measure(name, task, setup, peers, rounds)]
+def measure(setup: Setup) -> Iterator[Result]:
+    for name, task in TASKS.items():
+        yield from _measure(name, task, setup)
 
 
-def _measure(name: str, task: Task, setup: Setup, peers: list[str], rounds: int) -> list[dict[str, Any]]:
+def _measure(name: str, task: Task, setup: Setup) -> Iterator[Result]:
     workload, size = (task.workload.tiny(), 4) if setup.tiny else (task.workload, task.batch)
-    wait: Callable[[], None] = torch.cuda.synchronize if setup.device.type == "cuda" else lambda: None
     timers: dict[str, dict[str, Timer]] = {mode: {} for mode in ([EAGER, GRAPH] if setup.gpu_plan else [EAGER])}
-    for buffer in [OURS, *{task.peer} & {*peers}]:
+    for buffer in [OURS, *{task.peer} & {*setup.peers}]:
         try:
             source = SOURCES[buffer](workload, size, setup)
         except Absent:
@@ -87,21 +85,11 @@ def _measure(name: str, task: Task, setup: Setup, peers: list[str], rounds: int)
         for mode, by_buffer in timers.items():
             step = EagerStep(source, learner) if mode == EAGER else _replayed_step(source, learner, setup.device)
             step()
-            by_buffer[buffer] = Timer(step, wait)
-            by_buffer[buffer].calibrate(0.001 if setup.tiny else 0.1)
-    deadline = time.perf_counter() + MOST_SECONDS
-    for done in range(rounds):
-        if done >= 3 and time.perf_counter() > deadline:
-            break
-        for by_buffer in timers.values():
-            for timer in by_buffer.values():
-                timer.round(warm=False)
-    return [
-        {"name": name, "mode": mode, "timings": {buffer: _summary(timer) for buffer, timer in by_buffer.items()}}
-        for mode, by_buffer in timers.items()
-    ]
-
-
-def _summary(timer: Timer) -> dict[str, float]:
-    clocked = getattr(timer.call, "data_seconds", None)
-    return timer.summary() | ({"buffer_us": 1e6 * statistics.median(clocked)} if clocked else {})
+            by_buffer[buffer] = Timer(step, setup.wait)
+            by_buffer[buffer].calibrate(setup.round_seconds(0.1))
+    everyone = [timer for by_buffer in timers.values() for timer in by_buffer.values()]
+    for timer in turns(everyone, setup.rounds, most_seconds=MOST_SECONDS):
+        timer.round(warm=False)
+    for mode, by_buffer in timers.items():
+        for buffer, timer in by_buffer.items():
+            yield Result("steps", f"{name}, {mode}", buffer, timer.summary())

@@ -1,12 +1,13 @@
 """examples/drq_pixels.py learns from pixels, its two augmentations agree, and its benchmark runs."""
 
-import json
 from dataclasses import replace
 
 import pytest
 import torch
 
-from bench import drq as bench
+from bench import results
+from bench.cli import main
+from bench.drq import WithGridSample
 from examples import drq_pixels
 from examples.drq_pixels import GAMMA, N_STEP, DrQ, Size
 
@@ -30,7 +31,7 @@ def test_the_puck_learns_to_reach_its_target():
     assert before > 0.65 and after < 0.45  # a puck that stays put ends 0.78 away, and one in the middle 0.57
 
 
-@pytest.mark.parametrize(("agent_type", "augment"), [(DrQ, "image"), (DrQ, "torch"), (bench.WithGridSample, "")])
+@pytest.mark.parametrize(("agent_type", "augment"), [(DrQ, "image"), (DrQ, "torch"), (WithGridSample, "")])
 def test_every_augmentation_shifts_and_scales_the_stored_stacks(agent_type, augment):
     torch.manual_seed(0)
     agent = agent_type(replace(Size(), shift=4), augment, DEVICE, capacity=1000)
@@ -55,8 +56,8 @@ def test_short_episodes_cost_no_rows():
 
 @pytest.mark.needs("speed")
 def test_the_benchmark_times_each_way_at_both_sizes(tmp_path, capsys):
-    bench.main(["--tiny", "--rounds=2", f"--out={tmp_path / 'run.json'}"])
-    sizes = json.loads((tmp_path / "run.json").read_text())["sizes"]
-    ways = {name: [entry["augment"] for entry in sizes[name] if entry["mode"] == "eager"] for name in sizes}
+    main(["drq", "--tiny", "--rounds=2", f"--out={tmp_path / 'run.json'}"])
+    cases = results.read(tmp_path / "run.json")[0].comparisons("drq")
+    ways = {step.case.split(", ")[0]: [*step.results] for step in cases if step.case.endswith("eager, step")}
     assert ways == {"example": ["image", "torch"], "DrQ-v2": ["image", "torch", "grid_sample"]}
     assert "| DrQ-v2 | eager | `Image` |" in capsys.readouterr().out

@@ -1,15 +1,14 @@
 """The benchmark suite compares like with like, names who is missing, and survives failures."""
 
-import json
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
-from bench import ROOT, machine
-from bench.__main__ import main
+from bench import ROOT, machine, results
 from bench.calls import make_call
+from bench.cli import main
 from bench.contenders import LIBRARIES, build, variants
 from bench.contenders.base import Absent
 from bench.contenders.ring import Ring
@@ -198,6 +197,11 @@ def run_suite(tmp_path, *args):
     return main(["--tiny", "--device=cpu", threads, f"--out={tmp_path / 'run.json'}", "--workloads", *args])
 
 
+def compared(tmp_path, workload):
+    (run,) = results.read(tmp_path / "run.json")
+    return run.comparisons(workload)
+
+
 def test_missing_and_failing_peers_are_named(tmp_path, monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "bench.contenders.cpprb", raising=False)
     monkeypatch.setitem(sys.modules, "cpprb", None)
@@ -207,15 +211,15 @@ def test_missing_and_failing_peers_are_named(tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr()
     assert "cpprb: not installed" in printed.out
     assert f"{RING} **failed**: ZeroDivisionError" in printed.out
-    add, sample = json.loads((tmp_path / "run.json").read_text())["groups"]["control"]["cases"]
-    assert (set(add["timings"]), set(sample["timings"])) == ({OURS, RING}, {OURS, f"{OURS} out="})
+    add, sample = compared(tmp_path, "control")
+    assert (set(add.timings), set(sample.timings)) == ({OURS, RING}, {OURS, f"{OURS} out="})
     assert (tmp_path / "run.png").exists() != ("matplotlib is not installed" in printed.err)
 
 
 def test_a_training_step_reports_the_buffers_share(tmp_path, capsys):
     assert run_suite(tmp_path, "sac", "--no-chart", "--peers") == 0
-    (case,) = json.loads((tmp_path / "run.json").read_text())["groups"]["sac"]["cases"]
-    assert "buffer_us" in case["timings"][OURS]
+    (case,) = compared(tmp_path, "sac")
+    assert "buffer_us" in case.timings[OURS]
     assert "Share of a training step" in capsys.readouterr().out
 
 
@@ -223,8 +227,8 @@ def test_a_training_step_reports_the_buffers_share(tmp_path, capsys):
 def test_actors_are_timed_through_a_feed_and_through_pipes(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("bench.actors.ACTORS", 2)
     assert run_suite(tmp_path, "actors") == 0
-    loads = json.loads((tmp_path / "run.json").read_text())["actors"]
-    assert [(load["rows"], set(load["timings"])) for load in loads] == [(n, {"Feed", "pipes"}) for n in (40, 40, 1, 1)]
+    loads = compared(tmp_path, "actors")
+    assert [(load.rows, set(load.timings)) for load in loads] == [(n, {"Feed", "pipes"}) for n in (40, 40, 1, 1)]
     assert capsys.readouterr().out.count("| 3x: ") == 2
 
 
@@ -234,15 +238,18 @@ def test_our_own_failure_fails_the_run(tmp_path, monkeypatch):
 
 
 def test_results_hold_no_paths_of_the_machine():
-    text = f'{ROOT}/bench/run.py:3 and File "/opt/env/lib/torch/a.py", ../../opt/b.py, 1/2'
-    assert machine.without_paths(text) == 'bench/run.py:3 and File "a.py", b.py, 1/2'
+    text = f'{ROOT}/bench/cli.py:3 and File "/opt/env/lib/torch/a.py", ../../opt/b.py, 1/2'
+    assert machine.without_paths(text) == 'bench/cli.py:3 and File "a.py", b.py, 1/2'
 
 
 @pytest.mark.parametrize(("workload", "count"), [("moving", 9), ("writes", 10), ("boundaries", 4), ("fresh", 1)])
 @pytest.mark.slow
 def test_each_pair_is_timed_and_judged(tmp_path, capsys, workload, count):
     assert run_suite(tmp_path, workload, "--peers") == 0
-    pairs = json.loads((tmp_path / "run.json").read_text())["pairs"][workload]
-    met = sum(pair["call"]["median_us"] <= pair["target"] * pair["baseline"]["median_us"] for pair in pairs)
+    pairs = compared(tmp_path, workload)
+    met = 0
+    for ours, baseline in (pair.results.values() for pair in pairs):
+        (target,) = (float(text.removeprefix("within ").removesuffix("x")) for text in ours.targets)
+        met += ours.figures["median_us"] <= target * baseline.figures["median_us"]
     report = capsys.readouterr().out
     assert (len(pairs), report.count("x: met"), report.count("x: **missed**")) == (count, met, count - met)

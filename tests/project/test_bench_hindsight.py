@@ -1,11 +1,10 @@
 """Every contender of the hindsight workload does the same work."""
 
-import json
-
 import pytest
 import torch
 
-from bench.__main__ import main
+from bench import results
+from bench.cli import main
 from bench.contenders import build, variants
 from bench.contenders.base import Absent
 from bench.contenders.hindsight import NEAR, SHARE
@@ -56,6 +55,7 @@ def test_both_ways_in_are_held_to_the_target(tmp_path, capsys):
     pytest.importorskip("stable_baselines3")
     out, threads = tmp_path / "run.json", f"--threads={torch.get_num_threads()}"
     assert main(["--tiny", "--device=cpu", threads, f"--out={out}", "--no-chart", "--workloads", "hindsight"]) == 0
-    (case,) = json.loads(out.read_text())["groups"]["hindsight"]["cases"]
-    assert [verdict["of"] for verdict in case["verdicts"] if verdict["met"] is not None] == [OURS, ADAPTER]
+    (case,) = results.read(out)[0].comparisons("hindsight")
+    judged = [name for name, result in case.results.items() for met in result.targets.values() if met is not None]
+    assert sorted(judged) == [OURS, ADAPTER]
     assert "Over SB3" in capsys.readouterr().out

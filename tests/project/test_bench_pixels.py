@@ -1,6 +1,5 @@
 """Every contender of the `pixels` and `offload` workloads makes the same batch, on a GPU if there is one."""
 
-import json
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -8,8 +7,9 @@ import pytest
 import torch
 import torch._inductor.config
 
-from bench.__main__ import main
+from bench import results
 from bench.calls import make_call
+from bench.cli import main
 from bench.contenders import build, shifts, variants
 from bench.contenders.base import Absent
 from bench.contenders.prefetch import AHEAD
@@ -178,10 +178,10 @@ def test_a_run_reports_and_charts_both_workloads(tmp_path, capsys, monkeypatch):
     peers = ["--peers", "SB3", RING, GRID, COPY, FILL, PREFETCHED, PINNED]
     assert main([*options.split(), f"--out={tmp_path / 'run.json'}", *peers]) == 0
 
-    groups, printed = json.loads((tmp_path / "run.json").read_text())["groups"], capsys.readouterr()
+    (run,), printed = results.read(tmp_path / "run.json"), capsys.readouterr()
     ours, replays = {OURS, f"{OURS} {OUT}", f"{OURS} {GRAPH}"}, {f"{RING} {GRAPH}", f"{GRID} {GRAPH}"}
-    assert [set(case["timings"]) for case in groups["pixels"]["cases"]] == 2 * [{*ours, RING, GRID, *replays, COPY}]
-    assert [set(case["timings"]) for case in groups["offload"]["cases"]] == 2 * [{*ours, PREFETCHED, PINNED}]
+    assert [set(case.timings) for case in run.comparisons("pixels")] == 2 * [{*ours, RING, GRID, *replays, COPY}]
+    assert [set(case.timings) for case in run.comparisons("offload")] == 2 * [{*ours, PREFETCHED, PINNED}]
     for text in (
         "sample 64 as bfloat16, graph",
         "Over grid_sample",

@@ -1,13 +1,12 @@
 """Every buffer of a whole step feeds the networks the same kind of batch."""
 
-import json
 from dataclasses import replace
 
 import pytest
 import torch
 
-from bench import steps
-from bench.__main__ import main
+from bench import results, steps
+from bench.cli import main
 from bench.contenders.base import Absent
 from bench.steps import sources
 from bench.workloads import OURS, Setup
@@ -47,6 +46,6 @@ def test_the_plain_ring_sums_the_returns_that_we_do(setup):
 def test_each_step_is_timed_eagerly_and_replayed(setup, tmp_path, capsys):
     options = [f"--device={setup.device}", f"--threads={torch.get_num_threads()}", f"--out={tmp_path / 'run.json'}"]
     assert main(["--tiny", "--rehearse-gpu", "--no-progress", "--workloads", "steps", *options]) == 0
-    records = json.loads((tmp_path / "run.json").read_text())["steps"]
-    assert [(r["name"], r["mode"]) for r in records] == [(n, m) for n in steps.TASKS for m in ("eager", "graph")]
+    cases = results.read(tmp_path / "run.json")[0].comparisons("steps")
+    assert [step.case for step in cases] == [f"{name}, {mode}" for name in steps.TASKS for mode in ("eager", "graph")]
     assert "| FastTD3, graph |" in capsys.readouterr().out

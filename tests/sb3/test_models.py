@@ -10,7 +10,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from bench import sb3_pendulum
+from examples import sb3_pendulum
 from gpureplay import Frames
 from gpureplay.sb3 import ReplayBuffer
 from tests.envs import Counter

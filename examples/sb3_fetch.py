@@ -1,6 +1,6 @@
 """Trains Stable-Baselines3's SAC on FetchReach with its own hindsight buffer and with gpureplay's.
 
-Run it as `python -m bench.sb3_fetch`, after `pip install gymnasium-robotics==1.4.2 "mujoco==3.3.*"`.
+Run it as `python examples/sb3_fetch.py`, after `pip install gymnasium-robotics==1.4.2 "mujoco==3.3.*"`.
 """
 
 import argparse
@@ -16,7 +16,6 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 import gpureplay.sb3
-from bench import machine
 
 BUFFERS = {"SB3": stable_baselines3.HerReplayBuffer, "gpureplay": gpureplay.sb3.HerReplayBuffer}
 ENV = "gymnasium_robotics:FetchReach-v4"
@@ -82,7 +81,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
-    print(machine.describe(torch.device(args.device)), end="\n\n")
+    print(f"{args.device}, torch {torch.__version__}, Stable-Baselines3 {stable_baselines3.__version__}\n")
 
     for name in BUFFERS:  # imports and kernel compilation stay out of the timings
         train(BUFFERS[name], 0, [LEARNING_STARTS + 5], 1, args.device)

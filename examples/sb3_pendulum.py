@@ -1,6 +1,6 @@
 """Trains Stable-Baselines3's SAC on Pendulum with its own buffer and with gpureplay's.
 
-Run it as `python -m bench.sb3_pendulum`.
+Run it as `python examples/sb3_pendulum.py`.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import statistics
 import time
 from typing import NamedTuple, cast
 
+import stable_baselines3
 import torch
 from stable_baselines3 import SAC
 from stable_baselines3.common import buffers
@@ -15,7 +16,6 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import gpureplay.sb3
-from bench import machine
 
 BUFFERS = {"SB3": buffers.ReplayBuffer, "gpureplay": gpureplay.sb3.ReplayBuffer}
 EVALUATION_SEED = 1000  # every policy meets the same start states
@@ -71,7 +71,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
-    print(machine.describe(torch.device(args.device)), end="\n\n")
+    print(f"{args.device}, torch {torch.__version__}, Stable-Baselines3 {stable_baselines3.__version__}\n")
 
     for buffer in BUFFERS.values():  # imports and kernel compilation stay out of the timings
         train(buffer, 0, LEARNING_STARTS + 5, 1, args.device)

@@ -1,0 +1,26 @@
+"""The workloads of `python -m bench run`, with the longest last in case a run is cut short."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from bench import actors, boundaries, first_call, fresh, groups, moving, pairs, steps, writes
+from bench.results import Result
+from bench.workloads import GROUPS, Setup, cases_of
+
+Measure = Callable[[Setup], Iterable[Result]]
+
+WORKLOADS: dict[str, Measure] = {
+    "first-call": first_call.measure,
+    **{name: partial(groups.measure, name) for name in GROUPS},
+    "steps": steps.measure,
+    "writes": partial(pairs.measure, "writes", writes.pairs),
+    "moving": partial(pairs.measure, "moving", moving.pairs),
+    "boundaries": partial(pairs.measure, "boundaries", boundaries.pairs),
+    "fresh": fresh.measure,
+    "actors": actors.measure,
+}
+
+
+def choose(names: Iterable[str], setup: Setup) -> dict[str, Measure]:
+    """The named workloads, without those that need a GPU which the setup lacks."""
+    return {name: WORKLOADS[name] for name in names if name not in GROUPS or cases_of(GROUPS[name], setup)}
