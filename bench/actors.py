@@ -28,8 +28,8 @@ class Load:
     name: str
     shape: tuple[int, ...]
     dtype: type
-    rows: int  # a call; 1 is `add`
-    calls: int  # of each actor in a round, enough to fill a queue several times
+    rows: int  # A call writes this many, and 1 means `add`.
+    calls: int  # Each actor makes this many in a round, which fills a queue several times.
     target: float | None = None
 
     def steps(self, seed: int) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def _act(env: int, orders: Connection, pipe: Connection) -> None:
 
 @contextlib.contextmanager
 def _actors() -> Iterator[tuple[list[Connection], list[Connection]]]:
-    """Each actor's connection for orders, and the pipe from it."""
+    """Yields each actor's connection for orders, and the pipe from it."""
     context, orders, pipes, processes = multiprocessing.get_context("spawn"), [], [], []
     try:
         for env in range(ACTORS):
@@ -100,7 +100,7 @@ def _compare(load: Load, setup: Setup, orders: list[Connection], pipes: list[Con
             drain_pipes()
         for connection in orders:
             connection.recv()
-        len(buffers[contender])  # waits for the device
+        len(buffers[contender])  # This waits for the device.
 
     watches = {FEED: Stopwatch(), PIPES: Stopwatch()}
     with Feed(buffers[FEED]) as feed:
@@ -124,6 +124,6 @@ def _compare(load: Load, setup: Setup, orders: list[Connection], pipes: list[Con
 
 
 def measure(setup: Setup) -> list[Result]:
-    """For each load, each contender's time for one call of any actor."""
+    """Returns, for each load, each contender's time for one call of any actor."""
     with _actors() as (orders, pipes):
         return [result for load in LOADS for result in _compare(load, setup, orders, pipes)]

@@ -13,7 +13,7 @@ from bench.workloads import GRAPH, Case, Op
 
 
 def make_call(contender: Contender, case: Case, variant: str) -> Callable[[], object]:
-    """The case's operation, warm: compiled, allocated and, for a graph, captured."""
+    """Returns the case's operation, warm: compiled, allocated and, for a graph, captured."""
     call = _compose(contender, case, variant)
     for _ in range(3):
         call()
@@ -52,7 +52,7 @@ def _then_update(contender: Contender, sample: Callable[[], Batch], size: int) -
 
     def sample_and_update() -> Batch:
         batch = sample()
-        for name in extras:  # a learner reads them, which may cost a wrapper
+        for name in extras:  # A learner reads them, which may cost a wrapper.
             contender.extra(batch, name)
         update(batch)
         return batch

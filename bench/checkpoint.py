@@ -21,7 +21,7 @@ from gpureplay import Frames, Prioritized, ReplayBuffer
 
 BLOCK_BYTES = 8 << 20
 ENVS = 8
-STACKS = Frames(4, spare=0)  # spare frames would stay untouched, and hide as much extra memory
+STACKS = Frames(4, spare=0)  # Spare frames would stay untouched, and hide as much extra memory.
 
 
 def frames(size: int, device: torch.device) -> ReplayBuffer:
@@ -44,9 +44,9 @@ def narrow(size: int, device: torch.device) -> ReplayBuffer:
 
 
 def _filled(buffer: ReplayBuffer, block: dict[str, Any], steps: int) -> ReplayBuffer:
-    for _ in range(buffer.capacity // (steps * ENVS) + 2):  # until it has wrapped
+    for _ in range(buffer.capacity // (steps * ENVS) + 2):  # This makes it wrap.
         buffer.extend({**block, "reward": 1.0, "terminated": False})
-    len(buffer)  # waits for the device
+    len(buffer)  # This waits for the device.
     return buffer
 
 
@@ -54,10 +54,10 @@ BUFFERS = {"frames": frames, "narrow": narrow}
 
 
 def _cost(call: Callable[[], Any]) -> tuple[Figures, Any]:
-    """The call's seconds and its peak of resident memory above the level at the start, and then what it returned."""
+    """Returns the call's seconds and its peak of extra resident memory, and then the call's own result."""
     import psutil  # The GPU check imports this module on machines that lack psutil.
 
-    if platform.libc_ver()[0] == "glibc":  # or the call could reuse freed memory unseen
+    if platform.libc_ver()[0] == "glibc":  # Without a trim, the call could reuse freed memory unseen.
         ctypes.CDLL(None).malloc_trim(0)
     process, done = psutil.Process(), threading.Event()
     before = peak = process.memory_info().rss

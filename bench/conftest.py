@@ -20,7 +20,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     setup = Setup(option("device"), option("backend"), option("tiny"))
     entries = []
     for group_name, group in GROUPS.items():
-        for name in entrants(group, CONTENDERS):  # a contender's cases are adjacent: they share a buffer
+        for name in entrants(group, CONTENDERS):  # A contender's cases are adjacent: they share a buffer.
             for case in cases_of(group, setup):
                 title = f"{group_name}: {case.name}" + (f", {case.workload.rows} rows" if group.growth else "")
                 for variant in variants(name, case, setup):

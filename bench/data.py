@@ -13,7 +13,7 @@ CHUNK_BYTES = 64 << 20
 
 
 def chunks(workload: Workload, device: torch.device) -> Iterator[Fields]:
-    """A whole buffer's rows, as leaves `[T, E, ...]`. With frames, a chunk is one episode."""
+    """Yields a whole buffer's rows, as leaves `[T, E, ...]`. With frames, a chunk is one episode."""
     generator = torch.Generator(device).manual_seed(0)
     length = workload.episode if workload.stack else max(1, CHUNK_BYTES // add_bytes(workload))
     for start in range(0, workload.steps, length):
@@ -21,7 +21,7 @@ def chunks(workload: Workload, device: torch.device) -> Iterator[Fields]:
 
 
 def steps(workload: Workload, start: int, count: int, generator: torch.Generator) -> Fields:
-    """Steps `start` onward of every env. Episodes end terminated and truncated by turns."""
+    """Returns steps `start` onward of every env. Episodes end terminated and truncated by turns."""
     device, lead = generator.device, (count, workload.envs)
     like = {"generator": generator, "device": device}
     if workload.stack:
@@ -42,14 +42,14 @@ def steps(workload: Workload, start: int, count: int, generator: torch.Generator
 
 
 def next_steps(workload: Workload, device: torch.device) -> list[Fields]:
-    """Inputs for timed adds, as leaves `[E, ...]`. On a GPU, large ones together outgrow its cache."""
+    """Returns inputs for timed adds, as leaves `[E, ...]`. On a GPU, large ones together outgrow its cache."""
     count = min(128, math.ceil((256 << 20) / add_bytes(workload))) if device.type == "cuda" else 1
     fields = steps(workload, workload.steps, count, torch.Generator(device).manual_seed(1))
     return [{name: value[t].clone() for name, value in fields.items()} for t in range(count)]
 
 
 def fold_n_step(episode: Fields, n_step: int) -> Fields:
-    """One episode as n-step transitions, for libraries that compute them when writing."""
+    """Returns one episode as n-step transitions, for libraries that compute them when writing."""
     reward = episode["reward"]
     t = torch.arange(len(reward), device=reward.device)
     last = (t + n_step - 1).clamp(max=len(t) - 1)
@@ -61,7 +61,7 @@ def fold_n_step(episode: Fields, n_step: int) -> Fields:
 
 
 def row_bytes(workload: Workload) -> int:
-    """The size of one transition as it is added and sampled."""
+    """Returns the size of one transition as it is added and sampled."""
     obs = math.prod(workload.obs) * (workload.stack or 4)
     action = 8 if workload.stack else 4 * workload.action
     return obs * (1 if workload.window else 2) + action + 4 + 2

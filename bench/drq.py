@@ -36,11 +36,11 @@ class WithGridSample(DrQ):
 
 def _replayed(call: Callable[[], object]) -> Callable[[], None]:
     replay = drq_pixels.captured(call)
-    return lambda agent=call: replay()  # the graph reads tensors that `call` keeps alive
+    return lambda agent=call: replay()  # The graph reads tensors that `call` keeps alive.
 
 
 def _timers(size: Size, augment: str, mode: str, setup: Setup) -> dict[str, Timer]:
-    """For the whole step of a new agent with a full buffer, and for its batch alone."""
+    """Returns timers for the whole step of a new agent with a full buffer, and for its batch alone."""
     rows = 10 * ENVS if setup.tiny else ROWS
     agent = (WithGridSample if augment == GRID else DrQ)(size, augment, setup.device, rows)
     agent.explore(rows // ENVS)

@@ -19,7 +19,7 @@ def capture(function: Callable[[], T], device: torch.device | str) -> Callable[[
     with torch.cuda.graph(graph):
         result = function()
 
-    def replay(inputs: object = function) -> T:  # the graph reads tensors that `function` keeps alive
+    def replay(inputs: object = function) -> T:  # The graph reads tensors that `function` keeps alive.
         graph.replay()
         return result
 

@@ -23,7 +23,7 @@ REPLAYS = 30
 
 
 def kernel_times(call: Call, setup: Setup) -> Figures:
-    """Microseconds that a call spends in each kernel, in the order of their launches."""
+    """Returns the microseconds that a call spends in each kernel, in the order of their launches."""
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
         for _ in range(REPLAYS):
             call()
@@ -36,7 +36,7 @@ def kernel_times(call: Call, setup: Setup) -> Figures:
 
 
 def _replay(case: Case, setup: Setup) -> tuple[Call, float]:
-    """The case as a graph, and its microseconds."""
+    """Returns the case as a graph, and its microseconds."""
     timer = Timer(make_call(build(OURS, case.workload, setup), case, GRAPH), setup.wait)
     timer.calibrate(setup.round_seconds(0.01))
     for _ in range(setup.rounds):

@@ -15,7 +15,7 @@ class Pair(NamedTuple):
     call: Call
     baseline_name: str
     baseline: Call
-    target: float  # the most that `call` may take, in baselines
+    target: float  # `call` may take at most this many baselines.
 
 
 def control_rows(*lead: int) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Run:
     results: list[Result] = field(default_factory=list)
 
     def comparisons(self, *workloads: str) -> list[Comparison]:
-        """The cases of these workloads. Tiny cases can share a name, so a contender's second result starts another."""
+        """Groups results by case. Tiny cases can share a name, so a contender's second result starts a new one."""
         found: list[Comparison] = []
         for result in self.results:
             if result.case and result.workload in workloads:

@@ -22,5 +22,5 @@ WORKLOADS: dict[str, Measure] = {
 
 
 def choose(names: Iterable[str], setup: Setup) -> dict[str, Measure]:
-    """The named workloads, without those that need a GPU which the setup lacks."""
+    """Returns the named workloads, without those that need a GPU which the setup lacks."""
     return {name: WORKLOADS[name] for name in names if name not in GROUPS or cases_of(GROUPS[name], setup)}

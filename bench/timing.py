@@ -40,7 +40,7 @@ class Step:
 
 @dataclass
 class Timer:
-    """A round repeats `call` so many times as `count` says. `seconds` has the mean call of each round."""
+    """A round repeats `call` `count` times. `seconds` has the mean call of each round."""
 
     call: Call
     wait: Call = lambda: None

@@ -17,7 +17,7 @@ def fastest_library(timings: Timings) -> str | None:
 
 
 def speedup(timings: Timings, name: str, against: str) -> float | None:
-    """How many times as fast `name` is, or None if either did not run."""
+    """Returns how many times as fast `name` is, or None if either did not run."""
     other = fastest_library(timings) if against == LIBRARY else against
     if name not in timings or other is None or other not in timings:
         return None
@@ -25,7 +25,7 @@ def speedup(timings: Timings, name: str, against: str) -> float | None:
 
 
 def verdicts(case: Case, timings: Timings, setup: Setup) -> list[dict[str, Any]]:
-    """One entry a target. `met` is None where a side is missing."""
+    """Returns one entry a target. `met` is None where a side is missing."""
     found = []
     for target in case.gpu if setup.gpu_plan else case.cpu:
         name = label(OURS, target.variant)

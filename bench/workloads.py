@@ -6,17 +6,17 @@ from enum import Enum
 import torch
 
 ALPHA, BETA, GAMMA = 0.6, 0.4, 0.99
-SHIFT, SCALE, OFFSET = 4, 1 / 255, -0.5  # what makes an image ready for the network
+SHIFT, SCALE, OFFSET = 4, 1 / 255, -0.5  # These make an image ready for the network.
 
-FRESH, OUT, GRAPH = "fresh", "out=", "graph"  # new tensors; a refilled batch; a CUDA graph replay
+FRESH, OUT, GRAPH = "fresh", "out=", "graph"  # A call makes new tensors, refills a batch, or replays a graph.
 OURS, RING, COPY = "gpureplay", "plain torch", "plain copy"
-CUPY = f"{OURS} on CuPy"  # timed beside ours where that is Triton
-ADAPTED = "adapter"  # through the stand-in for SB3's buffer
+CUPY = f"{OURS} on CuPy"  # It is timed beside ours where that is Triton.
+ADAPTED = "adapter"  # This goes through the stand-in for SB3's buffer.
 ADAPTER = f"{OURS} {ADAPTED}"
 RING_GRAPH = f"{RING} {GRAPH}"
 LIBRARY = "fastest library"
-GRID, UNFOLD, COMPILED, FILL = "grid_sample", "pad and unfold", "torch.compile", "plain fill"  # peers for images
-PREFETCHED, PINNED = "CPU buffer", "pinned copy"  # peers for rows in host memory
+GRID, UNFOLD, COMPILED, FILL = "grid_sample", "pad and unfold", "torch.compile", "plain fill"
+PREFETCHED, PINNED = "CPU buffer", "pinned copy"  # These are the peers for rows in host memory.
 
 
 class Op(str, Enum):
@@ -64,13 +64,13 @@ class Workload:
     action: int = 6
     envs: int = 1
     episode: int = 500
-    stack: int = 0  # if set, `obs` is a uint8 frame and the action is one integer
-    window: int = 0  # if set, samples are windows and there is no next_obs
-    goal: int = 0  # if set, `obs` ends in an achieved and a desired goal of this size, and samples are relabelled
+    stack: int = 0  # If set, `obs` is a uint8 frame and the action is one integer.
+    window: int = 0  # If set, samples are windows and there is no next_obs.
+    goal: int = 0  # If set, `obs` ends in an achieved and a desired goal of this size, and samples are relabelled.
     n_step: int = 1
     prioritized: bool = False
-    host_inputs: bool = False  # NumPy in, even on a GPU
-    offload: bool = False  # obs and next_obs are in host memory
+    host_inputs: bool = False  # Inputs are NumPy arrays, even on a GPU.
+    offload: bool = False  # Both obs and next_obs are in host memory.
 
     @property
     def steps(self) -> int:
@@ -99,7 +99,7 @@ class Case:
     gpu: tuple[Target, ...] = ()
     graph_limit_us: float | None = None
     gpu_only: bool = False
-    images: torch.dtype | None = None  # if set, obs and next_obs are shifted, scaled and cast to it
+    images: torch.dtype | None = None  # If set, obs and next_obs are shifted, scaled and cast to it.
 
     @property
     def name(self) -> str:
@@ -112,8 +112,8 @@ class Group:
     """Cases whose buffers are alive together, and whose calls take turns."""
 
     cases: tuple[Case, ...]
-    growth: bool = False  # one call at several capacities; the libraries sit out, to fit in memory
-    peers: tuple[str, ...] = ()  # its own, in place of the usual ones
+    growth: bool = False  # One call is timed at several capacities. The libraries sit out, to fit in memory.
+    peers: tuple[str, ...] = ()  # These replace the usual peers.
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -135,10 +135,10 @@ PRIORITIZED = Workload(2**20, prioritized=True)
 ATARI = Workload(100_000, obs=(84, 84), stack=4)
 RAINBOW = replace(ATARI, rows=1_000_000, prioritized=True, n_step=3)
 SEQUENCES = Workload(1_000_000, obs=(64,), envs=16, window=64)
-BULK = Workload(2**20, obs=(256,), action=16, envs=2**16)  # a call moves 139 MB
+BULK = Workload(2**20, obs=(256,), action=16, envs=2**16)  # A call moves 139 MB.
 PIXELS = Workload(50_000, obs=(3, 84, 84), stack=3)
 OFFLOAD = replace(ATARI, offload=True)
-HINDSIGHT = Workload(1_000_000, obs=(16,), action=4, episode=50, goal=3)  # the sizes of FetchReach
+HINDSIGHT = Workload(1_000_000, obs=(16,), action=4, episode=50, goal=3)  # It has FetchReach's sizes.
 
 _FUSED = (Target(FRESH, 4, RING), Target(GRAPH, 2, RING_GRAPH), Target(FRESH, 10, "TorchRL"))
 _PIXELS_ON_CPU = (Target(FRESH, 8, RING), Target(OUT, 12, RING), Target(OUT, 0.5, FILL))

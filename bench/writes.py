@@ -14,7 +14,7 @@ from bench.workloads import Setup
 from gpureplay import Field, Prioritized, ReplayBuffer
 
 ENVS, UNROLL = 8, 128
-STATE = (2, 256)  # an LSTM's layers and width
+STATE = (2, 256)  # These are an LSTM's layers and width.
 
 
 def pairs(setup: Setup) -> Iterator[Pair]:
@@ -72,6 +72,6 @@ def _recurrent_states(setup: Setup, rows: int) -> Pair:
             store[:, place] = leaf
 
     extend = functools.partial(buffer.extend, flat | {"state": state})
-    for _ in range(rows // UNROLL):  # so that neither meets a new page
+    for _ in range(rows // UNROLL):  # Then neither meets a new page.
         extend()
     return Pair(f"`extend` of {UNROLL} rows, `(h, c)` under `batch_dim=1`", extend, "slice assignment", assign, 1)

@@ -20,13 +20,13 @@ import gpureplay.sb3
 BUFFERS = {"SB3": stable_baselines3.HerReplayBuffer, "gpureplay": gpureplay.sb3.HerReplayBuffer}
 ENV = "gymnasium_robotics:FetchReach-v4"
 EPISODE_STEPS = 50
-EVALUATION_SEED = 1000  # every policy meets the same goals
+EVALUATION_SEED = 1000  # Every policy meets the same goals.
 LEARNING_STARTS = 500
 
 
 class Result(NamedTuple):
-    success: list[float]  # the share of episodes that end at their goal, at each evaluation
-    wall: float  # seconds in learn()
+    success: list[float]  # Each evaluation gives the share of episodes that end at their goal.
+    wall: float  # Times are the seconds spent in learn().
     cpu: float
 
 
@@ -83,13 +83,13 @@ def main(argv: list[str] | None = None) -> None:
     torch.set_num_threads(1)
     print(f"{args.device}, torch {torch.__version__}, Stable-Baselines3 {stable_baselines3.__version__}\n")
 
-    for name in BUFFERS:  # imports and kernel compilation stay out of the timings
+    for name in BUFFERS:  # Imports and kernel compilation stay out of the timings.
         train(BUFFERS[name], 0, [LEARNING_STARTS + 5], 1, args.device)
     columns = ["Seed", "Buffer", *(f"Success at {steps:,}" for steps in args.steps), "Wall s", "CPU s"]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     results: dict[str, list[Result]] = {name: [] for name in BUFFERS}
     for turn, seed in enumerate(args.seeds):
-        for name in reversed(results) if turn % 2 else results:  # so that drift favours neither
+        for name in reversed(results) if turn % 2 else results:  # Drift then favours neither.
             results[name].append(train(BUFFERS[name], seed, args.steps, args.episodes, args.device))
             print_row(seed, name, results[name][-1])
     for name, runs in results.items():

@@ -18,14 +18,14 @@ from stable_baselines3.common.evaluation import evaluate_policy
 import gpureplay.sb3
 
 BUFFERS = {"SB3": buffers.ReplayBuffer, "gpureplay": gpureplay.sb3.ReplayBuffer}
-EVALUATION_SEED = 1000  # every policy meets the same start states
+EVALUATION_SEED = 1000  # Every policy meets the same start states.
 LEARNING_STARTS = 200
 
 
 class Result(NamedTuple):
-    untrained: float  # mean return
+    untrained: float  # Scores are mean returns.
     trained: float
-    wall: float  # seconds in learn()
+    wall: float  # Times are the seconds spent in learn().
     cpu: float
 
 
@@ -73,13 +73,13 @@ def main(argv: list[str] | None = None) -> None:
     torch.set_num_threads(1)
     print(f"{args.device}, torch {torch.__version__}, Stable-Baselines3 {stable_baselines3.__version__}\n")
 
-    for buffer in BUFFERS.values():  # imports and kernel compilation stay out of the timings
+    for buffer in BUFFERS.values():  # Imports and kernel compilation stay out of the timings.
         train(buffer, 0, LEARNING_STARTS + 5, 1, args.device)
     columns = [f"{measure}, {name}" for measure in ("Return", "Wall s", "CPU s") for name in BUFFERS]
     print(f"| Seed | Untrained | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 2)}")
     results: dict[str, list[Result]] = {name: [] for name in BUFFERS}
     for turn, seed in enumerate(args.seeds):
-        for name in reversed(BUFFERS) if turn % 2 else BUFFERS:  # so that drift favours neither
+        for name in reversed(BUFFERS) if turn % 2 else BUFFERS:  # Drift then favours neither.
             results[name].append(train(BUFFERS[name], seed, args.steps, args.episodes, args.device))
         print_row(seed, [runs[-1] for runs in results.values()])
     print_row("Mean", [Result(*map(statistics.fmean, zip(*runs, strict=True))) for runs in results.values()])

@@ -33,7 +33,7 @@ LIBRARIES = {
     "TorchRL": "torchrl.TorchRL",
     "Flashbax": "flashbax.Flashbax",
 }
-FLOORS = {COPY: "copy.Copy", FILL: "copy.Fill", PINNED: "copy.PinnedCopy"}  # they only move bytes
+FLOORS = {COPY: "copy.Copy", FILL: "copy.Fill", PINNED: "copy.PinnedCopy"}  # They only move bytes.
 CONTENDERS = {
     OURS: "ours.Ours",
     CUPY: "ours.OursOnCupy",
@@ -71,7 +71,7 @@ def variants(name: str, case: Case, setup: Setup) -> list[str]:
     found = [FRESH]
     if name == OURS and case.op is not Op.ADD:
         found.append(OUT)
-    if name == RING and case.images and not setup.gpu_plan:  # a CPU pays for each new output's pages
+    if name == RING and case.images and not setup.gpu_plan:  # A CPU pays for each new output's pages.
         found.append(OUT)
     reads_host = case.workload.host_inputs and case.op not in (Op.SAMPLE, Op.SAMPLE_UPDATE)
     if name in (OURS, RING, GRID, UNFOLD, COMPILED) and setup.gpu_plan and not reads_host:

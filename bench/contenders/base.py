@@ -23,7 +23,7 @@ class Contender(ABC):
     def __init__(self, workload: Workload, setup: Setup) -> None:
         self.workload, self.setup, self.device = workload, setup, setup.device
         self.rows = workload.rows
-        self.notes: list[str] = []  # where it does less, or something else
+        self.notes: list[str] = []  # These say where it does less, or something else.
 
     @abstractmethod
     def fill(self, chunks: Iterator[Fields]) -> None:

@@ -13,14 +13,14 @@ from bench.data import Fields, row_bytes
 
 class Copy(Contender):
     def fill(self, chunks: Iterator[Fields]) -> None:
-        self.pool = self._allocate(64 << 20 if self.setup.tiny else 512 << 20)  # beyond any cache, like a buffer
+        self.pool = self._allocate(64 << 20 if self.setup.tiny else 512 << 20)  # No cache holds this much.
 
     def _allocate(self, size: int) -> torch.Tensor:
         return torch.ones(size, dtype=torch.uint8, device=self.device)
 
     def _blocks(self, size: int) -> tuple[torch.Tensor, Iterator[torch.Tensor]]:
         """A block of so many bytes on the device, and places in the pool to copy it to or from, in turn."""
-        stride = -(-size // 256) * 256  # aligned
+        stride = -(-size // 256) * 256  # This aligns each place.
         starts = range(0, len(self.pool) - size + 1, stride)[: 2**14]
         places = [self.pool[start : start + size] for start in starts]
         return places[0].to(self.device, copy=True), itertools.cycle(places)

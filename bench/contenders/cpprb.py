@@ -44,7 +44,7 @@ class Cpprb(Contender):
 
     def fill(self, chunks: Iterator[Fields]) -> None:
         for rows in map(to_numpy, self.held(chunks)):
-            if self.compressed:  # it wants the stack axis last
+            if self.compressed:  # It wants the stack axis last.
                 rows |= {name: np.moveaxis(rows[name], 1, -1) for name in STACKS}
             if self.buffer is None:
                 self._allocate(rows)

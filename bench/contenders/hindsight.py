@@ -12,7 +12,7 @@ from bench.contenders.ring import STACKS, Ring
 from bench.data import Fields
 
 SHARE = 0.8
-NEAR = 0.3  # a goal is reached within this distance
+NEAR = 0.3  # A goal is reached within this distance.
 
 
 def reward(achieved: Any, desired: Any) -> Any:

@@ -34,7 +34,7 @@ class Ours(Contender):
 
     def fill(self, chunks: Iterator[Fields]) -> None:
         for chunk in chunks:
-            if self.workload.stack:  # frames of several channels are stacked along them
+            if self.workload.stack:  # Frames of several channels are stacked along them.
                 chunk.update({name: chunk[name].flatten(2, -3) for name in STACKS})
             self.buffer.extend(chunk if self.has_env_axis else {k: v[:, 0] for k, v in chunk.items()})
         self.rows = len(self.buffer)

@@ -47,7 +47,7 @@ class Plain(Ring):
         self, batch_size: int, variant: str, dtype: torch.dtype, way: shifts.Way
     ) -> Callable[[], Batch]:
         frames, stack = self.state["frames"], self.workload.stack
-        steps = torch.arange(stack + 1, device=self.device)  # a row's two stacks are read, and padded, as one
+        steps = torch.arange(stack + 1, device=self.device)  # A row's two stacks are read, and padded, as one.
         depth = frames[0, ..., 0, 0].numel()
         channels = slice(0, stack * depth), slice(depth, None)
         cast, kept = self.caster(dtype), dict[str, torch.Tensor]()

@@ -19,12 +19,12 @@ class Ring(Contender):
     def __init__(self, workload: Workload, setup: Setup) -> None:
         super().__init__(workload, setup)
         self.notes.append("checks no input, and assumes that it is full")
-        self.tables: Fields = {}  # [rows, ...]
-        self.by_time: Fields = {}  # views of the tables, [steps, envs, ...]
+        self.tables: Fields = {}  # Each is [rows, ...].
+        self.by_time: Fields = {}  # These view the tables as [steps, envs, ...].
         self.cursor = 0
         self.device_cursor = torch.zeros(1, dtype=torch.int64, device=self.device)
         self.offsets = torch.arange(max(workload.stack, workload.window, workload.n_step), device=self.device)
-        self.state: Fields = {}  # what the draw needs beside the fields
+        self.state: Fields = {}  # The draw needs these beside the fields.
         if workload.prioritized:
             self.notes.append("sums priorities in float32, and lets stale ids through")
             self.state["mass"] = torch.ones(self.rows, device=self.device)
@@ -32,7 +32,7 @@ class Ring(Contender):
 
     def _time_major(self, table: torch.Tensor) -> torch.Tensor:
         steps, envs = self.workload.steps, self.workload.envs
-        if self.workload.window:  # env-major storage keeps a window contiguous
+        if self.workload.window:  # Env-major storage keeps a window contiguous.
             return table.unflatten(0, (envs, steps)).transpose(0, 1)
         return table.unflatten(0, (steps, envs))
 
@@ -40,7 +40,7 @@ class Ring(Contender):
         start, frames, frame_count = 0, [], 0
         for chunk in chunks:
             count = len(chunk["reward"])
-            if self.workload.stack:  # each frame once; a row holds the position of its first
+            if self.workload.stack:  # Each frame is stored once, and a row holds the position of its first.
                 obs, next_obs = (chunk.pop(name)[:, 0] for name in STACKS)
                 frames.append(torch.cat([obs[0], next_obs[:, -1]]))
                 chunk["frame"] = frame_count + torch.arange(count, device=self.device)[:, None]
@@ -58,7 +58,7 @@ class Ring(Contender):
         if self.workload.n_step > 1:
             self.powers = GAMMA ** torch.arange(self.workload.n_step + 1, device=self.device)
             self.state["ended"] = self.tables["terminated"] | self.tables["truncated"]
-            self.state["ended"][-1:].fill_(True)  # nothing follows the newest row
+            self.state["ended"][-1:].fill_(True)  # Nothing follows the newest row.
 
     def _index_windows(self) -> None:
         """Marks the rows at which a whole window ends."""
@@ -95,7 +95,7 @@ class Ring(Contender):
         if window := self.workload.window:
             whole = self._time_major(self.state["whole"])
             whole[slot] = self.episode_steps >= window - 1
-            whole[(slot + window - 1) % self.workload.steps] = self.false  # its first row is gone
+            whole[(slot + window - 1) % self.workload.steps] = self.false  # Its first row is gone.
             self.episode_steps.add_(1).masked_fill_(step["terminated"] | step["truncated"], 0)
             torch.cumsum(self.state["whole"], 0, dtype=torch.int32, out=self.state["cumulative"])
 

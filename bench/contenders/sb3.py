@@ -56,7 +56,7 @@ class StableBaselines(Contender):
         return lambda step: self.buffer.add(*step)
 
     def sampler(self, batch_size: int, variant: str) -> Callable[[], Batch]:
-        names = ("obs", "action", "next_obs", "terminated", "reward")  # the order of its named tuple
+        names = ("obs", "action", "next_obs", "terminated", "reward")  # Its named tuple has this order.
         return lambda: dict(zip(names, self.buffer.sample(batch_size), strict=False))
 
     def nbytes(self) -> int:

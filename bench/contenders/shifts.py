@@ -75,7 +75,7 @@ def by_gather(images: Tensor, crops: Crops) -> list[Tensor]:
 def by_grid_sample(images: Tensor, crops: Crops) -> list[Tensor]:
     """DrQ-v2's way: casts, pads, and interpolates at the centres of pixels. The images are square."""
     size = images.shape[-1]
-    pixel = 2 / (size + 2 * SHIFT)  # the grid runs from -1 to 1
+    pixel = 2 / (size + 2 * SHIFT)  # The grid runs from -1 to 1.
     centres = (torch.arange(size, device=images.device) + 0.5) * pixel - 1
     unmoved = torch.stack(torch.meshgrid(centres, centres, indexing="xy"), -1)
     shifted = []
@@ -96,7 +96,7 @@ def caster(dtype: torch.dtype, device: torch.device) -> Cast:
     def cast(images: Tensor, out: Tensor | None) -> Tensor:
         if out is None:
             out = images if images.dtype == dtype else torch.empty(images.shape, dtype=dtype, device=device)
-        if device.type == "cpu":  # where `add` would cast into a temporary
+        if device.type == "cpu":  # There `add` would cast into a temporary.
             images = out.copy_(images)
         return torch.add(offset, images, alpha=SCALE, out=out)
 

@@ -17,7 +17,7 @@ TOTAL_S = 540  # With imports and the last stage's grace, a run then ends within
 
 
 def choose(names: Sequence[str] | None) -> list[Wave]:
-    """The waves with only the named stages, or all of them."""
+    """Returns the waves with only the named stages, or all of them."""
     waves = (replace(wave, stages=tuple(s for s in wave.stages if not names or s.name in names)) for wave in WAVES)
     return [wave for wave in waves if wave.stages]
 

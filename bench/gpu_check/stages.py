@@ -115,7 +115,7 @@ def _still_running(processes: list[subprocess.Popen[bytes]], deadline: float) ->
 
 
 def _read_junit(stage: str, reports: list[Path]) -> tuple[int, list[Result]]:
-    """The number of tests that passed, and a result for each that failed or was skipped."""
+    """Returns the number of tests that passed, and a result for each that failed or was skipped."""
     passed, others = 0, {}
     for test in (test for report in reports for test in ElementTree.parse(report).iterfind(".//testcase[@name]")):
         name = machine.without_paths(f"{test.get('classname')}::{test.get('name')}")

@@ -33,7 +33,7 @@ def _header(run: Run) -> str:
 
 
 def _stage(run: Run) -> str:
-    """How a stage of the GPU check went, with the end of its output if it went wrong."""
+    """Returns how a stage of the GPU check went, with the end of its output if it went wrong."""
     results = [result for result in run.results if result.workload == STAGE]
     if not results:
         return ""

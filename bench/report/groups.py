@@ -35,7 +35,7 @@ def remarks(run: Run) -> dict[str, str]:
 
 
 def _listed(remarks: Iterable[tuple[str, str]]) -> str:
-    """Each remark once, with the workloads that it applies to."""
+    """Returns each remark once, with the workloads that it applies to."""
     where: dict[str, list[str]] = {}
     for remark, workload in remarks:
         where.setdefault(remark, []).append(workload)
@@ -47,7 +47,7 @@ def _trains(case: Comparison) -> bool:
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
-    """Labels by contender, each followed by its variants."""
+    """Returns labels by contender, each followed by its variants."""
     found = sorted(set(names), key=lambda name: (len(name), name))
     return list(dict.fromkeys(name for contender in CONTENDERS for name in found if name.startswith(contender)))
 
@@ -80,7 +80,7 @@ def _speed(cases: list[Comparison]) -> str:
 
 
 def _against_own_peers(cases: list[Comparison]) -> str:
-    """Our speed over each peer's, a replay over a replay where the peer has one, and then everyone's time."""
+    """Returns our speed over each peer's, a replay over a replay where the peer has one, and then everyone's time."""
     names = _in_order(name for case in cases for name in case.results)
     peers = [name for name in names if not name.startswith(OURS) and not name.endswith(GRAPH)]
     rows = []

@@ -17,7 +17,7 @@ from bench.workloads import CONTROL, GRAPH, HINDSIGHT, OURS, PIXELS, RING, Setup
 
 EAGER = "eager"
 SOURCES = {OURS: sources.ours, "TorchRL": sources.torchrl, "SB3": sources.sb3, RING: sources.plain}
-MOST_SECONDS = 20  # of timed rounds for a task; it gets at least three
+MOST_SECONDS = 20  # This limits a task's timed rounds, of which it gets at least three.
 
 
 class Task(NamedTuple):
@@ -54,7 +54,7 @@ class EagerStep(Step):
 
 
 def _replayed_step(source: Source, learner: Learner, device: torch.device) -> Callable[[], None]:
-    """One graph. A buffer that cannot be captured stays outside it, and its batch is copied in."""
+    """Returns one graph. A buffer that cannot be captured stays outside it, and its batch is copied in."""
     inputs = source.draw()
     replay = capture(lambda: learner.update(source.draw() if source.capturable else inputs), device)
 

@@ -18,13 +18,13 @@ from bench.workloads import FRESH, GAMMA, GRAPH, OFFSET, OURS, RING, SCALE, SHIF
 
 
 class Source(NamedTuple):
-    arrive: Callable[[], None]  # puts the envs' next step where `draw` finds it
+    arrive: Callable[[], None]  # It puts the envs' next step where `draw` finds it.
     draw: Callable[[], Fields]
     capturable: bool
 
 
 def _arrivals(workload: Workload, setup: Setup, folded: bool = False) -> tuple[Fields, Callable[[], None]]:
-    """Leaves [envs, ...], and a call that refills them with the next step of an episode that repeats."""
+    """Returns leaves [envs, ...], and a call that refills them with the next step of an episode that repeats."""
     length = workload.episode if workload.envs == 1 else 8
     episode = data.steps(workload, 0, length, torch.Generator(setup.device).manual_seed(1))
     episode["truncated"][-1] |= ~episode["terminated"][-1]  # Every buffer then knows where it starts again.
