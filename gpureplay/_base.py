@@ -50,9 +50,15 @@ class Buffer:
     sample: Callable[..., Batch]  # Each kind of buffer has options of its own for these two.
     get: Callable[..., Batch]
 
-    def _hold(self, store: Store) -> Self:
+    def _hold(self, store: Store) -> None:
         store.owner, self._store = store.owner._replace(buffer=weakref.ref(self)), store
-        return self
+
+    @classmethod
+    def _holding(cls, store: Store) -> Self:
+        """A new buffer. It skips `__init__`, whose arguments a subclass may have changed."""
+        buffer = cls.__new__(cls)
+        cls._hold(buffer, store)
+        return buffer
 
     @property
     def device(self) -> torch.device:
@@ -538,7 +544,7 @@ class Buffer:
         if not isinstance(keys, Keys | None):
             raise TypeError(f"keys must be Keys(...) or None, got {keys!r}")
         with refusing(f"cannot load {os.fspath(path)!r}"):
-            return cls.__new__(cls)._hold(_saving.read_file(path, cls._kind, keys, device, backend, offload))
+            return cls._holding(_saving.read_file(path, cls._kind, keys, device, backend, offload))
 
     def state_dict(self) -> dict[str, Any]:
         """Copy the whole state to the host. It synchronizes.
@@ -605,4 +611,4 @@ def copy_to(buffer: AnyBuffer, device: Device, backend: str | None) -> AnyBuffer
     """The copy has none of the attributes that a user has set."""
     with refusing("cannot copy the buffer"):
         store = _saving.copied(store_of(buffer), device, backend)
-    return type(buffer).__new__(type(buffer))._hold(store)
+    return type(buffer)._holding(store)

@@ -155,7 +155,7 @@ class Batch(Mapping[Any, Any]):
         self._edit(name, _DELETED)
 
     def pop(self, name: Any, *default: Any) -> Any:
-        """Delete a field and return it, as a dict does."""
+        """Delete a field and return it, as a dict does. Without a default, a missing one raises `KeyError`."""
         if default and name not in self:
             return default[0]
         value = self[name]
@@ -172,7 +172,14 @@ class Batch(Mapping[Any, Any]):
         return len(self._fields)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
-        """The batch on `device`, attributes included; itself if it is there already."""
+        """Move the fields and the attributes to a device. It synchronizes as `Tensor.to` does.
+
+        Args:
+            device, non_blocking: As for `Tensor.to`.
+
+        Returns:
+            A new batch of the same shapes, or this one if it is on that device already.
+        """
         device, stayed = torch.device(device), []
 
         def move(tensor: Tensor) -> Tensor:
@@ -184,9 +191,14 @@ class Batch(Mapping[Any, Any]):
         return self if all(stayed) else moved
 
     def to_cupy(self) -> "Batch":
-        """The batch as CuPy arrays that share its memory, attributes included, ready on CuPy's current stream.
+        """View the fields and the attributes as CuPy arrays, ready on CuPy's current stream. It does not synchronize.
 
-        Refilling this batch with `out=` changes them too.
+        Returns:
+            A batch that shares this one's memory, so a refill with `out=` changes it too.
+
+        Raises:
+            ValueError: The batch is not on a GPU.
+            ModuleNotFoundError: CuPy is not installed.
         """
         return self._map(cupy_arrays.viewer(self.mask.device))
 

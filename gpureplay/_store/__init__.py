@@ -11,5 +11,5 @@ __all__ = ["ReadInto", "ReadPlan", "Store", "inspecting", "locked", "store_of"]
 
 def store_of(buffer: Any) -> Store:
     """Of a `ReplayBuffer` or a `SequenceBuffer`. Nothing else outside those classes touches a private member of one."""
-    store: Store = buffer._store
+    store: Store = buffer._store  # noqa: SLF001
     return store

@@ -104,7 +104,7 @@ class Store:
 
     def refuse_nesting(self) -> None:
         """Call before waiting for a thread that needs the lock. From inside another call, that would never end."""
-        if self.lock._is_owned() and self.in_call.locked():  # type: ignore[attr-defined]
+        if self.lock._is_owned() and self.in_call.locked():  # type: ignore[attr-defined]  # noqa: SLF001
             raise refusal()
 
     # The schema.

@@ -103,7 +103,7 @@ def to_tensordict(step: Any, size: torch.Size, device: torch.device, groups: Gro
     # Shapes and devices are right by construction, and checking them costs more than the sample. The
     # constructor that does not check is private, so a release of TensorDict may drop or change it.
     try:
-        return TensorDict._new_unsafe(entries, batch_size=size, device=device, nested=False)
+        return TensorDict._new_unsafe(entries, batch_size=size, device=device, nested=False)  # noqa: SLF001
     except (AttributeError, TypeError):
         return TensorDict(entries, batch_size=size, device=device)
 

@@ -95,14 +95,22 @@ def test_shaped_windows(target, time_major):
     assert_same(batch.lengths, np.array([[4, 2, 0], [3, 1, 4]]))
 
 
-def test_ids_come_in_any_shape_and_form_and_a_column_is_rows(target):
+def test_ids_come_in_any_shape_and_form(target):
     buffer, ids = filled(target.replay(6), numbered(6)), np.array([[0, 1, 2], [3, 4, 5]])
     for given in (ids, ids.tolist(), target.tensor(ids.T.copy()).T, target.tensor(ids, torch.int32)):
         assert_same(buffer.get(given), numbered(2, 3))
     assert_same(buffer.get(ids[..., None]), numbered(2, 3, 1))
-    assert_same(buffer.get(ids.reshape(6, 1)), numbered(6))
+    assert_same(buffer.get(ids.reshape(6, 1)), numbered(6, 1))
     assert buffer.get(np.zeros((2, 0), int))["x"].shape == (2, 0)
     assert set(buffer.sample(20, among=ids[:, :2]).ids.tolist()) == {0, 1, 3, 4}
+
+
+@pytest.mark.parametrize("ids_shape", [(3,), (3, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(3,), (3, 1)], ids=str)
+def test_a_column_and_a_vector_go_together_in_update_priorities(target, ids_shape, shape):
+    buffer, ids = filled(target.replay(6, priority=PROPORTIONAL), numbered(6)), np.arange(3).reshape(ids_shape)
+    buffer.update_priorities(ids, np.reshape([5.0, 6, 7], shape))
+    assert buffer.priorities(ids).tolist() == (ids + 5).tolist()
 
 
 @pytest.mark.parametrize("axes", [(2, 3), (3, 1)], ids=str)

@@ -46,7 +46,7 @@ def test_results_are_shaped_like_the_ids(target):
     first, last, ended = buffer.episode_bounds(ids)
     assert_same((first, ended), (np.array([[0, 3, 8], [3, -1, 0]]), np.array([[1, 1, 0], [1, 0, 1]], bool)))
     assert_same(buffer.goal_ids(ids, "final"), last)
-    assert buffer.goal_ids([]).shape == (0,) and buffer.goal_ids(ids.view(6, 1)).shape == (6,)
+    assert buffer.goal_ids([]).shape == (0,) and buffer.goal_ids(ids.view(6, 1)).shape == (6, 1)
 
 
 def test_episodes_of_every_length_round_a_ring(target):

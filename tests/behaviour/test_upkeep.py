@@ -27,10 +27,9 @@ def test_the_newest_ids_and_the_count_of_all(target):
     assert filled(target.sequences(8, 3, boundary="inside"), numbered(6)).ids(newest=4).tolist() == [2, 3]
 
 
-def test_a_users_own_counter_may_still_be_called_added(target):
-    buffer = uneven(target)
-    buffer.added = "mine"
-    assert copy.deepcopy(buffer).added == "mine"
+def test_added_cannot_be_set(target):
+    with pytest.raises(AttributeError):
+        uneven(target).added = 0
 
 
 @pytest.mark.parametrize("priority", [None, PROPORTIONAL], ids=["uniform", "prioritized"])
@@ -82,7 +81,7 @@ def test_update_takes_some_steps_of_each_window(target):
     buffer = target.sequences(8, 4, boundary="pad", stride=4, fields={"h": Field(batch_dim=1)})
     buffer.extend({"x": np.zeros(6, int), "h": np.zeros((2, 6, 1)), "terminated": np.arange(6) == 5})
     buffer.update([0, 4], {"x": [[1, 2], [3, 4]]}, start=1)  # the last is padding
-    buffer.update([[0]], {"x": [[9]]})
+    buffer.update([[0]], {"x": [[[9]]]})
     buffer.update(np.array([[0, 4]]), {"h": np.ones((2, 1, 2, 1, 1))}, start=3)
     buffer.update([4], {"x": np.zeros((1, 0), int)}, start=2)
     batch = everything(buffer)
