@@ -5,7 +5,7 @@ import math
 import struct
 from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,10 +16,9 @@ from ..contract import NUMPY_DTYPES, Output, PreparedRead, Read, Scalar
 from ..layout import NOTHING_TO_DRAW, READ_LANES, Layout
 from . import draw, plan, records
 from .native import direct
+from .recycler import Recycler
+from .table import CpuTable
 from .threads import THREADED_BYTES
-
-if TYPE_CHECKING:
-    from .ring import CpuRing
 
 _UINT8 = np.dtype(np.uint8)
 _address = Tensor.data_ptr
@@ -85,8 +84,20 @@ class CpuOutput(Output):
         return (data != 0 if dtype is torch.bool else data.clone().view(dtype)).view(shape)
 
 
+class ReadSource(Protocol):
+    """What a read uses of the ring that prepared it."""
+
+    layout: Layout
+    table: CpuTable
+    recycler: Recycler
+    address: int
+    scratch_words: int
+
+    def reserve(self, words: int) -> None: ...
+
+
 class CpuRead(PreparedRead):
-    def __init__(self, ring: "CpuRing", read: Read) -> None:
+    def __init__(self, ring: ReadSource, read: Read) -> None:
         layout = ring.layout
         super().__init__(layout, read)
         form, entries = self.form, self.entries

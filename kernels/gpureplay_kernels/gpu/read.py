@@ -4,19 +4,17 @@ import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from ..compat.torch import gpu_getter, tensor_maker
 from ..contract import Output, PreparedRead, Read, Scalar
-from ..layout import DRAW, GET, NO_WINDOWS, READ_LANES
+from ..layout import DRAW, GET, NO_WINDOWS, READ_LANES, Layout
 from .geometry import MOST_MINIMA, blocks
-from .launch import BoundLaunch, Late, Packed
-
-if TYPE_CHECKING:
-    from .ring import GpuRing
+from .launch import BoundLaunch, Late, Launcher, Packed
+from .table import GpuTable
 
 # The attributes end an output's tensors. The last is the discounts of rows, or the `first` of windows.
 ATTRIBUTE_COUNT = 5
@@ -42,10 +40,23 @@ class GpuOutput(Output):
         return self.tensors[_PLACES[name]]
 
 
+class ReadSource(Protocol):
+    """What a read uses of the ring that prepared it."""
+
+    layout: Layout
+    table: GpuTable
+    device: torch.device
+    program_entries: int
+
+    def launcher(self, kernel: str, **fixed: Any) -> Launcher: ...
+
+    def known_faults(self) -> int: ...
+
+
 class GpuRead(PreparedRead):
     """`draw` picks the rows and resolves them into a plan, and `gather` copies by it."""
 
-    def __init__(self, ring: "GpuRing", read: Read) -> None:
+    def __init__(self, ring: ReadSource, read: Read) -> None:
         layout, axes = ring.layout, read.axes
         super().__init__(layout, read)
         self._ring, self._read, self._scratch = ring, read, ring.table.scratch
