@@ -7,12 +7,12 @@ from pathlib import Path, PurePosixPath
 
 import torch
 
-from gpureplay_kernels.layout import READ_LANES, Layout
+from gpureplay_kernels.layout import Layout
 
 MOST_BATCH_ROWS = 2**31 - 1
 UNCHECKED_BYTES = 1 << 24  # asking what is free costs more than allocating this
 
-MEMINFO, MEMBERSHIPS, CGROUPS = Path("/proc/meminfo"), Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For cgroups v2 and v1: the files of the limit and the usage, and the prefix of memory.stat's totals.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", ""),
@@ -39,7 +39,10 @@ def _free_on_gpu(device: torch.device) -> int:
     """Blocks that torch has cached count as free, since it gives them back before it fails."""
     free, total = torch.cuda.mem_get_info(device)
     if _holds_file_cache(device):
-        free += max(0, _meminfo("MemAvailable") - _meminfo("MemFree"))
+        import psutil
+
+        host = psutil.virtual_memory()
+        free += max(0, host.available - host.free)
     share = getattr(torch.cuda, "get_per_process_memory_fraction", None)  # torch 2.4 has none
     allowed = int(total * share(device)) if share else total
     return max(0, min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device))
@@ -54,25 +57,19 @@ def _holds_file_cache(device: torch.device) -> bool:
     return sys.platform == "linux" and bool(integrated or platform.machine() == "aarch64")
 
 
-def _meminfo(name: str) -> int:
-    return 1024 * int(MEMINFO.read_text().partition(f"{name}:")[2].split()[0])
-
-
 def _free_on_host() -> int:
     """Swap does not count: random reads from it would crawl."""
     return max(0, min([_available(), *_free_in_cgroups()]))
 
 
 def _available() -> int:
-    if sys.platform == "linux":  # where a checkout runs with torch, NumPy and Numba alone
-        return _meminfo("MemAvailable")
     import psutil
 
     return int(psutil.virtual_memory().available)
 
 
 def _free_in_cgroups() -> Iterator[int]:
-    """The room under each memory limit, from this process's cgroup up to the root."""
+    """The room under each memory limit, from this process's cgroup up to the root. psutil does not see these."""
     for membership in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else ():
         _, controller, name = membership.split(":", 2)
         if controller not in _CGROUP_FILES:
@@ -108,9 +105,3 @@ def ways_to_shrink(layout: Layout, needed: int, device: torch.device, repeats_ob
         ways.append("keep large fields in host memory with offload=[...]")
         ways.append("keep it on device='cpu' and read it with batches(..., device='cuda')")
     return "; or ".join(ways)
-
-
-def batch_bytes(layout: Layout, count: int) -> int:
-    """The fields of `count` rows or windows, their plan, and about 64 bytes each of attributes and scratch."""
-    row = sum(column.pieces * column.piece_elements * column.dtype.itemsize for column in layout.columns)
-    return count * (layout.length * (row + 8 * READ_LANES) + 64)

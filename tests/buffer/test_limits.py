@@ -123,8 +123,7 @@ def free_on_gpu(monkeypatch, tmp_path):
         if fraction is None:
             monkeypatch.delattr(torch.cuda, "get_per_process_memory_fraction")
         monkeypatch.setattr(platform, "machine", lambda: processor)
-        monkeypatch.setattr(_memory, "MEMINFO", tmp_path / "meminfo")
-        _memory.MEMINFO.write_text(f"MemTotal: 9 kB\nMemFree: 7 kB\nMemAvailable: {7 + file_cache // 1024} kB\n")
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(free=7168, available=7168 + file_cache))
         gpu = torch.device("cuda", 0)
         free = refusal(lambda: _memory.require_memory("it", 1001 * MB, gpu, ""))[1]
         _memory.require_memory("it", free, gpu, "")
