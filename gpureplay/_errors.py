@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 
 class EmptyBufferError(RuntimeError):
-    """There is nothing to draw."""
+    """There is nothing to sample: the buffer has no transition or whole window, or too few for `replace=False`."""
 
 
 class BufferFault(RuntimeError):
-    """Raised by `check()` for bad values that only the kernels could see."""
+    """Raised by `check()` for a bad value that a kernel has recorded, such as a priority that is not finite."""
 
 
 class NoStreamError(ValueError):

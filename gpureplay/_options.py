@@ -59,13 +59,16 @@ class Keys:
     A name that you give must exist; a default need not.
 
     Args:
-        obs, next_obs: An episode ends wherever a row's `obs` is not the previous row's `next_obs`.
-        reward: N-step rows hold its discounted sum.
+        obs, next_obs: The observations. An episode ends wherever a row's `obs` is not the previous row's `next_obs`.
+        reward: The reward. An n-step transition holds its discounted sum.
         terminated, truncated: Either flag ends an episode, and `terminated` also stops bootstrapping.
-        discount: A per-step multiplier on gamma.
-        last: Glob patterns for the top-level fields that an n-step row takes from its last step.
+        discount: A field that multiplies gamma at each step.
+        last: Glob patterns for the top-level fields that an n-step transition takes from its last step.
         episode: A field with one number a row. An episode ends wherever its value changes.
-        sums: Further fields that n-step rows sum as they do the reward. Like it, they are stored as float32.
+        sums: Further fields that are summed over n steps as the reward is. Like it, they are stored as float32.
+
+    Raises:
+        ValueError, TypeError: Two roles name one field, or a name is neither a string nor a tuple.
 
     >>> keys = Keys(obs="observation", next_obs=("next", "observation"), terminated="done")
     """
@@ -130,9 +133,15 @@ def without_earlier_defaults(saved: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Prioritized:
-    """Draws rows in proportion to their mass, `(|priority| + eps) ** alpha`.
+    """Samples transitions in proportion to `p = (|priority| + eps) ** alpha`, as in prioritized experience replay.
 
-    Importance weights are 1 for the least mass in the batch or, with `normalize="buffer"`, in the buffer.
+    Args:
+        alpha: The exponent, at least 0. With 0 every transition is equally likely.
+        eps: It is added to each priority, so that one of 0 can still be sampled. It is at least 0.
+        normalize: Importance weights are `(p / least) ** -beta`, with the least `p` of the "batch" or of the "buffer".
+
+    Raises:
+        ValueError, TypeError: An argument is out of its range, or of another type.
     """
 
     alpha: float = 0.6
@@ -146,12 +155,19 @@ class Prioritized:
 
 @dataclass(frozen=True)
 class Frames:
-    """Stores each observation frame once, and rebuilds stacks of `stack` frames when rows are read.
+    """Stores each observation frame once, and rebuilds the stacks when transitions are sampled.
 
-    With `stacked=True` the env stacks, oldest first on the leading axis, and stacks come back exactly as
-    they went in. With `stacked=False` single frames go in, and `padding` fills an episode's first stacks.
-    `leaves` limits this to some keys of obs. `spare` is the extra room, as a share of the capacity, for
-    the `stack` more frames that each episode needs.
+    Args:
+        stack: The number of frames in a stack. Sampled observations are [B, stack, ...], oldest first.
+        stacked: If true, observations are written as [stack, ...] and come back exactly as they went in. If false,
+            they are written as single frames.
+        padding: With `stacked=False`, an episode's first stacks "repeat" its first frame, or are filled with "zero".
+        leaves: The keys of obs that hold frames. By default all do.
+        spare: Extra room, as a share of the capacity, for the `stack` more frames that each episode needs. When frames
+            run out of room, the oldest transitions are evicted early.
+
+    Raises:
+        ValueError, TypeError: An argument is out of its range, or of another type.
     """
 
     stack: int
@@ -174,10 +190,16 @@ class Frames:
 
 @dataclass(frozen=True, kw_only=True)
 class Field:
-    """Options for a field and all the leaves below it.
+    """Says how a field, and every leaf below it, is stored.
 
-    `dtype` converts on the way in. `store` keeps a narrower dtype and `quantize=(low, high)` keeps one of
-    256 levels; both come back in the field's own dtype. `batch_dim` is where the row axis sits.
+    Args:
+        dtype: Values are converted to this dtype when they are written, and are sampled in it.
+        store: Values are stored in this narrower dtype, and are sampled in the field's own.
+        quantize: Values from `(low, high)` are stored as one of 256 levels, and are sampled in the field's own dtype.
+        batch_dim: Where the env axis sits in a write and the batch axis in a sample, as 1 does in an LSTM's state.
+
+    Raises:
+        ValueError, TypeError: Both `store` and `quantize` are given, `low` is not below `high`, or a type is wrong.
 
     >>> fields = {"values": Field(quantize=(-10, 10)), "state": Field(batch_dim=1)}
     """

@@ -18,11 +18,17 @@ STRATEGIES = {"future": FUTURE, "final": FINAL, "episode": EPISODE, "geometric":
 
 @dataclass(frozen=True, kw_only=True)
 class Image:
-    """Makes a leaf ready for the network inside the gather: a random shift, then `scale * x + offset` as `dtype`.
+    """Prepares an image for the network as it is sampled: a random shift, and then `scale * x + offset` as `dtype`.
 
-    The leaf is [..., H, W], or [..., H, W, C] with `channels_last`, and keeps its shape. Each row is moved by up to
-    `shift` pixels each way, with its edges repeated: DrQ's augmentation. Leaves with `shared=True` move together,
-    and so do all the steps of their window.
+    Args:
+        shift: Each image is moved by up to this many pixels each way, with its edges repeated, as in DrQ.
+        dtype: float16, bfloat16 or float32. None keeps the leaf's own.
+        scale, offset: They are applied after the shift, and need a floating-point result.
+        channels_last: The leaf is [..., H, W, C], and not [..., H, W]. It keeps its shape either way.
+        shared: The leaves that set this get one shift for each transition, or for all the steps of a window.
+
+    Raises:
+        ValueError, TypeError: An argument is out of its range, or of another type.
 
     >>> pixels = Image(shift=4, dtype=torch.float32, scale=1 / 255, offset=-0.5)
     """
@@ -58,11 +64,18 @@ def check_strategy(strategy: Any, gamma: Any) -> None:
 
 @dataclass(frozen=True)
 class Hindsight:
-    """Relabels a `share` of the sampled rows with a goal that their episode really reached.
+    """Relabels sampled transitions with a goal that their episode reached, as in hindsight experience replay.
 
-    The goal is `next_obs[achieved]` of a row that `goal_ids` picks by `strategy` and `gamma`. It replaces `desired` in
-    obs and next_obs, and the reward becomes `reward(next_obs[achieved], goal)`, a function of whole batches. The flags
-    stay, unless `terminated` is such a function too.
+    Args:
+        reward: A function of `(next_obs[achieved], goal)`, both [B, ...], that returns the new rewards, [B].
+        share: The probability that a transition is relabelled.
+        strategy, gamma: How the transition that gives the goal is chosen, as for the buffer's `goal_ids`.
+        achieved: The key of next_obs that holds the goal which a transition reached.
+        desired: The key of obs and next_obs that the new goal replaces.
+        terminated: A function like `reward` that returns the new `terminated` flags. By default the flags stay.
+
+    Raises:
+        ValueError, TypeError: An argument is bad, or `gamma` is given without "geometric" or missing with it.
 
     >>> hindsight = Hindsight(lambda achieved, goal: -((achieved - goal).norm(dim=-1) > 0.05).float())
     """

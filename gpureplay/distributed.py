@@ -1,5 +1,7 @@
 """One buffer across the ranks of a `torch.distributed` group, and the writer by which a rank feeds another's."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -13,7 +15,7 @@ from gpureplay_kernels.layout import DRAW, FAULTS, NOTHING_TO_DRAW, SMALLEST
 
 from ._batch import Batch
 from ._errors import EmptyBufferError
-from ._feed.ranks import RankLink
+from ._feed.ranks import RankTransport
 from ._feed.waiting import with_time_to_answer
 from ._feed.wire import Wire
 from ._feed.writer import FeedWriter
@@ -25,6 +27,7 @@ from ._schema.settings import Settings
 from ._sequence import SequenceBuffer
 from ._store import Store, locked, store_of
 from ._tracing import read_in_full
+from ._types import BatchSize
 
 __all__ = ["Sharded", "Writer"]
 
@@ -40,15 +43,18 @@ _LOCAL = frozenset(
 
 
 class Sharded:
-    """Makes each rank's buffer a shard of one. Rows stay where they were written.
+    """Makes each rank's buffer a shard of one buffer. Rows stay on the rank that wrote them.
 
-    `sample` is collective. Every other call, such as `add`, `update_priorities` or `save`, goes to the local
-    buffer, so give each rank its own checkpoint path. Wrapping mixes the rank into the buffer's seed; a
-    buffer that is loaded and wrapped again on the same rank continues exactly.
+    `sample` is collective. Other calls, such as `add`, `update_priorities` and `save`, go to the local buffer, so give
+    each rank its own checkpoint path. Wrapping mixes the rank into the buffer's seed, and a buffer that is loaded and
+    wrapped again on the same rank continues exactly.
 
     Args:
         buffer: This rank's `ReplayBuffer` or `SequenceBuffer`. All ranks need the same options for priorities.
         group: The process group, or None for the default one.
+
+    Raises:
+        TypeError, ValueError: `buffer` is neither of those, or this rank is not in the group.
     """
 
     def __init__(self, buffer: ReplayBuffer | SequenceBuffer, group: dist.ProcessGroup | None = None) -> None:
@@ -58,11 +64,11 @@ class Sharded:
         self._rank, self._ranks = dist.get_rank(group), dist.get_world_size(group)
         if self._rank < 0:
             raise ValueError(f"rank {dist.get_rank()} is not a member of the group")
-        self._wire = _wire_device(buffer.device, group)
+        self._reduce_on = _reducing_device(buffer.device, group)
         self._global_rank = dist.get_rank()
-        # Until every rank has a schema and one has drawn, all read the stats on the host. They agree on when.
+        # Until every rank has a schema and one has sampled, all read the stats on the host. They agree on when.
         self._warm = False
-        self._separate_draws()
+        self._separate_seed()
 
     @property
     def buffer(self) -> ReplayBuffer | SequenceBuffer:
@@ -75,7 +81,7 @@ class Sharded:
         return getattr(self._buffer, name)
 
     def __len__(self) -> int:
-        """The live rows of this rank's shard."""
+        """Return the number of live rows in this rank's shard. It synchronizes."""
         return len(self._buffer)
 
     def __repr__(self) -> str:
@@ -84,28 +90,33 @@ class Sharded:
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Sharded belongs to its process group: copy or pickle its .buffer, and wrap that again")
 
-    def sample(self, batch_size: int | tuple[int, ...], *, beta: float | Tensor = 0.4, **options: Any) -> Batch:
-        """Draw `batch_size` local rows, weighted so that the mean over ranks is that of one big buffer.
+    def sample(self, batch_size: BatchSize, *, beta: float | Tensor = 0.4, **options: Any) -> Batch:
+        """Sample from the local shard, with weights that make the mean over ranks that of one big buffer.
 
-        Every rank must call it. `weights = (ranks * local mass / total mass) * (mass / smallest) ** -beta`,
-        with `smallest` taken across ranks. An empty shard returns zeros with `mask` false and weight 0; if
-        it was never written, it takes its fields from another rank. A rank whose call fails counts as empty
-        for the others, and then raises. The options are those of the buffer's `sample`, except `among`.
+        Every rank must call it. It synchronizes until every shard has its fields and one has rows, and again after a
+        `clear`. A rank whose call fails counts as empty for the others, and then raises.
+
+        Args:
+            batch_size, beta, options: As for the buffer's `sample`, on each rank. `among` is not supported.
+
+        Returns:
+            The buffer's `Batch`, whose `weights` are `ranks * (local sum of p / total of p) * (p / least) ** -beta`.
+            Here `p` is `(|priority| + eps) ** alpha`, or 1 without priorities, and `least` is taken across ranks. An
+            empty shard returns zeros with `mask` false and weight 0, and takes another's fields if it has none.
 
         Raises:
-            EmptyBufferError: On every rank, if none has anything to draw. A GPU that has drawn since its
-                shard was last cleared records a fault instead.
+            EmptyBufferError: No rank has anything to sample. A call that does not synchronize records a fault instead.
         """
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self._sample, batch_size, beta, options)
         return self._sample(batch_size, beta, options)
 
     @between_graphs
-    def _sample(self, batch_size: int | tuple[int, ...], beta: float | Tensor, options: dict[str, Any]) -> Batch:
+    def _sample(self, batch_size: BatchSize, beta: float | Tensor, options: dict[str, Any]) -> Batch:
         buffer, store = self._buffer, self._store
-        # After a `clear`, this rank waits again until it has seen that some shard has rows.
-        may_wait = not (self._warm and store.ring is not None and store.ring.defers_faults and store.known_drawable > 0)
-        if not may_wait:
+        # After a `clear`, this rank synchronizes again until it has seen that some shard has rows.
+        may_sync = not (self._warm and store.ring is not None and store.ring.defers_faults and store.known_drawable > 0)
+        if not may_sync:
             store.known_drawable = math.inf  # From now on a GPU with nothing to sample records a fault.
         rank_stats = torch.zeros(self._ranks, 3, dtype=torch.float64, device=buffer.device)
         try:
@@ -113,11 +124,11 @@ class Sharded:
             if options.pop("among", None) is not None:
                 raise ValueError("among draws from one shard's ids, so it belongs to .buffer.sample")
             options = with_reusable_fields(options) | {"beta": exponent}  # An empty shard reads twice.
-            batch = self._draw(batch_size, options, rank_stats[self._rank])
+            batch = self._sample_locally(batch_size, options, rank_stats[self._rank])
         except Exception:
-            self._all_reduce_stats(rank_stats.zero_(), may_wait)
+            self._all_reduce_stats(rank_stats.zero_(), may_sync)
             raise
-        rank_stats, anything = self._all_reduce_stats(rank_stats, may_wait)
+        rank_stats, anything = self._all_reduce_stats(rank_stats, may_sync)
         if not anything:
             raise EmptyBufferError(f"there is nothing to draw on any of the {self._ranks} ranks")
         if batch is None:
@@ -126,18 +137,18 @@ class Sharded:
         self._scale_weights(batch, rank_stats, exponent)
         return batch
 
-    def _separate_draws(self) -> None:
+    def _separate_seed(self) -> None:
         """Doing it twice changes nothing, so a checkpoint need not say whether it was wrapped."""
         with self._store.lock:
             self._store.reseed(as_seed(self._store.seed % 2**_SEED_BITS + (self._global_rank << _SEED_BITS)), False)
 
-    def _draw(self, batch_size: int | tuple[int, ...], options: dict[str, Any], own_stats: Tensor) -> Batch | None:
+    def _sample_locally(self, batch_size: BatchSize, options: dict[str, Any], own_stats: Tensor) -> Batch | None:
         """The local batch, or None if the shard is known to be empty, which is no fault here.
 
         `own_stats` receives the total mass that this very sample was from, and the mass that normalizes its weights.
         """
         with self._store.lock:
-            self._separate_draws()  # This is done again, since load_state_dict brings a seed.
+            self._separate_seed()  # This is done again, since load_state_dict brings a seed.
             kept_faults = _other_faults(self._store)
             try:
                 batch = self._buffer.sample(batch_size, **options)
@@ -157,13 +168,13 @@ class Sharded:
                 own_stats[_SMALLEST].fill_(1)
             return batch
 
-    def _all_reduce_stats(self, rank_stats: Tensor, may_wait: bool) -> tuple[Tensor, bool]:
+    def _all_reduce_stats(self, rank_stats: Tensor, may_sync: bool) -> tuple[Tensor, bool]:
         """The collective. Returns every rank's stats, and False if every shard is known to be empty."""
         rank_stats[self._rank, _HAS_SCHEMA].fill_(self._store.ring is not None)
-        rank_stats = rank_stats.to(self._wire)
+        rank_stats = rank_stats.to(self._reduce_on)
         dist.all_reduce(rank_stats, group=self._group)
         rank_stats = rank_stats.to(self._buffer.device)
-        if not may_wait:
+        if not may_sync:
             _record_nothing_to_draw(self._store, rank_stats[:, _MASS].sum() == 0)
             return rank_stats, True
         masses, _, schemas = rank_stats.T.tolist()
@@ -178,17 +189,17 @@ class Sharded:
         """A shard that was never written allocates as if for the donor's first write, so it can return zeros."""
         message = ["" if self._store.schema is None else encode_schema(self._store.schema)]
         source = dist.get_global_rank(self._group or dist.group.WORLD, donor)  # type: ignore[arg-type]
-        dist.broadcast_object_list(message, source, self._group, self._wire)
+        dist.broadcast_object_list(message, source, self._group, self._reduce_on)
         self._store.adopt_schema(decode_schema(message[0], self._store.settings, self._store.device))
 
     def _scale_weights(self, batch: Batch, rank_stats: Tensor, beta: Scalar) -> None:
         """Local weights are (mass / local smallest) ** -beta, so one factor turns them into global ones."""
         masses, smallest, _ = rank_stats.unbind(1)
-        drew = masses > 0  # the others' `smallest` means nothing
-        least = smallest.where(drew, math.inf).min()
+        has_rows = masses > 0  # the others' `smallest` means nothing
+        least = smallest.where(has_rows, math.inf).min()
         exponent = beta.reshape(()) if isinstance(beta, Tensor) else beta
         factor = self._ranks * masses[self._rank] / masses.sum() * (least / smallest[self._rank]) ** exponent
-        batch.weights.mul_(factor.where(drew[self._rank], 0))
+        batch.weights.mul_(factor.where(has_rows[self._rank], 0))
 
 
 @locked()
@@ -204,36 +215,40 @@ def _record_nothing_to_draw(store: Store, happened: Tensor) -> None:
     store.ring.record_fault(NOTHING_TO_DRAW, happened)
 
 
-def _wire_device(device: torch.device, group: dist.ProcessGroup | None) -> torch.device:
+def _reducing_device(device: torch.device, group: dist.ProcessGroup | None) -> torch.device:
     """Where the group can reduce a tensor: the buffer's device if possible. NCCL takes only GPU tensors."""
     served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     return device if device.type in served else torch.empty(0, device=served[0]).device
 
 
 class Writer(FeedWriter):
-    """This rank's writer to the `Feed` of another, which calls `feed.accept` for it before or after.
+    """This rank's `FeedWriter` to the `Feed` of another rank, which calls `feed.accept` for it before or after.
 
-    It has the calls of `feed.writer(...)`. Close it before the group is destroyed.
+    Its first call blocks until then, and so do `num_envs` and `buffer_keys`. Close it before the group is destroyed.
 
     Args:
         learner: The global rank that has the feed.
         group: A process group of both ranks that can send from host memory, or None for the default one.
+
+    Raises:
+        ValueError: `learner` is not another member of the group, the group lacks Gloo, or this rank has an open
+            `Writer` to that learner.
     """
 
     def __init__(self, learner: int = 0, group: dist.ProcessGroup | None = None) -> None:
         super().__init__()
-        self._rank_link = RankLink(Wire("learner", whole_number("learner", learner, 0), group))
+        self._rank_transport = RankTransport(Wire("learner", whole_number("learner", learner, 0), group))
 
-    def _connect(self, deadline: float) -> RankLink:
-        self._rank_link.await_greeting(with_time_to_answer(deadline))
-        return self._rank_link
+    def _connect(self, deadline: float) -> RankTransport:
+        self._rank_transport.await_handshake(with_time_to_answer(deadline))
+        return self._rank_transport
 
-    def _outline(self) -> tuple[Settings, tuple[int, ...]]:
-        link = self._connect(math.inf)
-        return link.settings, link.env_axis
+    def _describe(self) -> tuple[Settings, tuple[int, ...]]:
+        transport = self._connect(math.inf)
+        return transport.settings, transport.env_axis
 
     def _close_unused(self, deadline: float) -> None:
-        self._rank_link.close(deadline)
+        self._rank_transport.close(deadline)
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Writer belongs to its rank's process, and cannot be copied or pickled")

@@ -1,13 +1,15 @@
-"""Feeds one buffer from many actors, at a set ratio of draws to rows.
+"""Feeds one buffer from many actors, at a set ratio of samples to inserted rows.
 
 | File | Job |
 |---|---|
 | `writer.py` | A writer's calls |
-| `links.py`, `queue.py` | Its way to the learner; the ring that carries its rows there |
-| `hub.py`, `limit.py`, `seats.py` | Admitting and storing rows; the rate limit; who owns which envs |
+| `transports.py`, `queue.py` | How it reaches the learner; the ring that carries its rows there |
+| `hub.py`, `limit.py`, `leases.py` | Admitting and storing rows; the rate limit; who owns which envs |
 | `local.py`, `collector.py`, `sockets.py` | Processes of one machine: the actor's side, the learner's, and between |
 | `ranks.py`, `wire.py` | Both sides across `torch.distributed`, and between |
 """
+
+from __future__ import annotations
 
 import functools
 import math
@@ -16,8 +18,9 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from multiprocessing.util import Finalize
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from typing_extensions import Self
@@ -31,12 +34,13 @@ from .._reads import batch_axes
 from .._schema.names import with_reusable_fields
 from .._store import store_of
 from .._tracing import read_in_full
+from .._types import BatchSize, Envs
 from .collector import Collector
-from .hub import Hub
+from .hub import Hub, Message, WriterSession
+from .leases import Leases
 from .limit import RateLimit
-from .local import Home, LocalWriter
-from .ranks import Relay
-from .seats import Seats
+from .local import LearnerSide, LocalWriter
+from .ranks import RankReceiver
 from .waiting import SHORTEST_ANSWER, deadline_of
 from .wire import Wire
 from .writer import FeedWriter
@@ -46,28 +50,38 @@ if TYPE_CHECKING:
 
     from .._replay import ReplayBuffer
     from .._sequence import SequenceBuffer
-    from ..distributed import Sharded
+
+
+class Shard(Protocol):
+    """A `gpureplay.distributed.Sharded`, which samples collectively and passes other calls to its buffer."""
+
+    @property
+    def buffer(self) -> ReplayBuffer | SequenceBuffer: ...
+
+    def __len__(self) -> int: ...
+
+    def __getattr__(self, name: str) -> Any: ...
 
 
 class _Threads:
     """A feed's threads. They hold no reference to the feed, so dropping that closes it."""
 
-    def __init__(self, hub: Hub, seats: Seats) -> None:
-        self._hub, self._seats = hub, seats
+    def __init__(self, hub: Hub, leases: Leases) -> None:
+        self._hub, self._leases = hub, leases
         self._collector: Collector | None = None
         self._starting = threading.Lock()
-        self.relays: dict[tuple[object, int], Relay] = {}  # the latest of each group and rank
+        self.receivers: dict[tuple[object, int], RankReceiver] = {}  # the latest of each group and rank
 
     def address(self) -> str | None:
         """Where other processes find the feed."""
         with self._starting:
             if self._collector is None and sys.platform == "linux":
-                self._collector = Collector(self._hub, self._seats)
+                self._collector = Collector(self._hub, self._leases)
             return None if self._collector is None else self._collector.address
 
     def close(self) -> None:
         # A finalizer or a signal handler may run on a thread that the others are waiting for.
-        holds_lock = self._hub.lock._is_owned()  # type: ignore[attr-defined]
+        holds_lock = self._hub.lock._is_owned()  # type: ignore[attr-defined]  # noqa: SLF001
         may_wait = not holds_lock and not threading.current_thread().name.startswith("gpureplay-feed")
         if self._collector is not None:
             self._collector.stop()
@@ -76,24 +90,27 @@ class _Threads:
             self._collector.thread.join()
         self._hub.close()
         latecomers = time.monotonic() + SHORTEST_ANSWER  # ranks whose writers have yet to speak share this time
-        while may_wait and self.relays:
-            relay = self.relays.popitem()[1]
-            relay.wire.join(SHORTEST_ANSWER if relay.greeted else latecomers - time.monotonic())
+        while may_wait and self.receivers:
+            receiver = self.receivers.popitem()[1]
+            receiver.wire.join(SHORTEST_ANSWER if receiver.connected else latecomers - time.monotonic())
 
 
 class Feed:
     """Lets threads, processes and ranks write to one buffer, and keeps them and the learner in step.
 
-    With `I` rows inserted and `S` rows or windows drawn, whichever side would take
-    `(I - min_size) * samples_per_insert - S` beyond `slack` either way waits, but never both. Close the feed, or
-    use it in a `with` block. The buffer's own calls, such as `update_priorities` and `save`, go on working.
+    Whichever side would take `(inserted - min_size) * samples_per_insert - sampled` beyond `slack` either way blocks,
+    but never both. Close the feed, or use it in a `with` block. The buffer's own calls, such as `update_priorities`
+    and `save`, go on working and are not counted. No call of a feed can be captured in a CUDA graph.
 
     Args:
         buffer: A `ReplayBuffer`, a `SequenceBuffer`, or a `Sharded` one.
-        samples_per_insert: Rows or windows to draw for each row inserted. None sets no limit.
-        min_size: `sample` waits for this many rows. Those that the buffer holds already count, and earn no draws.
-        slack: In rows or windows drawn. None takes a tenth of `min_size * samples_per_insert`, or twice the
-            largest batch or write so far if that is more.
+        samples_per_insert: The rows or windows to sample for each row inserted. None sets no limit.
+        min_size: `sample` blocks until there are this many rows. Those already stored count, but earn no samples.
+        slack: How many rows or windows the learner may be ahead or behind by. By default it is a tenth of
+            `min_size * samples_per_insert`, or twice the largest batch or write so far if that is more.
+
+    Raises:
+        ValueError, TypeError: An argument is bad, or `slack` is given without `samples_per_insert`.
 
     >>> from gpureplay import ReplayBuffer
     >>> with Feed(ReplayBuffer(1000, num_envs=2), samples_per_insert=4, min_size=2) as feed:
@@ -106,7 +123,7 @@ class Feed:
 
     def __init__(
         self,
-        buffer: "ReplayBuffer | SequenceBuffer | Sharded",
+        buffer: ReplayBuffer | SequenceBuffer | Shard,
         samples_per_insert: float | None = None,
         min_size: int = 1,
         slack: float | None = None,
@@ -128,23 +145,24 @@ class Feed:
         self._buffer, self._store, self._process = buffer, store_of(local), os.getpid()
         self._limit = RateLimit(samples_per_insert, max(0, min_size - len(local)), slack)
         self._hub = Hub(self._store, self._limit)
-        self._seats = Seats(self._hub)
-        self._threads = _Threads(self._hub, self._seats)
+        self._leases = Leases(self._hub)
+        self._threads = _Threads(self._hub, self._leases)
         # In this process only, and at its exit before it joins its actors, who might otherwise wait for ever.
         self._close = Finalize(self, self._threads.close, exitpriority=10)
 
     @property
-    def buffer(self) -> "ReplayBuffer | SequenceBuffer | Sharded":
+    def buffer(self) -> ReplayBuffer | SequenceBuffer | Shard:
+        """The buffer as it was given."""
         return self._buffer
 
     @property
     def inserted(self) -> int:
-        """The rows that this feed has put in the buffer. After a write with a mask on a GPU, it waits for the GPU."""
+        """The number of rows that this feed has stored. After a write with a mask on a GPU, it may synchronize."""
         return self._hub.count_inserted()
 
     @property
     def sampled(self) -> int:
-        """The rows or windows that have been drawn through this feed."""
+        """The number of rows or windows sampled through this feed."""
         return self._limit.sampled
 
     def _require_learner(self) -> None:
@@ -154,39 +172,55 @@ class Feed:
         self._hub.refuse_capture()
         self._store.refuse_nesting()
 
-    def writer(self, env: int | range | None = None) -> FeedWriter:
-        """A writer that owns one env, a range of them, or all. Pass it to a process, or use it on a thread.
+    def writer(self, env: Envs = None) -> FeedWriter:
+        """Return a writer, to pass to a process or to use on a thread. Its first rows begin new episodes.
 
-        Its inputs are shaped as for the buffer's `add(env=env)`, and its streams start after a break.
+        Args:
+            env: The env or the range of envs that it owns, or None for all. Its inputs are shaped as for the buffer's
+                `add(env=env)`.
 
         Raises:
-            ValueError: One of the envs has a writer that is still in use.
+            ValueError: The buffer has no such env, or one of them has a writer that is still in use.
+            RuntimeError: The feed is closed, or belongs to another process.
         """
         self._require_learner()
-        seat = self._seats.create(*self._store.settings.chosen_envs(env))
-        home = Home(self, self._hub, self._seats, seat)
-        writer = LocalWriter(self._store.settings, seat.env_axis, self._threads.address(), seat.token, home)
-        seat.original = weakref.ref(writer)
+        lease = self._leases.create(*self._store.settings.chosen_envs(env))
+        learner = LearnerSide(self, self._hub, self._leases, lease)
+        writer = LocalWriter(self._store.settings, lease.env_axis, self._threads.address(), lease.token, learner)
+        lease.original = weakref.ref(writer)
         return writer
 
-    def accept(self, rank: int, env: int | range | None = None, group: "ProcessGroup | None" = None) -> None:
-        """Give these envs to the next `gpureplay.distributed.Writer` of the global `rank`. It does not wait."""
+    def accept(self, rank: int, env: Envs = None, group: ProcessGroup | None = None) -> None:
+        """Give envs to the next `gpureplay.distributed.Writer` of another rank, without waiting for it to connect.
+
+        Args:
+            rank: The writer's global rank.
+            env: As for `writer`, whose errors it also raises.
+            group: A process group of both ranks that can send from host memory, or None for the default one.
+
+        Raises:
+            ValueError: The rank is not another member of the group or is accepted already, or the group lacks Gloo.
+        """
         self._require_learner()
         wire, envs = Wire("rank", whole_number("rank", rank, 0), group), self._store.settings.chosen_envs(env)
 
-        def open_lane(tell: Any) -> Any:
-            seat = self._seats.create(*envs)
+        def open_session(send: Callable[[Message], None]) -> WriterSession:
+            lease = self._leases.create(*envs)
             with self._hub.lock:
-                return self._seats.occupy(seat, tell)
+                return self._leases.open_session(lease, send)
 
-        self._threads.relays[wire.group, wire.rank] = Relay.accept(wire, self._hub, open_lane)
+        self._threads.receivers[wire.group, wire.rank] = RankReceiver.accept(wire, self._hub, open_session)
 
-    def sample(self, batch_size: int | tuple[int, ...], timeout: float | None = None, **options: Any) -> Batch:
-        """The buffer's `sample`, once `min_size` and the limit allow it and there is something to draw.
+    def sample(self, batch_size: BatchSize, timeout: float | None = None, **options: Any) -> Batch:
+        """Block until `min_size` and the rate limit allow a sample and there is something to sample, and return it.
+
+        Args:
+            batch_size, options: As for the buffer's `sample`, which also gives the result and when it synchronizes.
+            timeout: The most seconds to block for. None sets no limit.
 
         Raises:
-            TimeoutError: That was not so within `timeout` seconds.
-            RuntimeError: The feed is closed.
+            TimeoutError: The time has passed. The message says what was missing.
+            RuntimeError: The feed is closed, or belongs to another process.
         """
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self._sample, batch_size, timeout, options)
@@ -198,10 +232,10 @@ class Feed:
         sample = functools.partial(self._buffer.sample, batch_size, **with_reusable_fields(options))
         is_usual = type(batch_size) is int and 0 < batch_size < 2**16
         entries = batch_size if is_usual else math.prod(batch_axes(self._store.settings, batch_size))
-        return self._hub.draw(entries, sample, deadline_of(timeout), waits_for_rows=options.get("among") is None)
+        return self._hub.sample(entries, sample, deadline_of(timeout), waits_for_rows=options.get("among") is None)
 
     def close(self) -> None:
-        """Store the rows that processes have queued, and end every wait with a `RuntimeError`. The buffer stays."""
+        """Store the rows that processes have queued, and make blocked calls raise `RuntimeError`. The buffer stays."""
         self._close()
 
     def __enter__(self) -> Self:

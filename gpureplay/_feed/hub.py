@@ -20,20 +20,20 @@ from .._inputs.arrays import to_device
 from .._schema.as_json import decode_schema
 from .._store import Store, inspecting, locked
 from .limit import RateLimit
-from .queue import Queue, Shape
-from .waiting import LONGEST_SLEEP, SHORTEST_ANSWER, Sleepers, next_sleep, turn
+from .queue import Queue, QueueLayout
+from .waiting import LONGEST_SLEEP, SHORTEST_ANSWER, Waiters, holding, next_sleep
 
 Message = dict[str, Any]  # as JSON holds it
 CLOSED, WRITER_CLOSED = "the feed is closed", "the writer is closed"
 
 
 @dataclass(eq=False)
-class Lane:
-    """One writer's stay, from its first call to its end."""
+class WriterSession:
+    """One writer's connection to the hub, from its first call until it is closed or replaced."""
 
     envs: range
     env_axis: tuple[int, ...]
-    tell: Callable[[Message], None] | None = None  # sends to the writer without waiting; None for a thread
+    send: Callable[[Message], None] | None = None  # sends to the writer without waiting; None for a thread
     has_hung_up: Callable[[], bool] = lambda: False  # whether its process has ended; ask only before `ended`
     ended: str | None = None  # why
     credit: int = 0  # rows that are admitted, and not yet stored
@@ -67,15 +67,17 @@ class Hub:
 
     def __init__(self, store: Store, limit: RateLimit) -> None:
         self.store, self.device, self.limit, self.lock = store, store.device, limit, store.lock
-        self.sleepers = Sleepers(self.lock)
+        self.waiters = Waiters(self.lock)
         self.closed: str | None = None  # why
         self.failure: BaseException | None = None
-        self.hungry_until = 0.0  # a draw is waiting for rows
-        self.on_hunger: Callable[[], None] = lambda: None
-        self._lanes: set[Lane] = set()
-        self._asking: dict[Lane, tuple[int, int]] = {}  # rows and the request's number, first come first served
-        self._credited: set[Lane] = set()
-        self._drawing: dict[int, int] = {}  # the entries that each thread is drawing now
+        self.drain_often_until = 0.0  # Until then, a sample is waiting for rows.
+        self.on_drain_request: Callable[[], None] = lambda: None
+        self._sessions: set[WriterSession] = set()
+        self._asking: dict[
+            WriterSession, tuple[int, int]
+        ] = {}  # rows and the request's number, first come first served
+        self._credited: set[WriterSession] = set()
+        self._sampling: dict[int, int] = {}  # the entries that each thread is sampling now
         self._writes = 0
         # Without a ratio, rows under a mask on the GPU are tallied there. The limit has counted this many of them.
         self._tally: Tensor | None = None
@@ -91,19 +93,19 @@ class Hub:
                 "a Feed counts rows and waits on the host, so its calls cannot be captured in a CUDA graph"
             )
 
-    def open(self, lane: Lane) -> Lane:
+    def open(self, session: WriterSession) -> WriterSession:
         with self.lock:
             self.require_open()
-            self.store.end_episodes(None, lane.envs)
-            self._lanes.add(lane)
-        return lane
+            self.store.end_episodes(None, session.envs)
+            self._sessions.add(session)
+        return session
 
-    def end(self, lane: Lane, reason: str) -> None:
+    def end(self, session: WriterSession, reason: str) -> None:
         with self.lock:
-            lane.ended = lane.ended or reason
-            self._lanes.discard(lane)
-            self.withdraw(lane)
-            self.sleepers.wake()
+            session.ended = session.ended or reason
+            self._sessions.discard(session)
+            self.withdraw(session)
+            self.waiters.wake()
 
     def close(self, failure: BaseException | None = None) -> None:
         with self.lock:
@@ -111,77 +113,77 @@ class Hub:
                 self.failure = failure
                 self.closed = f"the feed has failed, with {type(failure).__name__}: {failure}" if failure else CLOSED
             self._asking.clear()
-            for lane in self._lanes.copy():
-                self.end(lane, self.closed)
-            self.sleepers.wake()
+            for session in self._sessions.copy():
+                self.end(session, self.closed)
+            self.waiters.wake()
 
     # Admitting writes. These need the lock.
 
-    def ask(self, lane: Lane, rows: int, number: int = 0) -> None:
-        """`lane.credit` covers `rows` once they are admitted."""
-        self._asking[lane] = rows, number
+    def ask(self, session: WriterSession, rows: int, number: int = 0) -> None:
+        """`session.credit` covers `rows` once they are admitted."""
+        self._asking[session] = rows, number
         self._admit()
 
-    def is_asking(self, lane: Lane) -> bool:
+    def is_asking(self, session: WriterSession) -> bool:
         self._admit()
-        return lane in self._asking
+        return session in self._asking
 
-    def withdraw(self, lane: Lane, kept: int = 0) -> None:
+    def withdraw(self, session: WriterSession, kept: int = 0) -> None:
         """Drop its request, and its credit beyond `kept`."""
-        self._asking.pop(lane, None)
-        lane.credit, lane.due = min(lane.credit, kept), 0
-        if not lane.credit:
-            self._credited.discard(lane)
+        self._asking.pop(session, None)
+        session.credit, session.due = min(session.credit, kept), 0
+        if not session.credit:
+            self._credited.discard(session)
         self._admit()
 
     def _settled(self) -> bool:
-        if self._drawing or not self._credited:
-            return not self._drawing
+        if self._sampling or not self._credited:
+            return not self._sampling
         now = time.monotonic()
-        return all(lane.due < now for lane in self._credited)
+        return all(session.due < now for session in self._credited)
 
     def _admit(self) -> None:
         while self._asking:
-            lane, (rows, number) = next(iter(self._asking.items()))
+            session, (rows, number) = next(iter(self._asking.items()))
             promised = sum(other.credit for other in self._credited)
             if not self.limit.admits_write(rows, promised, self._settled()):
                 return
-            if lane.tell is not None:  # asking is slow for it. One that writes little gets little to sit on.
-                spare = min(self.limit.spare_rows(promised + rows, len(self._lanes)), lane.written)
+            if session.send is not None:  # asking is slow for it. One that writes little gets little to sit on.
+                spare = min(self.limit.spare_rows(promised + rows, len(self._sessions)), session.written)
                 rows += spare - spare % rows
-                lane.tell({"number": number, "credit": rows})
-            self._credited.add(lane)
-            lane.credit, lane.due = rows, time.monotonic() + SHORTEST_ANSWER
-            self._asking.pop(lane, None)  # a signal handler may have closed the feed
-            self.sleepers.wake()
+                session.send({"number": number, "credit": rows})
+            self._credited.add(session)
+            session.credit, session.due = rows, time.monotonic() + SHORTEST_ANSWER
+            self._asking.pop(session, None)  # a signal handler may have closed the feed
+            self.waiters.wake()
 
     # Storing. These need the lock.
 
-    def write(self, lane: Lane, chunk: Chunk) -> None:
+    def write(self, session: WriterSession, chunk: Chunk) -> None:
         sources, steps, rows, mask, priorities = chunk
         device = self.device
         if device.type != "cpu":
             sources = [to_device(x, x.dtype, device) if isinstance(x, Tensor) else x for x in sources]
         kept = None if mask is None else to_device(mask, torch.bool, device)
         priorities = None if priorities is None else to_device(priorities, torch.float32, device)
-        faults = self.store.write(Chunk(sources, steps, rows, kept, priorities), lane.envs)
+        faults = self.store.write(Chunk(sources, steps, rows, kept, priorities), session.envs)
         if isinstance(mask, Tensor) and self.limit.ratio is None:
             self._tally = _tallied(self.store, self._tally, mask)
             rows, self._tally_has_grown = 0, True
         self.limit.count_write(rows)
         self._writes += 1
-        lane.written += rows
-        if lane.credit:
-            lane.credit, lane.due = max(0, lane.credit - rows), 0
-            if not lane.credit:
-                self._credited.discard(lane)
+        session.written += rows
+        if session.credit:
+            session.credit, session.due = max(0, session.credit - rows), 0
+            if not session.credit:
+                self._credited.discard(session)
         self._admit()
-        self.sleepers.wake()
+        self.waiters.wake()
         if faults:
             _report_faults(self.store)
 
     def count_inserted(self) -> int:
-        """The rows stored so far. It waits for the device if the latest have been counted only there."""
+        """The rows stored so far. It synchronizes if the latest have been counted only there."""
         if self._tally_has_grown:
             with self.lock:
                 before, self._tallied = self._tallied, _read_tally(self.store, self._tally)
@@ -189,21 +191,21 @@ class Hub:
                 self._tally_has_grown = False
         return self.limit.inserted
 
-    def write_break(self, lane: Lane, mask: Any) -> None:
-        self.store.end_episodes(mask.reshape(-1), lane.envs)
-        self.sleepers.wake()
+    def write_break(self, session: WriterSession, mask: Any) -> None:
+        self.store.end_episodes(mask.reshape(-1), session.envs)
+        self.waiters.wake()
 
-    def drain(self, lane: Lane, queue: Queue) -> None:
-        for item in queue.take() if lane.ended is None else ():
+    def drain(self, session: WriterSession, queue: Queue) -> None:
+        for item in queue.take() if session.ended is None else ():
             if isinstance(item, Chunk):
-                self.write(lane, item)
+                self.write(session, item)
             else:
-                self.write_break(lane, item)
+                self.write_break(session, item)
 
     # Writers elsewhere.
 
-    def greeting(self, lane: Lane) -> Message:
-        return {"env_axis": lane.env_axis, "limited": self.limit.ratio is not None, **self.schema(None)}
+    def handshake(self, session: WriterSession) -> Message:
+        return {"env_axis": session.env_axis, "limited": self.limit.ratio is not None, **self.schema(None)}
 
     def schema(self, proposal: str | None) -> Message:
         """The buffer's options and schema. One that has no schema takes `proposal`."""
@@ -218,86 +220,87 @@ class Hub:
         schema = self.store.schema
         return Description(self.store.settings, 0, *(() if schema is None else (schema.nest, self.store.leaves)))
 
-    def queue_shape(self, lane: Lane) -> Shape:
-        return Shape(self._description().layout.columns, lane.env_axis)
+    def queue_shape(self, session: WriterSession) -> QueueLayout:
+        return QueueLayout(self._description().layout.columns, session.env_axis)
 
-    def answer(self, lane: Lane, request: Message) -> None:
-        """Needs the lock, and the lane's queue drained. A request stands in place of every earlier one."""
-        assert lane.tell is not None
+    def answer(self, session: WriterSession, request: Message) -> None:
+        """Needs the lock, and the session's queue drained. A request stands in place of every earlier one."""
+        assert session.send is not None
         kind, reply = request["kind"], {"number": request["number"]}
-        if lane.ended is not None:
+        if session.ended is not None:
             return
-        self.withdraw(lane, request["credit"])
+        self.withdraw(session, request["credit"])
         if kind == "ask":
-            self.ask(lane, request["rows"], request["number"])
-            if lane in self._asking:
-                lane.tell(reply | {"held": True})
+            self.ask(session, request["rows"], request["number"])
+            if session in self._asking:
+                session.send(reply | {"held": True})
         elif kind == "schema":
-            lane.tell(reply | self.schema(request["proposal"]))
+            session.send(reply | self.schema(request["proposal"]))
         elif kind == "ids":
-            lane.tell(reply | {"ids": self.store.next_ids(lane.envs)})
+            session.send(reply | {"ids": self.store.next_ids(session.envs)})
         else:
-            lane.tell(reply)
+            session.send(reply)
         if kind == "close":
-            self.end(lane, WRITER_CLOSED)
+            self.end(session, WRITER_CLOSED)
 
-    # Drawing.
+    # Sampling.
 
-    def draw(self, entries: int, sample: Callable[[], Batch], deadline: float, waits_for_rows: bool) -> Batch:
-        """`sample` runs without the lock, since it may wait for other ranks."""
+    def sample(self, entries: int, read: Callable[[], Batch], deadline: float, waits_for_rows: bool) -> Batch:
+        """`read` runs without the lock, since it may wait for other ranks."""
         thread, limit = threading.get_ident(), self.limit
         while True:
             try:
-                if not self.sleepers.wait_for(lambda: self._begin_draw(thread, entries), deadline):
-                    raise TimeoutError(f"sample timed out: {self._why_no_draw(entries)}")
+                if not self.waiters.wait_for(lambda: self._begin_sample(thread, entries), deadline):
+                    raise TimeoutError(f"sample timed out: {self._why_no_sample(entries)}")
                 writes = self._writes
-                batch = sample()
+                batch = read()
                 with self.lock:
-                    limit.count_draw(entries)
-                    self._end_draw(thread)
+                    limit.count_sample(entries)
+                    self._end_sample(thread)
                 return batch
             except EmptyBufferError as error:
                 if not waits_for_rows:
                     raise
                 reason = str(error)
             finally:
-                if thread in self._drawing:
+                if thread in self._sampling:
                     with self.lock:
-                        self._end_draw(thread)
-            self._starve(writes, deadline)
+                        self._end_sample(thread)
+            self._wait_for_rows(writes, deadline)
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"sample timed out: {reason}")
 
-    def _begin_draw(self, thread: int, entries: int) -> bool:
+    def _begin_sample(self, thread: int, entries: int) -> bool:
         self.require_open()
         if self.limit.inserted < self.limit.missing:
             self.count_inserted()
-        if self.limit.admits_draw(entries, sum(self._drawing.values()), self._settled()):
-            self._drawing[thread] = entries
+        if self.limit.admits_sample(entries, sum(self._sampling.values()), self._settled()):
+            self._sampling[thread] = entries
             return True
-        self._hunger()
+        self._request_drain()
         return False
 
-    def _end_draw(self, thread: int) -> None:
-        del self._drawing[thread]
+    def _end_sample(self, thread: int) -> None:
+        del self._sampling[thread]
         self._admit()
-        self.sleepers.wake()
+        self.waiters.wake()
 
-    def _hunger(self) -> None:
+    def _request_drain(self) -> None:
+        """Have the collector drain the queues now, and more often for a while."""
         self._admit()
-        now, until = time.monotonic(), self.hungry_until
-        self.hungry_until = now + 2 * LONGEST_SLEEP
+        now, until = time.monotonic(), self.drain_often_until
+        self.drain_often_until = now + 2 * LONGEST_SLEEP
         if until < now:
-            self.on_hunger()
+            self.on_drain_request()
 
-    def _starve(self, writes: int, deadline: float) -> None:
-        """After a draw that found nothing in so many writes: let more in, whatever the limit, and wait for them."""
-        with turn(self.lock, deadline):
+    def _wait_for_rows(self, writes: int, deadline: float) -> None:
+        """Admit more rows whatever the limit, and wait for them: a sample found nothing after `writes` writes."""
+        with holding(self.lock, deadline):
             self.limit.starved = self._writes == writes
-            self._hunger()
-        self.sleepers.linger(lambda: self._writes != writes or self.closed, next_sleep(deadline))
+            self._request_drain()
+        self.waiters.wait_briefly(lambda: self._writes != writes or self.closed, next_sleep(deadline))
 
-    def _why_no_draw(self, entries: int) -> str:
+    def _why_no_sample(self, entries: int) -> str:
         limit = self.limit
         if limit.inserted < limit.missing:
             return f"min_size needs {limit.missing - limit.inserted:,} more rows"

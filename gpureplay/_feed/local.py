@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from .._schema.settings import Settings
 from . import sockets
 from .hub import Hub, Message
-from .links import DirectLink, Link, QueuedLink
-from .queue import Queue, Shape
-from .seats import Seat, Seats
-from .waiting import SHORTEST_ANSWER, next_sleep, turn, with_time_to_answer
+from .leases import EnvLease, Leases
+from .queue import Queue, QueueLayout
+from .transports import DirectTransport, QueuedTransport, Transport
+from .waiting import SHORTEST_ANSWER, holding, next_sleep, with_time_to_answer
 from .writer import FeedWriter
 
 SHARED_MEMORY = "/dev/shm"
@@ -26,59 +26,65 @@ _GONE = "the feed is closed, or the learner's process has ended"
 _IN_USE = "another process is using a copy of this writer, and two would mix their streams: give each actor its own"
 
 
-class Home(NamedTuple):
+class LearnerSide(NamedTuple):
     """What only the learner's own copy of a writer has."""
 
     feed: object  # which closes when it is dropped
     hub: Hub
-    seats: Seats
-    seat: Seat
+    leases: Leases
+    lease: EnvLease
 
 
 class LocalWriter(FeedWriter):
     """A copy holds only an address and a token, and connects at its first call."""
 
     def __init__(
-        self, settings: Settings, env_axis: tuple[int, ...], address: str | None, token: str, home: Home | None = None
+        self,
+        settings: Settings,
+        env_axis: tuple[int, ...],
+        address: str | None,
+        token: str,
+        learner: LearnerSide | None = None,
     ) -> None:
         super().__init__()
         self._settings, self._env_axis, self._address, self._token = settings, env_axis, address, token
-        self._home = home
+        self._learner = learner
         _writers.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._closed:
             raise RuntimeError("the writer is closed, so it cannot be sent anywhere")
-        if self._home is not None:
-            self._home.seat.original = None
+        if self._learner is not None:
+            self._learner.lease.original = None
         return LocalWriter, (self._settings, self._env_axis, self._address, self._token)
 
     def __repr__(self) -> str:
         return f"<writer of a Feed, num_envs={self.num_envs}{', closed' * self._closed}>"
 
-    def _outline(self) -> tuple[Settings, tuple[int, ...]]:
+    def _describe(self) -> tuple[Settings, tuple[int, ...]]:
         return self._settings, self._env_axis
 
-    def _connect(self, deadline: float) -> Link:
-        if self._home is None:
+    def _connect(self, deadline: float) -> Transport:
+        if self._learner is None:
             if self._address is None:
                 raise RuntimeError("a writer in another process needs Linux; here, use it on a thread, or use ranks")
-            return ProcessLink(self._address, self._token, deadline)
-        _, hub, seats, seat = self._home
-        if seat.used_elsewhere:  # by a copy that may be about to end
-            hub.sleepers.linger(lambda: not seat.used_elsewhere, SHORTEST_ANSWER)
-        with turn(hub.lock, deadline):
-            if seats.find(self._token).used_elsewhere:
+            return ProcessTransport(self._address, self._token, deadline)
+        _, hub, leases, lease = self._learner
+        if lease.used_elsewhere:  # by a copy that may be about to end
+            hub.waiters.wait_briefly(lambda: not lease.used_elsewhere, SHORTEST_ANSWER)
+        with holding(hub.lock, deadline):
+            if leases.find(self._token).used_elsewhere:
                 raise RuntimeError(_IN_USE)
-            seat.thread = threading.current_thread()
-            return DirectLink(hub, seats.occupy(seat))
+            lease.thread = threading.current_thread()
+            return DirectTransport(hub, leases.open_session(lease))
 
     def _close_unused(self, deadline: float) -> None:
-        if self._home is not None:
-            self._home.seat.original = None
+        if self._learner is not None:
+            self._learner.lease.original = None
 
-    def _become_a_copy(self) -> None:
-        closed, self._home = self._closed, None
+    def after_fork(self) -> None:
+        """In a forked child, become a copy such as unpickling gives."""
+        closed, self._learner = self._closed, None
         FeedWriter.__init__(self)
         self._closed = closed
 
@@ -86,16 +92,16 @@ class LocalWriter(FeedWriter):
 _writers: "weakref.WeakSet[LocalWriter]" = weakref.WeakSet()
 
 
-def _become_copies() -> None:
+def _after_fork() -> None:
     for writer in list(_writers):
-        writer._become_a_copy()
+        writer.after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_become_copies)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
-class ProcessLink(QueuedLink):
+class ProcessTransport(QueuedTransport):
     """The queue is shared memory, and a socket carries the requests."""
 
     def __init__(self, address: str, token: str, deadline: float) -> None:
@@ -104,12 +110,12 @@ class ProcessLink(QueuedLink):
         self._close = weakref.finalize(self, self._connection.close)
         self._close.atexit = False
         try:
-            self.greeted(self._greeting(address, token, with_time_to_answer(deadline)))
+            self.take_handshake(self._handshake(address, token, with_time_to_answer(deadline)))
         except BaseException:
             self._close()
             raise
 
-    def _greeting(self, address: str, token: str, deadline: float) -> Message:
+    def _handshake(self, address: str, token: str, deadline: float) -> Message:
         try:
             self._connection.settimeout(SHORTEST_ANSWER)
             self._connection.connect(address)
@@ -149,7 +155,7 @@ class ProcessLink(QueuedLink):
             return {"ended": _GONE}
         return message
 
-    def _make_queue(self, shape: Shape, deadline: float) -> Queue:
+    def _make_queue(self, shape: QueueLayout, deadline: float) -> Queue:
         """In a file without a name, which ends with its last user. Its pages are reserved, so touching them is safe."""
         capacity = shape.capacity(shutil.disk_usage(SHARED_MEMORY).free // _SHARE)
         size = shape.nbytes(capacity)

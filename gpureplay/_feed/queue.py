@@ -26,7 +26,7 @@ _MASKED, _PRIORITIZED, _BREAK = 1, 2, 4
 _KINDS = [bytes([kind]) for kind in range(_BREAK + 1)]
 
 
-class Shape:
+class QueueLayout:
     """What both sides of a queue agree on, its capacity aside."""
 
     def __init__(self, columns: Sequence[Column], env_axis: tuple[int, ...]) -> None:
@@ -60,7 +60,7 @@ class Queue:
     Each part is an array [capacity, ...] of its own, so neighbouring slots are one write to the buffer as they lie.
     """
 
-    def __init__(self, memory: Any, shape: Shape, capacity: int) -> None:
+    def __init__(self, memory: Any, shape: QueueLayout, capacity: int) -> None:
         self.capacity, self.shape = capacity, shape
         self._words = memoryview(memory)[:_HEADER_BYTES].cast("B").cast("q")
         self._parts: list[NDArray[Any]] = [

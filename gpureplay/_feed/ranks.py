@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._mailbox import Mailbox
-from .hub import Hub, Lane, Message
-from .links import QueuedLink
-from .queue import MOST_STEPS, Queue, Shape
+from .hub import Hub, Message, WriterSession
+from .queue import MOST_STEPS, Queue, QueueLayout
+from .transports import QueuedTransport
 from .waiting import LONGEST_SLEEP, SHORTEST_ANSWER
 from .wire import NO_BYTES, Wire
 
@@ -24,100 +24,106 @@ _PERIOD = 0.01  # seconds for which rows gather before they are sent
 _HOLD = 0.02  # seconds for which the learner keeps its turn, in case a write that it holds back is admitted
 
 # Two threads must never talk to one rank. These are the ones that do, by group and rank.
-_relays: dict[tuple[object, int], "Relay"] = {}
-_pumps: dict[tuple[object, int], "Pump"] = {}
+_receivers: dict[tuple[object, int], "RankReceiver"] = {}
+_senders: dict[tuple[object, int], "RankSender"] = {}
 _accepting = threading.Lock()
+_OpenSession = Callable[[Callable[[Message], None]], WriterSession]  # It takes the function that sends to the writer.
 
 
-class Relay:
+class RankReceiver:
     """The learner's side, for one writer of one rank."""
 
     _hub: Hub
-    _lane: Lane
+    _session: WriterSession
 
     def __init__(self, wire: Wire) -> None:
         self.wire = wire
-        self.greeted = False  # until then, it can be given another lane
+        self.connected = False  # until then, it can be given another session
         self._replies: Mailbox[Message] = Mailbox()
-        self._shape: Shape | None = None
+        self._shape: QueueLayout | None = None
 
     @staticmethod
-    def accept(wire: Wire, hub: Hub, open_lane: Callable[[Callable[[Message], None]], Lane]) -> "Relay":
-        """A relay that still waits for its writer cannot be stopped, so one that a closed feed has left is used."""
+    def accept(wire: Wire, hub: Hub, open_session: _OpenSession) -> "RankReceiver":
+        """A receiver that still waits for its writer cannot be stopped, so that of a closed feed is reused."""
         key = wire.group, wire.rank
-        if (earlier := _relays.get(key)) is not None and earlier.greeted:
+        if (earlier := _receivers.get(key)) is not None and earlier.connected:
             earlier.wire.over.wait(SHORTEST_ANSWER)
         with _accepting:
-            earlier = _relays.get(key)
-            if earlier is not None and (earlier.greeted or earlier._lane.ended is None):
-                raise ValueError(f"rank {wire.rank} is accepted already: its writer must be closed first")
-            relay = earlier or Relay(wire)
-            relay._hub, relay._lane = hub, open_lane(relay._replies.put)
-            if earlier is None:
-                _relays[key] = relay
-                wire.start("gpureplay-feed-rank", relay._talk, relay._end)
-            return relay
+            receiver = _receivers.get(key) or RankReceiver(wire)
+            receiver.attach(hub, open_session)
+            return receiver
+
+    def attach(self, hub: Hub, open_session: _OpenSession) -> None:
+        """Serve this hub, and start the thread unless it runs already. It needs `_accepting`."""
+        key = self.wire.group, self.wire.rank
+        is_running = key in _receivers
+        if is_running and (self.connected or self._session.ended is None):
+            raise ValueError(f"rank {self.wire.rank} is accepted already: its writer must be closed first")
+        self._hub, self._session = hub, open_session(self._replies.put)
+        if not is_running:
+            _receivers[key] = self
+            self.wire.start("gpureplay-feed-rank", self._talk, self._end)
 
     def _end(self, reason: str) -> None:
         with _accepting:
-            _relays.pop((self.wire.group, self.wire.rank), None)
-        self._hub.end(self._lane, reason)
+            _receivers.pop((self.wire.group, self.wire.rank), None)
+        self._hub.end(self._session, reason)
 
     def _talk(self) -> str:
         self.wire.receive()
         with _accepting:
-            self.greeted, hub, lane = True, self._hub, self._lane
-        self._replies.put({"number": 0, **hub.greeting(lane)})
+            self.connected, hub, session = True, self._hub, self._session
+        self._replies.put({"number": 0, **hub.handshake(session)})
         held, stored = False, True
         while True:
-            lane.heard = time.monotonic()
+            session.heard = time.monotonic()
             if replies := self._replies.take_all(_HOLD if held else 0):
                 held = "held" in replies[-1]
-            ended = lane.ended
+            ended = session.ended
             self.wire.send({"replies": replies, "stored": stored, "ended": ended, "held": held})
             if ended is not None:
                 return ended
             turn, payload = self.wire.receive()
             with hub.lock:
-                stored = lane.ended is None
+                stored = session.ended is None
                 try:
                     if stored and turn["slots"]:
-                        hub.drain(lane, self._as_queue(payload, turn["slots"]))
+                        hub.drain(session, self._as_queue(payload, turn["slots"]))
                     if turn["request"] is not None:
                         held = False
-                        hub.answer(lane, turn["request"])
+                        hub.answer(session, turn["request"])
                 except Exception as error:
                     stored = False
                     hub.close(error)
 
     def _as_queue(self, payload: NDArray[np.uint8], slots: int) -> Queue:
-        shape = self._shape = self._shape or self._hub.queue_shape(self._lane)
+        shape = self._shape = self._shape or self._hub.queue_shape(self._session)
         if not 0 < slots <= MOST_STEPS or len(payload) != shape.nbytes(slots):
             raise ValueError(f"rank {self.wire.rank} sent rows that do not fit the buffer's schema")
         return Queue(payload, shape, slots)
 
 
-class Pump:
+class RankSender:
     """The actor's side. Rows leave its queue once the learner has stored them."""
 
     def __init__(self, wire: Wire) -> None:
-        self._wire, self._key = wire, (wire.group, wire.rank)
-        if (earlier := _pumps.get(self._key)) is not None and not earlier._wire.over.wait(SHORTEST_ANSWER):
+        self.wire, self._key = wire, (wire.group, wire.rank)
+        if (earlier := _senders.get(self._key)) is not None and not earlier.wire.over.wait(SHORTEST_ANSWER):
             raise ValueError(f"this rank has a Writer to rank {wire.rank} already, which must be closed first")
         self.queue: Queue | None = None
         self.requests: Mailbox[Message] = Mailbox()
         self.replies: Mailbox[Message] = Mailbox()
-        _pumps[self._key] = self
+        _senders[self._key] = self
         wire.start("gpureplay-writer", self._talk, self._end)
 
     def _end(self, reason: str) -> None:
-        _pumps.pop(self._key, None)
+        _senders.pop(self._key, None)
         self.replies.put({"ended": reason})
         if self.queue is not None:
             self.queue.end()
 
     def _talk(self) -> str:
-        wire, slots = self._wire, 0
+        wire, slots = self.wire, 0
         wire.send({})
         while True:
             turn, _ = wire.receive()
@@ -139,44 +145,44 @@ class Pump:
         while not (messages := self.requests.take_all(min(seconds, _PERIOD))):
             if time.monotonic() >= deadline or (self.queue is not None and len(self.queue)):
                 break
-        return next((message for message in reversed(messages) if message["kind"] != "nudge"), None)
+        return next((message for message in reversed(messages) if message["kind"] != "wake"), None)
 
     def finish(self) -> None:
         """Send the last rows, if the learner takes them soon."""
         self.requests.put({"kind": "close", "number": -1, "credit": 0})
-        self._wire.join(SHORTEST_ANSWER)
+        self.wire.join(SHORTEST_ANSWER)
 
 
-class RankLink(QueuedLink):
+class RankTransport(QueuedTransport):
     def __init__(self, wire: Wire) -> None:
         super().__init__()
-        self._pump = Pump(wire)
-        self._finish = Finalize(self, self._pump.finish, exitpriority=10)
-        self._greeted = False
+        self._sender = RankSender(wire)
+        self._finish = Finalize(self, self._sender.finish, exitpriority=10)
+        self._connected = False
 
-    def await_greeting(self, deadline: float) -> None:
-        if not self._greeted:
-            if (greeting := self._reply(deadline)) is None:
+    def await_handshake(self, deadline: float) -> None:
+        if not self._connected:
+            if (handshake := self._reply(deadline)) is None:
                 raise TimeoutError("the call timed out: the learner has not called feed.accept for this rank")
-            self.greeted(greeting)
-            self._greeted = True
+            self.take_handshake(handshake)
+            self._connected = True
 
     def _post(self, message: Message, deadline: float) -> None:
         if self._ended is None:
-            self._pump.requests.put(message)
+            self._sender.requests.put(message)
 
     def _receive(self, deadline: float) -> Message | None:
-        return self._pump.replies.take(deadline)
+        return self._sender.replies.take(deadline)
 
-    def _make_queue(self, shape: Shape, deadline: float) -> Queue:
+    def _make_queue(self, shape: QueueLayout, deadline: float) -> Queue:
         capacity = shape.capacity()
-        queue = self._pump.queue = Queue(np.zeros(shape.nbytes(capacity), np.uint8), shape, capacity)
+        queue = self._sender.queue = Queue(np.zeros(shape.nbytes(capacity), np.uint8), shape, capacity)
         return queue
 
     def _hang_up(self) -> None:
         """The request to close is on its way, and the conversation ends with the reply."""
 
     def close(self, deadline: float) -> None:
-        if self._greeted:  # or it has no rows to wait for
+        if self._connected:  # or it has no rows to wait for
             super().close(deadline)
         self._finish()

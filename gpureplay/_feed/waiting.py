@@ -33,12 +33,12 @@ def next_sleep(deadline: float) -> float:
     return max(0.0, min(deadline - time.monotonic(), LONGEST_SLEEP))
 
 
-def turn(lock: Any, deadline: float, busy: str = BUFFER_IS_BUSY) -> Any:
+def holding(lock: Any, deadline: float, busy: str = BUFFER_IS_BUSY) -> Any:
     """For a `with` block that holds `lock`, or raises `TimeoutError(busy)` if another thread keeps it for too long."""
-    return lock if deadline == math.inf else _Turn(lock, deadline - time.monotonic(), busy)
+    return lock if deadline == math.inf else _TimedLock(lock, deadline - time.monotonic(), busy)
 
 
-class _Turn:
+class _TimedLock:
     """Both methods are written in C, as the lock's own are, so Ctrl-C cannot come between taking it and guarding it."""
 
     __slots__ = ("__enter__", "__exit__")
@@ -54,12 +54,12 @@ def _timed_out(why: str) -> Iterator[None]:
     yield
 
 
-class Sleepers:
+class Waiters:
     """As a `threading.Condition`, whose Python code can be interrupted between taking its lock and guarding it."""
 
     def __init__(self, lock: Any) -> None:
         self._lock = lock
-        self._bells: set[threading.Lock] = set()
+        self._wakeups: set[threading.Lock] = set()
 
     def wait_for(self, ready: Callable[[], object], deadline: float) -> bool:
         """Whether `ready`, which is called with the lock, came true in time. The caller must not hold the lock.
@@ -68,24 +68,24 @@ class Sleepers:
             TimeoutError: Another thread kept the lock.
         """
         while True:
-            with turn(self._lock, deadline):
+            with holding(self._lock, deadline):
                 if ready():
                     return True
                 if not (seconds := next_sleep(deadline)):
                     return False
-                bell = threading.Lock()
-                bell.acquire()
-                self._bells.add(bell)
-            bell.acquire(timeout=seconds)
-            self._bells.discard(bell)
+                wakeup = threading.Lock()
+                wakeup.acquire()
+                self._wakeups.add(wakeup)
+            wakeup.acquire(timeout=seconds)
+            self._wakeups.discard(wakeup)
 
-    def linger(self, ready: Callable[[], object], seconds: float) -> None:
+    def wait_briefly(self, ready: Callable[[], object], seconds: float) -> None:
         """For a caller that goes on either way, and takes the lock next."""
         with contextlib.suppress(TimeoutError):
             self.wait_for(ready, time.monotonic() + seconds)
 
     def wake(self) -> None:
         """Needs the lock."""
-        for bell in self._bells.copy():
-            self._bells.discard(bell)
-            bell.release()
+        for wakeup in self._wakeups.copy():
+            self._wakeups.discard(wakeup)
+            wakeup.release()

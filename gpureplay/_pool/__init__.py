@@ -1,5 +1,7 @@
 """Paged storage for trajectories of unknown length."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import os
@@ -25,24 +27,31 @@ from .._schema import nesting
 from .._schema.nesting import Step
 from .._schema.schema import Schema
 from .._schema.settings import check_settings
+from .._types import Device, Ids
 from . import processes
 from .ledger import Ints, Ledger
 from .storage import Storage, allocate
 
+_State = tuple[int, int, Schema, str, Tensor, Ledger]  # num_slots, slot_length, schema, backend, memory and ledger
+
 
 class SlotPool:
-    """Slots that actors fill a row at a time, and that a learner drains as padded trajectories.
+    """Slots that actors fill one row at a time, and that a learner gathers as padded trajectories.
 
-    Any thread may call any method. Misuse raises, and changes nothing.
+    Any thread may call any method. A bad argument raises `ValueError` or `TypeError`, and changes nothing. Slots are
+    counted on the host, so no call synchronizes unless the pool is shared or the slot numbers are on a GPU.
 
     Args:
-        num_slots: Slots in all.
-        slot_length: Rows in a slot. A longer trajectory takes several.
-        example: One row, with no leading axis. It fixes the fields as a buffer's first write does.
-        device: Where rows live. None takes CUDA where there is one, else the CPU.
-        backend: Whose kernels run. None takes the best for the device.
-        shared: Let the pool be passed to `torch.multiprocessing` workers. The process that made it must
-            keep it while they use it. On a GPU, `write` and `gather` then wait for their copy.
+        num_slots: The number of slots.
+        slot_length: The number of rows in a slot. A longer trajectory takes several slots.
+        example: One row, with no leading axis. It fixes the fields, as a buffer's first write does.
+        device: Where rows are stored. By default it is CUDA where there is one, and otherwise the CPU.
+        backend: The backend whose kernels run. By default it is the best for the device.
+        shared: Let the pool be passed to `torch.multiprocessing` workers. The process that made it must keep it while
+            they use it. On a GPU, `write` and `gather` then synchronize.
+
+    Raises:
+        MemoryError: The pool would not fit.
 
     >>> pool = SlotPool(4, 2, {"obs": 0})
     >>> first, second, other = pool.acquire(3)
@@ -58,7 +67,7 @@ class SlotPool:
         num_slots: int,
         slot_length: int,
         example: Step,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         backend: str | None = None,
         shared: bool = False,
     ) -> None:
@@ -70,15 +79,21 @@ class SlotPool:
         memory, words = allocate(choice.ring_type.table_type, schema, num_slots, slot_length, bool(shared))
         ledger = Ledger(words, lock)
         ledger.initialize()
-        self._attach(num_slots, slot_length, schema, choice.backend, memory, ledger)
+        self.__setstate__((num_slots, slot_length, schema, choice.backend, memory, ledger))
 
-    def _attach(
-        self, num_slots: int, slot_length: int, schema: Schema, backend: str, memory: Tensor, ledger: Ledger
-    ) -> None:
+    def __getstate__(self) -> _State:
+        """For `_send` alone, since `__reduce__` refuses every other pickler."""
+        storage = self._storage
+        return self._num_slots, storage.slot_length, storage.schema, self._backend, storage.table.memory, self._ledger
+
+    def __setstate__(self, state: _State) -> None:
+        num_slots, slot_length, schema, backend, memory, ledger = state
         table_type = choose(schema.device, backend).ring_type.table_type
         self._num_slots, self._backend, self._ledger = num_slots, backend, ledger
         self._storage = Storage(table_type, schema, num_slots, slot_length, memory, ledger.lock is not None)
-        _pools[ledger.lock.path if ledger.lock else id(self)] = self
+        _ledgers.add(ledger)
+        if ledger.lock is not None:
+            _shared_pools[ledger.lock.path] = self
 
     @property
     def device(self) -> torch.device:
@@ -87,24 +102,26 @@ class SlotPool:
 
     @property
     def backend(self) -> str:
-        """Whose kernels run."""
+        """The name of the backend whose kernels run."""
         return self._backend
 
     @property
     def num_slots(self) -> int:
+        """The number of slots, free or taken."""
         return self._num_slots
 
     @property
     def slot_length(self) -> int:
+        """The number of rows in a full slot."""
         return self._storage.slot_length
 
     @between_graphs
     def acquire(self, k: int, timeout: float | None = None) -> list[int]:
-        """Take `k` empty slots, all or none, waiting up to `timeout` seconds for them.
+        """Take `k` empty slots, all or none, and return their numbers. It blocks until so many are free.
 
         Raises:
-            TimeoutError: The time ran out. Without a timeout, the process that made the pool gives up
-                after waiting 10 s beside `abandoned` slots, which nobody else may know to release.
+            TimeoutError: `timeout` seconds have passed. Without a timeout, the process that made the pool gives up
+                after 10 s if there are `abandoned` slots, which nobody else may know to release.
             RuntimeError: The pool is closed, or the process that made it has ended.
         """
         k = whole_number("k", k, 0)
@@ -115,8 +132,13 @@ class SlotPool:
         return self._ledger.acquire(k, timeout)
 
     @between_graphs
-    def write(self, slots: Any, step: Step) -> None:
-        """Append row `i` of `step` to `slots[i]`. Leaves are [len(slots), ...]."""
+    def write(self, slots: Ids, step: Step) -> None:
+        """Append row `i` of `step`, whose leaves are [N, ...], to the `i`th of the N `slots`.
+
+        Raises:
+            ValueError: A slot is free, full or repeated, or the step does not fit the fields.
+            RuntimeError: The pool is closed, or a CUDA graph is being captured.
+        """
         self._refuse_capture()
         self._ledger.require_open()
         slots = self._distinct(slots)
@@ -132,16 +154,24 @@ class SlotPool:
         self._ledger.with_claim(slots, append)
 
     @between_graphs
-    def lengths(self, slots: Any) -> list[int]:
-        """The rows in each slot. A free slot has none."""
+    def lengths(self, slots: Ids) -> list[int]:
+        """Return the number of rows in each of `slots`. A free slot has 0."""
         return _as_list(self._ledger.lengths(self._existing(slots)))
 
     @between_graphs
-    def gather(self, trajectories: Iterable[Any], *, release: bool = True) -> Batch:
-        """Join each list of slots into one trajectory, and free the slots unless `release` is false.
+    def gather(self, trajectories: Iterable[Ids], *, release: bool = True) -> Batch:
+        """Join each list of slots into one trajectory.
 
-        Leaves are [N, longest, ...], padded with zeros. `batch.lengths` is [N] and `batch.mask` [N, longest].
-        Only a trajectory's last slot may be less than full.
+        Args:
+            trajectories: N lists of slots, each in the order of its rows.
+            release: Free the slots afterwards.
+
+        Returns:
+            A `Batch` with leaves [N, longest, ...] that are padded with zeros, `lengths` [N] and `mask` [N, longest].
+
+        Raises:
+            ValueError: A slot is free or repeated, or is partly filled and not the last of its trajectory.
+            RuntimeError: A CUDA graph is being captured.
         """
         self._refuse_capture()
         listed, counts = _flattened(trajectories)
@@ -163,22 +193,22 @@ class SlotPool:
         return self._ledger.with_claim(slots, join)
 
     @between_graphs
-    def release(self, slots: Any) -> None:
-        """Free the slots, and drop their rows."""
+    def release(self, slots: Ids) -> None:
+        """Free the slots, and drop their rows. A slot that is already free or is repeated raises `ValueError`."""
         slots = self._distinct(slots)
         self._ledger.with_claim(slots, lambda _: self._ledger.release(slots))
 
     @between_graphs
     def abandoned(self) -> list[int]:
-        """The taken slots that were last acquired or written by a process that has ended, ascending.
+        """Return the taken slots that were last acquired or written by a process that has ended, in ascending order.
 
-        They keep their rows, since that process may have handed them on. Drain what it sent, then release these.
+        They keep their rows, since that process may have handed them on. Gather what it sent, then release the rest.
         """
         return _as_list(self._ledger.abandoned())
 
     @between_graphs
     def close(self) -> None:
-        """Make `acquire` and `write` raise in every process, waiting calls too. Rows can still be gathered."""
+        """Make `acquire` and `write` raise in every process, blocked calls included. Rows can still be gathered."""
         self._ledger.close()
 
     def _existing(self, given: Any) -> Ints:
@@ -234,26 +264,26 @@ def _flattened(trajectories: Iterable[Any]) -> tuple[list[Any], Ints]:
     return slots, np.array(counts, np.int64)
 
 
-# This process's pools. A shared one is found by its lock file, so that receiving it twice gives one object.
-_pools: weakref.WeakValueDictionary[str | int, SlotPool] = weakref.WeakValueDictionary()
+_ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
+# A shared pool is found by its lock file, so that receiving it twice gives one object.
+_shared_pools: weakref.WeakValueDictionary[str, SlotPool] = weakref.WeakValueDictionary()
 _receiving = threading.Lock()
 
 
 def _send(pool: SlotPool) -> tuple[Any, ...]:
     """For multiprocessing's pickler, with which torch passes tensors as handles to the same memory."""
-    ledger, storage = pool._ledger, pool._storage
+    *description, ledger = pool.__getstate__()
     if ledger.lock is None:
         raise TypeError("only a SlotPool made with shared=True can be passed to another process")
-    description = (pool.num_slots, pool.slot_length, storage.schema, pool.backend, storage.table.memory)
-    return _receive, (ledger.lock.path, ledger.words, description)
+    return _receive, (ledger.lock.path, ledger.words, tuple(description))
 
 
 def _receive(path: str, words: Tensor, description: tuple[int, int, Schema, str, Tensor]) -> SlotPool:
     with _receiving:
-        pool = _pools.get(path)
+        pool = _shared_pools.get(path)
         if pool is None:
             pool = SlotPool.__new__(SlotPool)
-            pool._attach(*description, Ledger(words, processes.join(path)))
+            pool.__setstate__((*description, Ledger(words, processes.join(path))))
         return pool
 
 
@@ -261,8 +291,8 @@ def _after_fork() -> None:
     global _receiving
     _receiving = threading.Lock()
     processes.enrol_after_fork()
-    for pool in list(_pools.values()):
-        pool._ledger.after_fork()
+    for ledger in list(_ledgers):
+        ledger.after_fork()
 
 
 ForkingPickler.register(SlotPool, _send)

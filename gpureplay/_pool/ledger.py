@@ -42,7 +42,7 @@ def words_needed(num_slots: int) -> int:
 
 def _inside(lock: "threading.RLock") -> bool:
     """Whether this thread holds `lock`. Condition asks the same way."""
-    return bool(lock._is_owned())  # type: ignore[attr-defined]
+    return bool(lock._is_owned())  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def _refuse_inside(lock: "threading.RLock") -> None:

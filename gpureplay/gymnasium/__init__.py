@@ -1,5 +1,7 @@
 """Fills a buffer from a Gymnasium env or vector env: `env = Record(env, buffer)`."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any, overload
 
@@ -10,8 +12,6 @@ except ModuleNotFoundError as error:
     raise ImportError(
         'gpureplay.gymnasium needs Gymnasium. In a checkout of gpureplay, run: pip install ".[gymnasium]"'
     ) from error
-
-from gpureplay_kernels.warn import warn
 
 from .._feed.writer import FeedWriter
 from . import _envs
@@ -24,13 +24,24 @@ __all__ = ["Record"]
 def Record(env: gymnasium.Env[Any, Any], buffer: Destination) -> gymnasium.Env[Any, Any]: ...
 @overload
 def Record(env: VectorEnv, buffer: Destination) -> VectorEnv: ...
-def Record(env: Any, buffer: Destination) -> Any:
+def Record(env: gymnasium.Env[Any, Any] | VectorEnv, buffer: Destination) -> gymnasium.Env[Any, Any] | VectorEnv:
     """Wrap `env` so that each real transition is added to `buffer`, under its `Keys` names and "action".
 
-    In every autoreset mode, `next_obs` is the observation that the action led to, and a step that only
-    resets an env is left out. A `reset` that cuts an episode short calls `end_episodes`. The buffer needs
-    the `num_envs` of a vector env, or None for a single env. Isaac Lab's envs count as vector envs. `buffer` may
-    also be a `Feed`'s writer: of one env for a single env, and of a range for a vector env.
+    In every autoreset mode, `next_obs` is the observation that the action led to, and a step that only resets an env
+    is left out. A `reset` that cuts an episode short calls `end_episodes`. Tensors stay on their device, and a step
+    synchronizes only in SAME_STEP mode, when `info` has no dense final observation.
+
+    Args:
+        env: A single env or a vector env. Isaac Lab's envs count as vector envs.
+        buffer: A buffer or a `FeedWriter` whose `num_envs` is that of the vector env, or None for a single env.
+
+    Returns:
+        A wrapper of the same kind as `env`. Its `step` raises `ResetNeeded` before the first `reset`, and after a call
+        that raised.
+
+    Raises:
+        ValueError: `num_envs` differs, or a vector env does not declare its autoreset mode.
+        TypeError: An argument is of another type, or a space does not hold arrays of a fixed shape.
 
     >>> from gpureplay import ReplayBuffer
     >>> buffer = ReplayBuffer(1000, num_envs=2)
@@ -46,9 +57,6 @@ def Record(env: Any, buffer: Destination) -> Any:
     if not isinstance(env, gymnasium.Env | VectorEnv):
         raise TypeError(f"env must be a gymnasium.Env or a gymnasium.vector.VectorEnv, got {type(env)}")
     num_envs = _envs.num_envs_of(env)
-    if num_envs == 1 and buffer.num_envs is None and isinstance(env, gymnasium.Env):
-        warn("this is a vector env, but is recorded as a single one, which can store wrong rows: pass num_envs=1")
-        num_envs = None
     if buffer.num_envs != num_envs:
         if num_envs is None and buffer.num_envs == _envs.attribute(env, "num_envs"):
             raise ValueError(

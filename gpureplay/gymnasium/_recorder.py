@@ -9,8 +9,8 @@ from gymnasium.error import ResetNeeded
 from torch import Tensor
 
 from .._adapting import WarnsOnce
-from .._feed.writer import FeedWriter, settings_of
-from .._options import ROLES, Path
+from .._feed.writer import FeedWriter
+from .._options import ROLES, Path, Unset, as_path
 from .._replay import ReplayBuffer
 from .._sequence import SequenceBuffer
 from .._store import store_of
@@ -125,7 +125,7 @@ class Recorder(WarnsOnce):
         final = info.get("final_obs", info.get("final_observation")) if isinstance(info, Mapping) else None
         if final is not None:
             return self._observations.merged(shown, final, done)
-        if done.any():  # an env that leaves the key out at times has itself waited for its flags
+        if done.any():  # an env that leaves the key out at times has itself synchronized to read its flags
             raise ValueError(_NO_FINAL_OBS)
         return shown
 
@@ -142,11 +142,11 @@ class Recorder(WarnsOnce):
 def _paths(buffer: Destination) -> dict[str, Path]:
     """Where each value goes in a step."""
     paths: dict[str, Path] = {"action": ("action",)}
-    roles = settings_of(buffer) if isinstance(buffer, FeedWriter) else store_of(buffer).settings
+    keys = buffer.buffer_keys if isinstance(buffer, FeedWriter) else store_of(buffer).settings.keys
     for role in ROLES:
-        path = roles.role(role)
-        if path is None:
+        if (name := getattr(keys, role)) is None or name is Unset.UNSET:
             continue
+        path = as_path(role, name)
         for other, taken in paths.items():
             if path[: len(taken)] == taken[: len(path)]:
                 raise ValueError(f"Record stores the {other} at {taken}, so Keys.{role} cannot be {path}: rename it")

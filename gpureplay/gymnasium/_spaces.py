@@ -76,19 +76,19 @@ class Values(WarnsOnce):
     def merged(self, batch: Any, final: Any, done: Array) -> Any:
         """`batch`, with the rows of `final` where `done`. `final` is batched alike, or holds an object an env."""
         if not (isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype == object)):
-            return self._merged_batch(batch, final, done)
+            return self.merged_batch(batch, final, done)
         merged = self.copy(batch)
         for env in np.flatnonzero(done.cpu() if isinstance(done, Tensor) else done).tolist():
             if final[env] is None:
                 raise ValueError(f"env {env} ended its episode, but its entry in info['final_obs'] is None")
-            self._set_row(merged, env, final[env])
+            self.set_row(merged, env, final[env])
         return merged
 
-    def _merged_batch(self, batch: Any, final: Any, done: Array) -> Any:
+    def merged_batch(self, batch: Any, final: Any, done: Array) -> Any:
         if self._parts is not None:
             if not self._is_tuple and not (hasattr(final, "keys") and self._parts.keys() <= set(final.keys())):
                 raise ValueError(f"info['final_obs'] must have the keys of {self._name}, {list(self._parts)}{_INSIDE}")
-            return self._nested({key: p._merged_batch(batch[key], final[key], done) for key, p in self._parts.items()})
+            return self._nested({key: p.merged_batch(batch[key], final[key], done) for key, p in self._parts.items()})
         if isinstance(final, Mapping):
             raise ValueError(f"info['final_obs'] must have one array for {self._name}, got a dict{_INSIDE}")
         final = beside(batch, final)
@@ -102,12 +102,12 @@ class Values(WarnsOnce):
             return torch.where(rows, final.to(batch.dtype), batch)
         return np.where(rows, self.copy(final), batch)
 
-    def _set_row(self, batch: Any, env: int, value: Any) -> None:
+    def set_row(self, batch: Any, env: int, value: Any) -> None:
         if self._parts is None:
             batch[env] = beside(batch, value)
         else:
             for key, part in self._parts.items():
-                part._set_row(batch[key], env, value[key])
+                part.set_row(batch[key], env, value[key])
 
 
 def beside(array: Array, value: Any) -> Any:

@@ -25,16 +25,20 @@ _GOALS = ("achieved_goal", "desired_goal")
 
 # SB3 tells by the second base which buffers get the env. That base also gives `set_env`, and pickles without the env.
 class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
-    """Stands in for SB3's HerReplayBuffer. It also draws from episodes that have not ended yet.
+    """Stands in for SB3's HerReplayBuffer. It also samples from episodes that have not ended yet.
 
     The model passes the arguments up to `optimize_memory_usage`. The others go in its `replay_buffer_kwargs`.
+    The env computes rewards in NumPy, so on a GPU every `sample` synchronizes.
 
     Args:
         env: Its first copy's `compute_reward(achieved_goals, desired_goals, infos)` gives the new rewards.
-        n_sampled_goal: Relabelled rows for each row that is left alone, on average.
+        n_sampled_goal: The mean number of relabelled transitions for each one that is left alone.
         goal_selection_strategy: "future", "final" or "episode", or SB3's `GoalSelectionStrategy`.
         copy_info_dict: Keep each step's info, on the host, for `compute_reward`. Otherwise it gets empty ones.
         options: The other options of `gpureplay.sb3.ReplayBuffer`, but for `n_steps`.
+
+    Raises:
+        ValueError: The observations are no Dict with "achieved_goal" and "desired_goal" of one shape.
     """
 
     _follows_episodes = True  # a goal must not come from beyond a reset
@@ -74,7 +78,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         self._infos: dict[int, dict[str, Any]] = {}  # by id modulo the capacity, so a new row's evicts an old one's
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
-        """Append one step of every env."""
+        """Append one transition for each env, as `ReplayBuffer.add` does. With `copy_info_dict` it synchronizes."""
         if not self.copy_info_dict:
             return super().add(obs, next_obs, action, reward, done, infos)
         if self._just_loaded:
@@ -86,7 +90,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         self._infos.update(zip(self._slots(self._buffer.ids(newest=1)), copies, strict=True))
 
     def set_env(self, env: VecEnv) -> None:
-        """`load_replay_buffer` calls this. The rows stay if the env has another number of copies."""
+        """Set the env that computes rewards, as `load_replay_buffer` does. Transitions stay if `num_envs` differs."""
         super().set_env(env)
         self.set_n_envs(env.num_envs)
 
@@ -142,7 +146,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         return batch
 
     def truncate_last_trajectory(self) -> None:
-        """End the episodes that are under way, as a time limit would. `load_replay_buffer` calls this."""
+        """End unfinished episodes as a time limit would, with a warning. It synchronizes."""
         newest = self._buffer.ids(newest=1)
         if not len(newest) or not len(running := newest[~self._buffer.episode_bounds(newest)[2]]):
             return
@@ -155,7 +159,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         self.end_episodes()
 
     def reset(self) -> None:
-        """Drop every row."""
+        """Remove every transition and info."""
         super().reset()
         self._infos.clear()
 
@@ -164,7 +168,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
 
 
 def _rewards(env: VecEnv, achieved: Tensor, desired: Tensor, infos: Any = None) -> Tensor:
-    """float32 [B, 1], on the host. The env works in NumPy, so on a GPU this waits."""
+    """float32 [B, 1], on the host. The env works in NumPy, so on a GPU this synchronizes."""
     goals = achieved.numpy(force=True), desired.numpy(force=True)
     count = len(goals[0])
     infos = [{} for _ in range(count)] if infos is None else infos

@@ -47,14 +47,17 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
     The others go in its `replay_buffer_kwargs`.
 
     Args:
-        handle_timeout_termination: Bootstrap through time limits.
-        n_steps: Steps in a return. SB3 does not pass the model's on.
+        handle_timeout_termination: Bootstrap through time limits, which `infos` report as "TimeLimit.truncated".
+        n_steps: The number of steps in a return. SB3 does not pass the model's own on.
         gamma: The model's discount rate, needed for `n_steps > 1`.
         frames: `Frames(k)` for `VecFrameStack(env, k)`, to store each frame once.
-        storage_device: Where rows live, if not on the model's GPU. Batches go to the model's device.
-        backend: Whose kernels run. None takes the best for the device.
+        storage_device: Where transitions are stored, if not on the model's GPU. Batches go to the model's device.
+        backend: The backend whose kernels run. By default it is the best for the device.
         shift: Move each sampled image by up to this many pixels each way, with its edges repeated, as DrQ does.
         offload: True keeps the observations of a GPU buffer in host memory. A list names fields, or keys of a Dict.
+
+    Raises:
+        ValueError: `n_steps > 1` comes without `gamma`, or `frames` has `stacked=False`.
     """
 
     _images: dict[Name, Image] | None = None
@@ -148,7 +151,11 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         self._transfers = torch.empty(0, device=device).device != self._buffer.device  # "cuda" gains its index
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
-        """Append one step of every env."""
+        """Append one transition for each env, from arrays [n_envs, ...] and an info for each. It does not synchronize.
+
+        Raises:
+            ValueError, TypeError: A value does not fit its space or the number of envs. Nothing is changed.
+        """
         if self._just_loaded:
             self._follow_envs_of(obs, done)
         cast = self._cast
@@ -182,7 +189,7 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
             self.pos, self.full = 0, True
 
     def set_n_envs(self, n_envs: int) -> None:
-        """Take steps of so many envs from now on. The rows stay, and every episode that is under way ends."""
+        """Take steps of `n_envs` envs from now on. It copies the transitions, ends every episode, and synchronizes."""
         if (n_envs := whole_number("n_envs", n_envs, 1)) == self.n_envs:
             return
         old, rows = self._buffer, -(-self._buffer.capacity // n_envs)
@@ -239,11 +246,24 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         return given != expected and differ(given, expected, ~ended[:, 0])
 
     def end_episodes(self) -> None:
-        """Say that the envs were reset. Needed only if the reset can leave every observation as it was."""
+        """End every env's episode. It is needed only after a reset that can leave every observation as it was."""
         self._buffer.end_episodes()
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> ReplayBufferSamples:
-        """Draw uniformly, normalized by `env` as it is now. Dict observations give DictReplayBufferSamples."""
+        """Sample uniformly. It synchronizes as `gpureplay.ReplayBuffer.sample` does, or to copy a batch to the host.
+
+        Args:
+            batch_size: The number B of transitions.
+            env: Observations and rewards are normalized by its present statistics.
+
+        Returns:
+            `ReplayBufferSamples` on `device`, or `DictReplayBufferSamples` for Dict observations. `rewards` and `dones`
+            are [B, 1], and so is `discounts` if there is a `gamma`.
+
+        Raises:
+            EmptyBufferError: Nothing has been added.
+            ValueError: The sample depends on episodes, and the steps were not added in order.
+        """
         try:
             batch = self._draw(batch_size)
         except NoStreamError:
@@ -273,7 +293,7 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         return discounted_sum(_normalize.rewards(rewards, env), ids, self.gamma)
 
     def reset(self) -> None:
-        """Drop every row."""
+        """Remove every transition."""
         self._buffer.clear()
         self._previous = None
         super().reset()

@@ -21,31 +21,34 @@ from .._schema.selection import as_choice
 from .._sequence import SequenceBuffer
 from . import _advice, _data, _slices
 from ._epochs import Epoch
-from ._reading import Reading
-from ._writing import Writing
+from ._reading import ReadMethods
+from ._writing import WriteMethods
 
 __all__ = ["ReplayBuffer"]
 
 
-class ReplayBuffer(Writing, Reading):
-    """TensorDicts in and out. Samples carry "index", and "priority_weight" if drawn by priority.
+class ReplayBuffer(WriteMethods, ReadMethods):
+    """Stands in for TorchRL's TensorDictReplayBuffer and its prioritized twin. It takes and returns TensorDicts.
 
     Args:
-        capacity: Rows in all.
+        capacity: The number of transitions that it holds, over all envs.
         batch_size: The default for `sample`, and the size of the batches that iteration yields.
         num_envs: Take data as [num_envs, time], keeping each env's order. None takes rows in any batch shape.
-        n_step: Steps in a return, reported in "steps_to_next_obs". Above 1, it needs `num_envs` and `gamma`.
+        n_step: The steps in a return, reported in "steps_to_next_obs". Above 1, it needs `num_envs` and `gamma`.
         gamma: The loss's discount rate.
-        alpha: Draw by priority as TorchRL does: short for `Prioritized(alpha, eps, normalize="buffer")`.
-        eps: Goes with `alpha`, and is 1e-8 unless given.
+        alpha: Sample by priority as TorchRL does. It is short for `Prioritized(alpha, eps, normalize="buffer")`.
+        eps: It goes with `alpha`, and is 1e-8 unless given.
         beta: The exponent of the importance weights. Assign to `buffer.beta` to anneal it.
         priority_key: The entry that holds priorities.
         keys: Roles left at their defaults take TorchRL's names: "observation", ("next", "reward") and so on.
         images: An `Image` for each entry that every read is to shift, scale or cast. Name those in "next" too.
         replace: False gives each row once an epoch, as SamplerWithoutReplacement does. Iteration ends with the epoch.
         slice_len: Samples are runs of this many steps of one episode, one after another, as from SliceSampler.
+        device, priority, frames, fields, backend, seed, offload: As for `gpureplay.ReplayBuffer`.
 
-    The other arguments are those of `gpureplay.ReplayBuffer`.
+    Raises:
+        TypeError: An argument is TorchRL's own, such as `storage`. The message gives the call to write instead.
+        ValueError: Options conflict, as `n_step` does with `slice_len`, or `replace=False` with priorities.
     """
 
     shared = False  # so that multi-process collectors call share(), rather than fill a copy
@@ -135,17 +138,18 @@ class ReplayBuffer(Writing, Reading):
 
     @property
     def write_count(self) -> int:
-        """Rows given to `add` and `extend`, padding included."""
+        """The number of rows given to `add` and `extend`, padding included."""
         return self._write_count
 
     def __len__(self) -> int:
+        """Return the number of stored transitions. It synchronizes."""
         return len(self._buffer)
 
     def __repr__(self) -> str:
         return f"gpureplay.torchrl.ReplayBuffer({self._buffer!r}, batch_size={self.batch_size})"
 
     def empty(self, empty_write_count: bool = True) -> None:
-        """Drop every row."""
+        """Remove every transition, and set `write_count` to 0 unless `empty_write_count` is false."""
         with self._store.lock:
             self._buffer.clear()
             self._epoch = self._epoch and Epoch()
@@ -153,6 +157,7 @@ class ReplayBuffer(Writing, Reading):
                 self._write_count = 0
 
     def state_dict(self) -> dict[str, Any]:
+        """Return a copy of the transitions, the priorities and the sampler's state. It synchronizes."""
         with self._store.lock:
             return {
                 "buffer": self._buffer.state_dict(),
@@ -163,7 +168,7 @@ class ReplayBuffer(Writing, Reading):
             } | ({} if self._epoch is None else {"epoch": dict(vars(self._epoch))})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state_dict()` of a buffer made with the same arguments."""
+        """Continue from the `state_dict()` of a buffer made with the same arguments. TorchRL's raises `ValueError`."""
         if "buffer" not in state:
             raise ValueError("this is not the state of a gpureplay.torchrl.ReplayBuffer; copy rows in with extend()")
         with self._store.lock:
@@ -174,6 +179,7 @@ class ReplayBuffer(Writing, Reading):
             self._epoch = self._epoch and Epoch(**state.get("epoch", {}))
 
     def share(self, shared: bool = True) -> NoReturn:
+        """Raise `NotImplementedError`, since other processes cannot write to this buffer."""
         raise NotImplementedError(_advice.unsupported("share"))
 
     def __getattr__(self, name: str) -> NoReturn:

@@ -25,7 +25,7 @@ class Epoch:
         return self.unseen is None or not len(self.unseen)
 
     def take(self, buffer: ReplayBuffer | SequenceBuffer, count: int, get: Callable[[Tensor], Batch]) -> Batch:
-        """The next `count` ids, or those that are left, as `get` reads them. Waits at the start and after a write."""
+        """The next `count` ids, or those that are left, read by `get`. It synchronizes at first and after a write."""
         unseen = None if self.unseen is None else self.unseen.to(buffer.device)
         if unseen is not None and len(unseen) and self.is_stale:
             live = buffer.ids()

@@ -11,12 +11,26 @@ from .._errors import NoStreamError
 from .._inputs.arguments import whole_number
 from .._replay import ReplayBuffer
 from . import _breaks, _data, _rewards, _slices
-from ._core import Core
+from ._state import AdapterState
 
 
-class Reading(Core):
+class ReadMethods(AdapterState):
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
-        """A TensorDict [batch_size], or the rest of an epoch. `return_info` adds a dict of its index and weights."""
+        """Sample transitions or slices. It synchronizes as `gpureplay.ReplayBuffer.sample` does.
+
+        With `replace=False` it also synchronizes at the start of an epoch, and after a write.
+
+        Args:
+            batch_size: The number B of transitions. By default it is the constructor's.
+            return_info: Also return a dict of "index" and, with priorities, "priority_weight".
+
+        Returns:
+            A TensorDict [B] that holds those entries too. The last of an epoch may be shorter.
+
+        Raises:
+            EmptyBufferError: There is nothing to sample.
+            ValueError: There is no batch size, or the sample depends on episodes and the steps were not added in order.
+        """
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size is None:
             raise ValueError("pass batch_size to sample(), or to the constructor")
@@ -60,7 +74,7 @@ class Reading(Core):
             raise _breaks.no_stream(leaf.path for leaf in self._store.leaves) from None
 
     def __iter__(self) -> Iterator[TensorDict]:
-        """Samples without end, or with `replace=False` to the end of the epoch."""
+        """Yield samples without end, or with `replace=False` until the epoch ends."""
         while True:
             with self._store.lock:
                 data = self.sample()
@@ -70,7 +84,11 @@ class Reading(Core):
                 return
 
     def __getitem__(self, index: Any) -> Any:
-        """The rows with these values of "index", or a slice of the live rows in the order of "index". Waits."""
+        """Return the transitions with these values of "index", or a slice of all in that order. It synchronizes.
+
+        Raises:
+            IndexError: A transition has been evicted, or was never added.
+        """
         with self._store.lock:
             ids, axes = self._live_ids(index)
             if isinstance(self._rows, ReplayBuffer):
@@ -82,7 +100,7 @@ class Reading(Core):
         return data if len(axes) == 1 else data.reshape(axes) if axes else data[0]
 
     def _horizon(self) -> float | None:
-        """The gamma of a read. The first n-step read finds the rewards here, so a refusal comes before the draw."""
+        """The gamma of a read. The first n-step read finds the rewards here, so a refusal comes before the sample."""
         if self._n_step == 1:
             return None
         if self._rewards is None and self._store.leaves:

@@ -12,12 +12,12 @@ from gpureplay_kernels.streams import capturing
 from .._adapting import as_breaks, compared_paths
 from .._inputs.arrays import CPU
 from . import _assigning, _breaks, _data, _slices
-from ._core import Core
+from ._state import AdapterState
 
 
-class Writing(Core):
+class WriteMethods(AdapterState):
     def add(self, data: TensorDictBase) -> Tensor:
-        """Append one row, or with `num_envs` one for each env. Returns the index, and sets it in `data`."""
+        """Append one step, of batch size [] or [num_envs], as `extend` would. Return its index, of the same shape."""
         envs = self._num_envs
         expected = () if envs is None else (envs,)
         if _batch_size(data) != expected:
@@ -28,9 +28,17 @@ class Writing(Core):
         return self._write(data, True)
 
     def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
-        """Append rows. Returns their indices, shaped like `data`, and sets them in it.
+        """Append transitions, evicting the oldest if the buffer is full. It does not synchronize.
 
-        Rows take their priorities from `priority_key`, if it is there and `update_priority` is not False.
+        Args:
+            data: A TensorDict [num_envs, time], or of any batch size without `num_envs`.
+            update_priority: Unless it is False, priorities are taken from `priority_key` if `data` has it.
+
+        Returns:
+            The int64 indices, shaped like `data`. They are also set as its "index", unless it is locked.
+
+        Raises:
+            ValueError, TypeError: `data` is no TensorDict of that batch size, or does not fit the stored entries.
         """
         size, envs = _batch_size(data), self._num_envs
         if not size:
@@ -126,7 +134,7 @@ class Writing(Core):
         return ids
 
     def __setitem__(self, index: Any, data: TensorDictBase) -> None:
-        """Overwrite the entries that `data` has, in the rows that `buffer[index]` gives. Waits.
+        """Overwrite the entries that `data` has, in the rows that `buffer[index]` gives. It synchronizes.
 
         Frames, and entries that episodes were cut by, must be as stored or left out.
         """
@@ -158,14 +166,17 @@ class Writing(Core):
         return data.exclude("index", "priority_weight", *[self.priority_key] * self._prioritized)
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """Rows that were replaced since are skipped. Does nothing in a buffer without priorities."""
+        """Set the priorities of the transitions at `index`, skipping evicted ones. A uniform buffer ignores the call.
+
+        `priority` is one number, or is shaped like `index`. Over any further axes, the largest magnitude counts.
+        """
         if self._prioritized:
             index, priority = torch.as_tensor(index), torch.as_tensor(priority)
             largest = _largest(priority, index.shape) if priority.numel() != 1 else priority.reshape(())
             self._buffer.update_priorities(index.reshape(-1), largest.expand(index.shape).reshape(-1))
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """Apply the priorities that a loss wrote into a sample."""
+        """Call `update_priority` with a sample's "index" and the `priority_key` that a loss has written into it."""
         if self._prioritized:
             self.update_priority(data["index"], data[self.priority_key])
 

@@ -221,7 +221,7 @@ def test_actors_that_die_leave_whole_rows_and_the_others_go_on(ranks, ratio):
         with Feed(buffer, ratio) as feed:
             for rank in range(1, 6):
                 feed.accept(rank, env=rank)
-            while len(feed._hub._lanes) > 1:
+            while len(feed._hub._sessions) > 1:
                 whole_codes(feed.sample(32, timeout=PATIENCE))
             goal = int(flushed[1]) + 500
             while flushed[1] < goal:
@@ -269,7 +269,7 @@ def test_a_death_in_the_middle_of_a_transfer_is_noticed(ranks, victim):
         die_during_the_first("irecv")
         with Feed(buffer := replay(1, num_envs=None)) as feed:
             feed.accept(1)
-            wait_until(lambda: not feed._hub._lanes)
+            wait_until(lambda: not feed._hub._sessions)
         assert buffer.get(buffer.ids())["obs"].all()
 
     def actor():

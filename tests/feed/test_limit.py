@@ -19,8 +19,8 @@ def try_write(limit, rows):
 
 
 def try_draw(limit, entries):
-    if admitted := limit.admits_draw(entries):
-        limit.count_draw(entries)
+    if admitted := limit.admits_sample(entries):
+        limit.count_sample(entries)
     return admitted
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from gpureplay import Feed
-from gpureplay._feed import collector, seats, waiting
+from gpureplay._feed import collector, leases, waiting
 from gpureplay._mailbox import Mailbox
 from tests.concurrency import PATIENCE, run_together, wait_until
 
@@ -108,12 +108,12 @@ def test_a_thread_that_is_held_back_does_not_hold_up_others_that_share_its_write
 @needs_linux
 def test_an_actor_that_has_ended_can_be_replaced_however_late_the_learner_notices(target, monkeypatch):
     drop = collector.Collector._drop
-    monkeypatch.setattr(seats, "SHORTEST_ANSWER", 0)
+    monkeypatch.setattr(leases, "SHORTEST_ANSWER", 0)
     monkeypatch.setattr(collector.Collector, "_drop", lambda *arguments: time.sleep(0.2) or drop(*arguments))
     with Feed(buffer := target.replay(8)) as feed:
         writer = writer_of(feed, "queued")
         writer.add({"obs": 1})
-        writer._link._hang_up()  # as the system does for a process that is killed
+        writer._transport._hang_up()  # as the system does for a process that is killed
         feed.writer().add({"obs": 2})
     assert buffer.get(buffer.ids())["obs"].tolist() == [1, 2]
 

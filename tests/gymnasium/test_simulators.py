@@ -119,5 +119,5 @@ def test_batched_envs_are_not_called_single(target, buffer):
         Record(Scene(), buffer)
     alone = IsaacEnv()
     alone.num_envs = 1
-    with pytest.warns(RuntimeWarning, match="pass num_envs=1"):
+    with pytest.raises(ValueError, match="a vector env of 1 needs a buffer made with num_envs=1, got num_envs=None"):
         Record(alone, target.replay(10))

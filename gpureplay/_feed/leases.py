@@ -6,10 +6,11 @@ import secrets
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .hub import Hub, Lane
+from .hub import Hub, Message, WriterSession
 from .waiting import SHORTEST_ANSWER
 
 SILENCE = 10.0  # seconds after which a rank, which speaks several times a second, may be replaced
@@ -28,13 +29,13 @@ if hasattr(os, "register_at_fork"):
 
 
 @dataclass(eq=False)
-class Seat:
+class EnvLease:
     """The right to write to some envs, which every copy of one writer has. One copy at a time uses it."""
 
     envs: range
     env_axis: tuple[int, ...]
     token: str = field(default_factory=lambda: secrets.token_hex(16))
-    lane: Lane | None = None  # the latest
+    session: WriterSession | None = None  # the latest
     # The writer in the learner's process, until it is closed or pickled, and the thread that began to use it.
     original: "weakref.ref[Any] | None" = None
     thread: threading.Thread | None = None
@@ -42,66 +43,66 @@ class Seat:
 
     @property
     def used_elsewhere(self) -> bool:
-        lane = self.lane
-        if lane is None or lane.tell is None or lane.ended is not None:
+        session = self.session
+        if session is None or session.send is None or session.ended is not None:
             return False
-        return time.monotonic() < lane.heard + SILENCE
+        return time.monotonic() < session.heard + SILENCE
 
     @property
-    def is_leaving(self) -> bool:
+    def has_hung_up(self) -> bool:
         """Needs the lock. Whether its process has ended, and the learner has yet to notice."""
-        return self.lane is not None and self.lane.ended is None and self.lane.has_hung_up()
+        return self.session is not None and self.session.ended is None and self.session.has_hung_up()
 
     @property
     def used_here(self) -> bool:
         """False where that cannot be known: an actor may be killed before the learner has ever heard from it."""
         if self.original is None or self.original() is None:
             return False
-        if self.lane is None:
+        if self.session is None:
             return self.forks == _forks
-        return self.lane.ended is None and self.thread is not None and self.thread.is_alive()
+        return self.session.ended is None and self.thread is not None and self.thread.is_alive()
 
 
-class Seats:
+class Leases:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._by_token: dict[str, Seat] = {}
+        self._by_token: dict[str, EnvLease] = {}
 
-    def create(self, envs: range, env_axis: tuple[int, ...]) -> Seat:
-        """It replaces the seats that have any of these envs, unless one of them is known to be in use."""
+    def create(self, envs: range, env_axis: tuple[int, ...]) -> EnvLease:
+        """It replaces the leases that have any of these envs, unless one of them is known to be in use."""
         hub = self._hub
 
-        def rivals() -> list[Seat]:
+        def overlapping() -> list[EnvLease]:
             return [s for s in self._by_token.values() if s.envs.start < envs.stop and envs.start < s.envs.stop]
 
         # The last rows of an actor that has just been killed come first.
-        hub.sleepers.linger(lambda: not any(s.used_elsewhere for s in rivals()), SHORTEST_ANSWER)
-        hub.sleepers.wait_for(lambda: not any(s.is_leaving for s in rivals()), math.inf)
+        hub.waiters.wait_briefly(lambda: not any(s.used_elsewhere for s in overlapping()), SHORTEST_ANSWER)
+        hub.waiters.wait_for(lambda: not any(s.has_hung_up for s in overlapping()), math.inf)
         with hub.lock:
             hub.require_open()
-            for rival in rivals():
-                if rival.used_elsewhere or rival.used_here:
+            for other in overlapping():
+                if other.used_elsewhere or other.used_here:
                     raise ValueError(
-                        f"env {max(envs.start, rival.envs.start)} already has a writer, and two would mix their "
+                        f"env {max(envs.start, other.envs.start)} already has a writer, and two would mix their "
                         "streams. Give each actor envs of its own; to replace one, close it or end its process first"
                     )
-            for rival in rivals():
-                del self._by_token[rival.token]
-                if rival.lane is not None:
-                    hub.end(rival.lane, REPLACED)
-            seat = Seat(envs, env_axis)
-            self._by_token[seat.token] = seat
-            return seat
+            for other in overlapping():
+                del self._by_token[other.token]
+                if other.session is not None:
+                    hub.end(other.session, REPLACED)
+            lease = EnvLease(envs, env_axis)
+            self._by_token[lease.token] = lease
+            return lease
 
-    def find(self, token: str) -> Seat:
+    def find(self, token: str) -> EnvLease:
         self._hub.require_open()
         if token not in self._by_token:
             raise RuntimeError(REPLACED)
         return self._by_token[token]
 
-    def occupy(self, seat: Seat, tell: Any = None) -> Lane:
-        """Needs the lock, and a seat that is not used elsewhere."""
-        if seat.lane is not None:
-            self._hub.end(seat.lane, "a copy of this writer in another process has taken over its envs")
-        seat.lane = self._hub.open(Lane(seat.envs, seat.env_axis, tell))
-        return seat.lane
+    def open_session(self, lease: EnvLease, send: Callable[[Message], None] | None = None) -> WriterSession:
+        """Needs the lock, and a lease that is not used elsewhere."""
+        if lease.session is not None:
+            self._hub.end(lease.session, "a copy of this writer in another process has taken over its envs")
+        lease.session = self._hub.open(WriterSession(lease.envs, lease.env_axis, send))
+        return lease.session

@@ -25,7 +25,7 @@ from ._roles import settled_keys, without_doubts
 _UNSAVED = ("_store", "_rows", "_reward_path", "_compared", "_rewards", "_writing", "_host_indices")
 
 
-class Core:
+class AdapterState:
     """Pickles hold these attributes by name. Those with a value here are missing from older ones."""
 
     batch_size: int | None
@@ -80,7 +80,7 @@ class Core:
         return None if self._flat_slices else self._buffer.num_envs
 
     def _live_ids(self, index: Any) -> tuple[Tensor, tuple[int, ...]]:
-        """What `buffer[index]` stands for: int64 [N], and the batch size. Waits."""
+        """What `buffer[index]` stands for: int64 [N], and the batch size. It synchronizes."""
         if isinstance(index, slice):
             ids = self._rows.ids()[index]
             return ids, (len(ids),)

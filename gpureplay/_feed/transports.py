@@ -1,4 +1,4 @@
-"""A writer's way to the hub: straight in from a thread of the learner, or else through a queue."""
+"""How a writer reaches the hub: directly from a thread of the learner, or else through a queue."""
 
 import contextlib
 import math
@@ -12,16 +12,16 @@ from .._checkpoint.description import Description, decode
 from .._encode import Chunk
 from .._inputs.arrays import CPU
 from .._schema.leaf import MisfitRecorder
-from .hub import WRITER_CLOSED, Hub, Lane, Message
-from .queue import Queue, Shape, part_of
-from .waiting import LONGEST_SLEEP, next_sleep, turn, with_time_to_answer
+from .hub import WRITER_CLOSED, Hub, Message, WriterSession
+from .queue import Queue, QueueLayout, part_of
+from .waiting import LONGEST_SLEEP, holding, next_sleep, with_time_to_answer
 
 _HELD = "the write timed out, and added nothing: samples_per_insert holds it back until the learner draws more"
 _REFUSALS: dict[str, type[Exception]] = {kind.__name__: kind for kind in (ValueError, TypeError, MemoryError)}
 
 
-class Link(ABC):
-    """Calls take turns. They raise `RuntimeError` once the lane has ended, and `TimeoutError` at their deadline."""
+class Transport(ABC):
+    """Calls take turns. They raise `RuntimeError` once the session has ended, and `TimeoutError` at their deadline."""
 
     device: torch.device  # where chunks are packed
     record_misfit: MisfitRecorder | None = None
@@ -54,35 +54,35 @@ def described(reply: Message) -> Description:
     return decode(reply["description"])
 
 
-class DirectLink(Link):
+class DirectTransport(Transport):
     """The caller's thread writes to the buffer, so rows on the GPU stay there."""
 
-    def __init__(self, hub: Hub, lane: Lane) -> None:
-        self._hub, self._lane, self.device = hub, lane, hub.device
+    def __init__(self, hub: Hub, session: WriterSession) -> None:
+        self._hub, self._session, self.device = hub, session, hub.device
         self.record_misfit = hub.store.record_misfit if hub.device.type == "cuda" else None
 
     def _require_open(self) -> None:
-        if self._lane.ended is not None:
-            raise RuntimeError(self._lane.ended) from self._hub.failure
+        if self._session.ended is not None:
+            raise RuntimeError(self._session.ended) from self._hub.failure
         self._hub.refuse_capture()
 
     def schema(self, proposal: str | None, deadline: float) -> Description:
-        with turn(self._hub.lock, deadline):
+        with holding(self._hub.lock, deadline):
             self._require_open()
             return described(self._hub.schema(proposal))
 
     def send(self, chunk: Chunk, deadline: float) -> None:
-        hub, lane = self._hub, self._lane
+        hub, session = self._hub, self._session
         if hub.limit.ratio is not None and isinstance(chunk.mask, torch.Tensor):
             self._require_open()
-            chunk = chunk._replace(rows=int(chunk.mask.sum()))  # The limit needs the count, so this waits for the GPU.
+            chunk = chunk._replace(rows=int(chunk.mask.sum()))  # The limit needs the count, so this synchronizes.
             if not chunk.rows:
                 return
 
         def store_if_admitted() -> bool:
             self._require_open()
-            if not hub.is_asking(lane):
-                hub.write(lane, chunk)
+            if not hub.is_asking(session):
+                hub.write(session, chunk)
                 return True
             if self.closing:
                 raise RuntimeError(WRITER_CLOSED)
@@ -90,39 +90,39 @@ class DirectLink(Link):
 
         asked = False
         try:
-            with turn(hub.lock, deadline):
+            with holding(hub.lock, deadline):
                 self._require_open()
                 if hub.limit.ratio is None:
-                    return hub.write(lane, chunk)
+                    return hub.write(session, chunk)
                 hub.store.refuse_nesting()
                 asked = True
-                hub.ask(lane, chunk.rows)
-            if not hub.sleepers.wait_for(store_if_admitted, deadline):
+                hub.ask(session, chunk.rows)
+            if not hub.waiters.wait_for(store_if_admitted, deadline):
                 raise TimeoutError(_HELD)
         except BaseException:
             if asked:  # a request that stays is as a stopped actor's, which blocks nobody
-                with contextlib.suppress(TimeoutError), turn(hub.lock, deadline):
-                    hub.withdraw(lane)
+                with contextlib.suppress(TimeoutError), holding(hub.lock, deadline):
+                    hub.withdraw(session)
             raise
 
     def send_break(self, mask: Any, deadline: float) -> None:
-        with turn(self._hub.lock, deadline):
+        with holding(self._hub.lock, deadline):
             self._require_open()
-            self._hub.write_break(self._lane, mask)
+            self._hub.write_break(self._session, mask)
 
     def flush(self, deadline: float) -> None:
         self._require_open()
 
     def next_ids(self, deadline: float) -> list[int]:
-        return self._hub.store.next_ids(self._lane.envs)
+        return self._hub.store.next_ids(self._session.envs)
 
     def close(self, deadline: float) -> None:
-        self._lane.ended = self._lane.ended or WRITER_CLOSED  # frees its envs; the hub's other notes can stay
-        with contextlib.suppress(TimeoutError), turn(self._hub.lock, deadline):
-            self._hub.end(self._lane, WRITER_CLOSED)
+        self._session.ended = self._session.ended or WRITER_CLOSED  # frees its envs; the hub's other notes can stay
+        with contextlib.suppress(TimeoutError), holding(self._hub.lock, deadline):
+            self._hub.end(self._session, WRITER_CLOSED)
 
 
-class QueuedLink(Link):
+class QueuedTransport(Transport):
     """Rows go into a queue, which the hub empties every few milliseconds and before it answers a request.
 
     Requests are numbered, and a reply to any but the latest is ignored. So a wait can be given up at any point.
@@ -135,7 +135,7 @@ class QueuedLink(Link):
         self._ended: str | None = None  # why
         self._number = 0
         self._credit = 0.0  # rows that may be queued without asking
-        self._next_look = 0.0  # when to look again whether the learner still runs
+        self._next_check = 0.0  # when to look again whether the learner still runs
         self._limited = False
 
     @abstractmethod
@@ -147,16 +147,16 @@ class QueuedLink(Link):
         """The next reply, which is {"ended": why} if there will be no more, or None at the deadline."""
 
     @abstractmethod
-    def _make_queue(self, shape: Shape, deadline: float) -> Queue: ...
+    def _make_queue(self, shape: QueueLayout, deadline: float) -> Queue: ...
 
     @abstractmethod
     def _hang_up(self) -> None:
         """Without waiting. What is queued is still stored."""
 
-    def greeted(self, greeting: Message) -> None:
-        self.env_axis: tuple[int, ...] = tuple(greeting["env_axis"])
-        self.settings = described(greeting).settings
-        self._limited = greeting["limited"]
+    def take_handshake(self, handshake: Message) -> None:
+        self.env_axis: tuple[int, ...] = tuple(handshake["env_axis"])
+        self.settings = described(handshake).settings
+        self._limited = handshake["limited"]
         self._credit = 0 if self._limited else math.inf
 
     def _reply(self, deadline: float) -> Message | None:
@@ -181,21 +181,21 @@ class QueuedLink(Link):
         deadline = with_time_to_answer(deadline)
         description = described(self._request("schema", deadline, "the call timed out", proposal=proposal))
         if description.leaves and self._queue is None:
-            self._queue = self._make_queue(Shape(description.layout.columns, self.env_axis), deadline)
+            self._queue = self._make_queue(QueueLayout(description.layout.columns, self.env_axis), deadline)
         return description
 
-    def _look(self, queue: Queue) -> None:
-        """Raise if the lane has ended."""
+    def _check_open(self, queue: Queue) -> None:
+        """Raise if the session has ended."""
         now = time.monotonic()
         while self._reply(with_time_to_answer(now) if queue.ended else now) is not None:
             pass  # to a request that was given up
-        self._next_look = now + LONGEST_SLEEP
+        self._next_check = now + LONGEST_SLEEP
 
     def _room_for(self, slots: int, deadline: float) -> Queue:
         queue = self._queue
         assert queue is not None
-        if queue.ended or self._ended is not None or time.monotonic() > self._next_look:
-            self._look(queue)
+        if queue.ended or self._ended is not None or time.monotonic() > self._next_check:
+            self._check_open(queue)
         if len(queue) + slots > queue.capacity:
             self._request("drain", deadline, "the write timed out on a full queue, and added nothing")
         return queue
@@ -211,7 +211,7 @@ class QueuedLink(Link):
         queue.put(chunk)
         # Others may be waiting for the last of its credit; and it will itself for room, once the queue is full.
         if self._credit < chunk.rows or 0 <= len(queue) - queue.capacity // 2 < chunk.steps:
-            self._post({"kind": "nudge"}, 0)
+            self._post({"kind": "wake"}, 0)
 
     def _send_in_parts(self, chunk: Chunk, size: int, deadline: float) -> None:
         start = 0
@@ -259,7 +259,7 @@ class QueuedLink(Link):
         return list(self._flush("ids", deadline)["ids"])
 
     def close(self, deadline: float) -> None:
-        """A lane that has ended is an error only if that has cost rows, and no call has said so."""
+        """A session that has ended is an error only if that has cost rows, and no call has said so."""
         known = self._ended is not None
         try:
             self._flush("close", deadline)
