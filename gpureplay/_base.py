@@ -611,4 +611,4 @@ def copy_to(buffer: AnyBuffer, device: Device, backend: str | None) -> AnyBuffer
     """The copy has none of the attributes that a user has set."""
     with refusing("cannot copy the buffer"):
         store = _saving.copied(store_of(buffer), device, backend)
-    return type(buffer)._holding(store)
+    return buffer._holding(store)  # noqa: SLF001

@@ -31,7 +31,8 @@ def locked(*, write: bool = False, random: bool = False) -> Callable[[Call], Cal
 
     def decorate(function: Call) -> Call:
         @functools.wraps(function)
-        def call(store: Any, *arguments: Any) -> Any:
+        def call(*arguments: Any) -> Any:
+            store = arguments[0]
             with store.lock:
                 if store.in_call.locked():
                     raise refusal()
@@ -42,7 +43,7 @@ def locked(*, write: bool = False, random: bool = False) -> Callable[[Call], Cal
                         ring.enter()
                     if random and store.fork.lineage is not None:
                         store.take_own_seed()
-                    return function(store, *arguments)
+                    return function(*arguments)
 
         return cast(Call, between_graphs(call))
 

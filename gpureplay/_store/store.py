@@ -154,9 +154,14 @@ class Store:
     ) -> Tensor | None:
         """Encode and write the arguments of `add`, or of `extend` if `timed`. `breaks` are as for `write`."""
         envs, env_axis = self._every_env if env is None else self.settings.chosen_envs(env)
-        if self.ring is None:
+        if (ring := self.ring) is None:
             schema = self.encoder.first_schema(step, timed, env_axis, mask, priorities)
             self.attach(schema, self.allocate(schema))
+        elif not (timed or return_ids) and mask is None and priorities is None and breaks is None:
+            # A plain add has only leaves to encode and nothing to split, and a chunk would be a sixth of its time.
+            if ring.write(self.encoder.leaves.sources(step, env_axis), 1, None, None, None, envs):
+                self.report_faults()
+            return None
         chunk, ids = self.encoder.encode(step, timed, env_axis, mask, priorities), None
         if return_ids:
             ids = torch.empty((chunk.steps, *env_axis) if timed else env_axis, dtype=torch.int64, device=self.device)

@@ -196,6 +196,7 @@ def test_loading_ignores_torchs_modes_and_leaves_its_generator_alone(path):
 def test_a_pickle_from_a_gpu_opens_on_the_cpu(path):
     original = replay_example()
     make, arguments, pickled = original.__reduce_ex__(4)[:3]
+    pickled["state"] = pickle.loads(pickle.dumps(pickled["state"], 2))
     assert all(tensor.is_cpu for name, tensor in pickled["state"].items() if name != "description")
     buffer = make(*arguments)
     buffer.__setstate__(pickled | {"device": "cuda:3", "backend": "triton"})

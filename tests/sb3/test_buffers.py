@@ -228,7 +228,7 @@ def test_rows_move_with_the_device(filled, target):
     ours, theirs = filled(buffers.ReplayBuffer, VECTOR)
     before, ours._backend = ours._buffer, None
     if target.device == "cpu":
-        before._device = torch.device("cpu", 0)  # passes for another device
+        before._store.device = torch.device("cpu", 0)  # passes for another device
     ours.device = theirs.device = torch.device("cpu")
     assert ours._buffer is not before
     assert_same(ours, theirs)

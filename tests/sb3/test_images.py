@@ -74,7 +74,8 @@ def test_offloaded_fields_stay_so_through_a_pickle_and_a_move(make, offload, fie
     buffer.add(*step)
     buffer = pickle.loads(pickle.dumps(buffer))
     inner, buffer._backend = buffer._buffer, None
-    inner._device = torch.device("cpu", 0) if inner.device.type == "cpu" else inner.device  # passes for another device
+    if inner.device.type == "cpu":
+        inner._store.device = torch.device("cpu", 0)  # passes for another device
     buffer.device = "cpu"
     assert buffer._buffer is not inner and f"offload={fields}" in repr(buffer._buffer)
     assert (buffer.sample(1).next_observations["front"].numpy() == step[1]["front"]).all()
