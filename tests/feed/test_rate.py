@@ -205,7 +205,7 @@ def test_closing_ends_a_wait(target, way, waiter):
             feed.sample(5) if waiter == "learner" else writer.extend(rows(5))
 
     def close():
-        wait_until(lambda: limit._refused_draw or limit._refused_write)
+        wait_until(lambda: limit._refused_sample or limit._refused_write)
         feed.close()
 
     run_together(wait, close)
