@@ -57,7 +57,7 @@ def observations(target, index, lead=(ENVS,)):
 
 def started(target, buffer=None, step=transition):
     """With 3 steps in it."""
-    buffer = target.replay(64, num_envs=ENVS, priority=Prioritized()) if buffer is None else buffer
+    buffer = target.replay(64, num_envs=ENVS, priority=Prioritized(), keys=UNRELATED) if buffer is None else buffer
     for index in range(3):
         buffer.add(step(observations(target, 100 + index)))
     return buffer
