@@ -18,7 +18,9 @@ from .. import _replay
 from .._batch import Batch
 from .._inputs.arguments import real_number
 from .._read_options import Hindsight
+from .._types import Values
 from ._replay import ReplayBuffer
+from ._steps import Observation
 
 _GOALS = ("achieved_goal", "desired_goal")
 
@@ -77,7 +79,15 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         )
         self._infos: dict[int, dict[str, Any]] = {}  # by id modulo the capacity, so a new row's evicts an old one's
 
-    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
+    def add(
+        self,
+        obs: Observation,
+        next_obs: Observation,
+        action: Values,
+        reward: Values,
+        done: Values,
+        infos: list[dict[str, Any]],
+    ) -> None:
         """Append one transition for each env, as `ReplayBuffer.add` does. With `copy_info_dict` it synchronizes."""
         if not self.copy_info_dict:
             return super().add(obs, next_obs, action, reward, done, infos)

@@ -26,9 +26,10 @@ from .._inputs.arguments import real_number, whole_number
 from .._options import Frames, Keys, Name
 from .._read_options import Image
 from .._store import store_of
+from .._types import Values
 from . import _normalize
 from ._images import offloaded_fields, shifted_images
-from ._steps import Format, Observations, differ, info_of
+from ._steps import Format, Observation, Observations, differ, info_of
 
 # "dones" is plain data: SB3's learners apply it themselves, so discounts must not.
 _KEYS = Keys(terminated=None, truncated="ended", last=("next_obs", "dones"))
@@ -150,7 +151,15 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         self._device = device
         self._transfers = torch.empty(0, device=device).device != self._buffer.device  # "cuda" gains its index
 
-    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:
+    def add(
+        self,
+        obs: Observation,
+        next_obs: Observation,
+        action: Values,
+        reward: Values,
+        done: Values,
+        infos: list[dict[str, Any]],
+    ) -> None:
         """Append one transition for each env, from arrays [n_envs, ...] and an info for each. It does not synchronize.
 
         Raises:

@@ -1,7 +1,7 @@
 """Turns what Stable-Baselines3 passes to `add` into arrays of the shapes and dtypes that its buffers hold."""
 
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from stable_baselines3.common.preprocessing import get_obs_shape
 
 from .._options import Frames, as_path
+from .._types import Values
 
 _OBSERVATIONS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+Observation: TypeAlias = Values | Mapping[str, Values]
 Cast: TypeAlias = Callable[[str, Any, Any], NDArray[Any]]  # (name, value, dtype)
 
 

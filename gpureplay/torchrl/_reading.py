@@ -10,6 +10,7 @@ from .._batch import Batch
 from .._errors import NoStreamError
 from .._inputs.arguments import whole_number
 from .._replay import ReplayBuffer
+from .._types import Ids
 from . import _breaks, _data, _rewards, _slices
 from ._state import AdapterState
 
@@ -83,7 +84,7 @@ class ReadMethods(AdapterState):
             if is_last:
                 return
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Ids | slice) -> TensorDict:
         """Return the transitions with these values of "index", or a slice of all in that order. It synchronizes.
 
         Raises:

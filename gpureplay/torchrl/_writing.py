@@ -11,6 +11,7 @@ from gpureplay_kernels.streams import capturing
 
 from .._adapting import as_breaks, compared_paths
 from .._inputs.arrays import CPU
+from .._types import Ids, Values
 from . import _assigning, _breaks, _data, _slices
 from ._state import AdapterState
 
@@ -133,7 +134,7 @@ class WriteMethods(AdapterState):
             self._writing = False
         return ids
 
-    def __setitem__(self, index: Any, data: TensorDictBase) -> None:
+    def __setitem__(self, index: Ids | slice, data: TensorDictBase) -> None:
         """Overwrite the entries that `data` has, in the rows that `buffer[index]` gives. It synchronizes.
 
         Frames, and entries that episodes were cut by, must be as stored or left out.
@@ -165,7 +166,7 @@ class WriteMethods(AdapterState):
     def _stored_part(self, data: TensorDictBase) -> TensorDictBase:
         return data.exclude("index", "priority_weight", *[self.priority_key] * self._prioritized)
 
-    def update_priority(self, index: Any, priority: Any) -> None:
+    def update_priority(self, index: Ids, priority: Values) -> None:
         """Set the priorities of the transitions at `index`, skipping evicted ones. A uniform buffer ignores the call.
 
         `priority` is one number, or is shaped like `index`. Over any further axes, the largest magnitude counts.
