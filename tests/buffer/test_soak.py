@@ -1,6 +1,7 @@
 """A million mixed calls leak nothing, and leave the priority total exact."""
 
 import gc
+import itertools
 import math
 import sys
 
@@ -26,19 +27,19 @@ def test_a_million_mixed_calls(target):
         {"obs": obs[i], "next_obs": obs[i + 1], "reward": obs[i, :, 0], "terminated": ended[i]} for i in range(VARIANTS)
     ]
     chunk = {name: np.stack([step[name] for step in steps[:3]]) for name in steps[0]}
-    mask = target.tensor([True, False])
+    mask, stream = target.tensor([True, False]), itertools.cycle(steps)
 
     def run(calls):
         for _ in range(math.ceil(calls / (8 * VARIANTS + 6))):
-            for step, given in zip(steps, priorities, strict=True):
-                buffer.add(step)
+            for given in priorities:
+                buffer.add(next(stream))
                 batch = buffer.sample(BATCH, n_step=3, gamma=0.9)
                 ids = batch.ids
                 buffer.update_priorities(ids, given)
-                buffer.add(step, mask=mask)
+                buffer.add(next(stream), mask=mask)
                 buffer.sample(BATCH, out=batch)
                 buffer.update_priorities(ids, given)
-                buffer.add(step)
+                buffer.add(next(stream))
                 buffer.update_priorities(ids, batch.weights)
             buffer.extend(chunk)
             buffer.end_episodes(mask)

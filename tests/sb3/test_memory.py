@@ -39,7 +39,7 @@ buffer = filled(2000)
 size, (saving, _) = buffer._buffer.nbytes, growth(lambda: save_to_pkl(sys.argv[1], buffer))
 del buffer
 loading, buffer = growth(load)
-buffer._buffer._device = torch.device("cpu", 0)  # passes for another device
+buffer._buffer._store.device = torch.device("cpu", 0)  # passes for another device
 moving, _ = growth(lambda: setattr(buffer, "device", "cpu"))
 print(1 + saving / size, loading / size, moving / size)
 """
