@@ -1,178 +1,131 @@
-"""An iterable of episodes. Short ones go in together, so each costs a few checks and a copy."""
+"""Finds where the episodes of a source begin, since each must go whole to one env."""
 
-import contextlib
-import functools
-import math
-import operator
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
-import torch
-from numpy import ndarray
-from torch import Tensor
+from numpy.typing import NDArray
 
-from gpureplay_kernels.contract import NUMPY_DTYPES
+from gpureplay_kernels.layout import NEXT_FRAMES
 
+from .._checkpoint.evidence import Flags, alike, apply_evidence, raised
 from .._checkpoint.ring import Integers
 from .._checkpoint.state import Bytes
-from .._schema.nesting import Nest
-from .arrays import BAD_DATA, Arrays, loaded, refusal
-from .block import Block
-from .destination import encoded
-
-_dtype = operator.attrgetter("dtype")
-_UNLIKE = (*BAD_DATA, LookupError, RuntimeError)  # why episodes cannot be joined, which shows again when they go singly
+from .destination import BAD_DATA, Destination
 
 
-def _by_leaf(nest: Nest, nodes: Sequence[Any], found: dict[int, Any]) -> None:
-    """Each leaf's value in every one of `nodes`, which must be plain dicts and tuples."""
-    if type(nest) is int:
-        found[nest] = nodes
-    elif set(map(type, nodes)) != {type(nest)} or set(map(len, nodes)) != {len(nest)}:
-        raise ValueError
-    else:
-        for key, child in nest.items() if type(nest) is dict else enumerate(nest):
-            _by_leaf(child, [*map(operator.itemgetter(key), nodes)], found)
+class Block(NamedTuple):
+    """N consecutive rows on the host."""
+
+    leaves: dict[int, Bytes]  # [N, bytes] for each leaf of the destination, as it is stored
+    priorities: NDArray[np.float32] | None = None  # [N]
 
 
-def _joined(arrays: Sequence[Any], lengths: list[int]) -> Any:
-    """If they have one type and dtype, and these lengths."""
-    kinds = set(map(type, arrays))
-    if kinds == {ndarray} and [*map(len, arrays)] == lengths:
-        return np.concatenate(arrays, casting="no")
-    if kinds == {Tensor} and len(set(map(_dtype, arrays))) == 1 and [each.shape[0] for each in arrays] == lengths:
-        return torch.cat(list(arrays))
-    raise ValueError
+class Outline(NamedTuple):
+    """What it takes to share K episodes among envs."""
+
+    lengths: Integers  # [K]
+    frames: Integers  # [K]: how many each takes in a ring of frames, or zeros
+    origins: Integers | None = None  # [K]: the env that each has in a saved buffer
 
 
-class EpisodeArrays(Arrays):
-    def blocks(self, episodes: Iterable[Any]) -> Iterator[Block]:
-        self._waiting: list[bytes] = []  # the stored bytes of each leaf of each episode
-        self._lengths: list[int] = []
-        self._given = 0  # rows in the blocks so far
-        numbered = enumerate(episodes)
-        for number, episode in numbered:
-            try:
-                if self._begin(episode):
-                    break
-            except BAD_DATA as error:
-                raise refusal(f"episode {number}", error) from error
-        else:
-            return
-        self._prepare()
+class Episodes(NamedTuple):
+    """K whole episodes, whose rows are numbered from 0 and can all be read without an error."""
+
+    bounds: Integers  # [K + 1]
+    jumps: Flags  # [K]: only the observations show that these begin
+    frames: Integers  # [K], as in `Outline`
+    read: Callable[[int, int], Block]  # gives the rows from a start to a stop
+
+
+class Source(Protocol):
+    """`destination` is known once there has been an episode."""
+
+    destination: Destination
+    total: int | None  # the rows that `episodes` gives in all, as soon as that is known
+
+    def episodes(self) -> Iterator[Episodes]:
+        """All of them, some at a time. At bad data it gives those before it, and then raises."""
+
+    def outlines(self) -> Iterator[Outline]:
+        """Ever finer outlines of all that `episodes` will give, or none if that cannot be known ahead."""
+
+
+def find_episodes(
+    destination: Destination,
+    read: Callable[[int, int], Block],
+    known: Integers,
+    known_jumps: Flags | None = None,
+    compared: Collection[int] = (),
+    over_flags: bool = False,
+) -> tuple[Episodes, Exception | None]:
+    """Read all rows block by block, and cut them wherever they show the end of an episode.
+
+    Args:
+        known: [K + 1], the ascending bounds of the episodes that the source itself tells apart, from 0.
+        known_jumps: [K], as in `Episodes`.
+        compared: Linked columns that the source has compared already. They may have been updated since.
+        over_flags: Do not cut at flags, so that "cross" windows run over them.
+
+    Returns:
+        The whole episodes before the first row that cannot be read or stored, and that row's error if there is one.
+    """
+    layout, count, size, error = destination.layout, int(known[-1]), destination.most_rows, None
+    pairs = [index for index in layout.linked if index not in compared]
+    found: list[tuple[Integers, Flags, Integers]] = []
+    at = frames_so_far = 0
+    while at < count:
+        # A block repeats the row before it, which its first new row is compared with.
+        start, stop = max(at - 1, 0), min(at + size, count)
+        low, high = np.searchsorted(known, [at, stop])
+        told, jumps = np.zeros((2, stop - start), bool)
+        told[known[low:high] - start] = True
+        if known_jumps is not None:
+            jumps[known[low:high] - start] = known_jumps[low:high]
+        first = told.copy()
         try:
-            if isinstance(episodes, list | tuple) and (bounds := self._bounds(rest := episodes[number:])) is not None:
-                self.total = int(bounds[-1])
-                for group in self._groups(bounds):
-                    some = rest[group.start : group.stop]
-                    yield from self._together(some, number + group.start, bounds[group.start : group.stop + 1])
-            else:
-                yield from self._singly([(number, episode)])
-                yield from self._singly(numbered)
-        except Exception:
-            yield from self._flush(is_last=True)
-            raise
-        yield from self._flush(is_last=True)
+            leaves = read(start, stop).leaves
+            apply_evidence(leaves, layout, pairs, first, jumps)
+            frames = _count_frames(destination, leaves, first, jumps)[at - start :]
+        except BAD_DATA as cause:
+            if size == 1:
+                error = cause
+                break
+            size = (stop - at + 1) // 2
+            continue
+        if over_flags:
+            first[1:] &= told[1:] | ~raised(leaves, layout, layout.terminated, layout.truncated)[:-1]
+        rows, frame_ends = np.flatnonzero(first[at - start :]), frames_so_far + np.cumsum(frames)
+        found.append((at + rows, jumps[at - start :][rows], frame_ends[rows] - frames[rows]))
+        at, frames_so_far = stop, int(frame_ends[-1])
+    if at in known:  # Otherwise the bad row belongs to the last episode found, whose start is then the last bound.
+        found.append((np.array([at]), np.array([False]), np.array([frames_so_far])))
+    bounds, jumps, frame_bounds = map(np.concatenate, zip(*found, strict=True))
+    return Episodes(bounds, jumps[:-1], np.diff(frame_bounds), read), error
 
-    def _prepare(self) -> None:
-        assert self._writer is not None
-        leaves, self._values = self.destination.leaves, self._writer.values
-        # Only `Destination.block` can tell that stacks do not fit, and it must know whose they are.
-        self._most_rows = 0 if self.destination.restacks else self.destination.most_rows
-        dtypes = [NUMPY_DTYPES.get(leaf.dtype) if leaf.verbatim and not leaf.may_hide_nan else None for leaf in leaves]
 
-        @functools.lru_cache(1024)
-        def clean(count: int) -> list[tuple[int, Any, Any]]:
-            """The dtype and shape in which each leaf needs no check or cast."""
-            forms = enumerate(zip(leaves, dtypes, strict=True))
-            return [(at, dtype, None if dtype is None else (count, *leaf.shape)) for at, (leaf, dtype) in forms]
-
-        self._clean = clean
-        self._time_leads = not any(leaf.field.batch_dim for leaf in leaves)
-
-    def _bounds(self, episodes: Sequence[Any]) -> Integers | None:
-        """The rows between which they lie, by their first leaf, if that is quick to tell."""
-        values: Iterable[Any] = episodes
-        for key in self.destination.leaves[0].path:
-            values = map(operator.itemgetter(key), values)
-        try:
-            lengths = [value.shape[0] for value in values]
-        except (*_UNLIKE, AttributeError):
-            return None
-        return np.cumsum([0, *lengths]) if self._time_leads else None
-
-    def _together(self, episodes: Sequence[Any], number: int, bounds: Integers) -> Iterator[Block]:
-        """Episodes that are all there, and so can be joined leaf by leaf."""
-        block, lengths, count = None, np.diff(bounds), int(bounds[-1] - bounds[0])
-        if len(episodes) > 1 and lengths.all():
-            with contextlib.suppress(*_UNLIKE):
-                found: dict[int, Any] = {}
-                _by_leaf(self.destination.schema.nest, episodes, found)
-                leaves, sizes = self.destination.leaves, lengths.tolist()
-                data = {at: encoded(leaves[at], _joined(arrays, sizes), count) for at, arrays in found.items()}
-                block = self._cut(data, lengths)
-        if block is None:
-            yield from self._singly(enumerate(episodes, number))
-        yield from self._flush()
-        if block is not None:
-            self._given += count
-            yield block
-
-    def _singly(self, episodes: Iterable[tuple[int, Any]]) -> Iterator[Block]:
-        """Each is copied before the next is asked for, since an iterator may reuse its arrays."""
-        waiting, lengths, leaves = self._waiting, self._lengths, self.destination.leaves
-        values_of, clean, most, time_leads = self._values, self._clean, self._most_rows, self._time_leads
-        rows = sum(lengths)
-        for number, episode in episodes:
-            try:
-                values = values_of(episode)
-                if time_leads and type(head := values[0]) in (ndarray, Tensor) and head.ndim:
-                    count = head.shape[0]
-                else:
-                    values, count = self._arrays(values)
-                if 0 < count <= most:
-                    for at, dtype, shape in clean(count):
-                        value = values[at]
-                        if type(value) is Tensor and value.is_cpu and shape is not None:
-                            with contextlib.suppress(RuntimeError, TypeError):
-                                value = value.numpy()
-                        if not (type(value) is ndarray and value.shape == shape and value.dtype == dtype):
-                            is_lazy = not isinstance(value, Tensor) and hasattr(value, "__array__")
-                            value = encoded(leaves[at], loaded(leaves[at].path, value) if is_lazy else value, count)
-                        waiting.append(value.tobytes())
-                    lengths.append(count)
-                    if (rows := rows + count) < most:
-                        continue
-                    alone: Iterable[Block] = ()
-                else:
-                    values, count = self._arrays(values)
-                    alone = self._whole_episode(values, 0, count) if count else ()
-            except BAD_DATA as error:
-                raise refusal(f"episode {number}", error) from error
-            yield from self._flush()
-            for block in alone:
-                self._given += len(block)
-                yield block
-            rows = 0
-
-    def _flush(self, is_last: bool = False) -> Iterator[Block]:
-        """The whole episodes that wait. One that has failed may have left some of its leaves."""
-        leaves, lengths, count = self.destination.leaves, np.array(self._lengths, np.int64), sum(self._lengths)
-        data = {}
-        for at, leaf in enumerate(leaves if count else ()):
-            parts = self._waiting[at : len(leaves) * len(lengths) : len(leaves)]
-            width = math.prod(leaf.shape) * leaf.stored.itemsize
-            data[at] = np.frombuffer(bytearray().join(parts), np.uint8).reshape(count, width)
-        self._waiting.clear()
-        self._lengths.clear()
-        self._given += count
-        if is_last:
-            self.total = self._given
-        if count:
-            yield self._cut(data, lengths)
-
-    def _cut(self, data: dict[int, Bytes], lengths: Integers) -> Block:
-        first = np.zeros(lengths.sum(), bool)
-        first[np.cumsum(lengths) - lengths] = True
-        return self.destination.block(data, first)
+def _count_frames(destination: Destination, leaves: dict[int, Bytes], first: Flags, jumps: Flags) -> Integers:
+    """[N]: the frames that a write appends for each row. The breaks that frames show are added to `first` and `jumps`."""
+    count, ring, columns = len(first), destination.layout.frames, destination.layout.columns
+    if ring is None:
+        return np.zeros(count, np.int64)
+    depth = ring.stack if ring.stacked or destination.restacks else 1
+    stacks = {i: leaves[i].reshape(count, depth, each.slot_bytes) for i, each in enumerate(columns) if each.framed}
+    if not ring.has_next:
+        slides = ~first
+        slides[1:] &= alike(count - 1, [(obs[1:, :-1], obs[:-1, 1:]) for obs in stacks.values()])
+        if not ring.stacked:  # Only a break gives such a row a stack of its own.
+            first |= ~slides
+        return np.where(slides, 1, ring.stack)
+    following = [index for index in stacks if columns[index].lane == NEXT_FRAMES]
+    pairs = [(stacks[columns[index].frames_of], stacks[index]) for index in following]
+    jumps[1:] |= ~(first[1:] | alike(count - 1, [(obs[1:], next_obs[:-1]) for obs, next_obs in pairs]))
+    first |= jumps
+    slides = alike(count, [(obs[:, 1:], next_obs[:, :-1]) for obs, next_obs in pairs])
+    if not (ring.stacked or slides.all()):
+        raise ValueError(
+            f"{destination.leaves[following[0]].name} is not always its obs moved on by one frame, so "
+            "Frames(stacked=False) cannot give it back as it is; use stacked=True"
+        )
+    frames: Integers = first * ring.stack + np.where(slides, 1, ring.stack)
+    return frames

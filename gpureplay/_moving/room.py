@@ -1,96 +1,166 @@
-"""Shares the episodes of a block among the envs that have room."""
+"""Shares episodes among the envs of a buffer."""
 
-import bisect
+import functools
 import heapq
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gpureplay_kernels.layout import Layout
-
 from .._checkpoint.ring import Integers
-from .block import Block
+from .._schema.settings import Settings
+from .destination import Destination
+from .episodes import Outline
+
+_NO_LIMIT = 1 << 62
 
 
-class Pieces(NamedTuple):
-    """Runs of a block's rows, from row 0 on without a gap. Each goes to the end of one env."""
+class Plan(NamedTuple):
+    """Consecutive runs of a source's rows. Each goes to the end of one env."""
 
     counts: Integers
     envs: Integers
-    continues: bool  # whether the first one follows its env's newest row with no break
 
 
 class Room:
-    """The rows and the frames that each env can take without evicting a row that is to stay.
+    """Gives each episode of one source to the env with the fewest rows. Use either `whole` or `cut`, not both.
 
-    Envs go by rank here. Of those with equal room, that with the fewest rows ever added is first, so full envs take
-    turns. The heap's keys are `rank - room * envs`: numbers compare several times quicker than tuples.
+    Envs go by rank here: of those with equally many rows, the one with the fewest ever added is first, so full envs take
+    turns. The heap's keys are `rows * envs + rank`, since numbers compare several times quicker than tuples.
+
+    Args:
+        live, added: [envs], the rows that each env holds, and those that it has ever been given.
+        rows, frames: What one env can hold.
     """
 
-    def __init__(self, layout: Layout, rows: Integers, frames: Integers, added: Integers) -> None:
-        self._envs = np.argsort(added, kind="stable")  # by rank
-        self._rows: list[int] = rows[self._envs].tolist()
-        self._frames: list[int] = frames[self._envs].tolist()
-        # An ordinary episode takes this many frames more than it has rows.
-        self._padding = layout.frames.stack - (not layout.frames.has_next) if layout.frames else 0
-        self._counts: list[int] = []
-        self._keys: list[int] = []
+    def __init__(self, live: Integers, added: Integers, rows: int, frames: int) -> None:
+        self._envs, self._rows = np.argsort(added, kind="stable"), rows
+        self._live: list[int] = live[self._envs].tolist()
+        self._heap = sorted(held * len(live) + rank for rank, held in enumerate(self._live))
+        # What each env can still take without evicting a row of this source.
+        self._rows_left, self._frames_left = [rows] * len(live), [frames] * len(live)
+        self._passed: list[int] = []  # the keys of envs that were too full for an episode
+        self._given = 0
 
-    def share(self, block: Block, open_env: int | None) -> Pieces:
-        """As many of the rows as fit. The first episode goes on in `open_env` if that has room."""
-        starts = np.flatnonzero(block.first[1:]) + 1 if len(self._envs) > 1 else np.zeros(0, np.int64)
-        lengths: list[int] = np.diff(starts, prepend=0, append=len(block)).tolist()
-        self._stacks, self._start = block.stacks, 0
-        if block.stacks is not None:
-            self._begins, self._ends = block.stacks.at[:, 0].tolist(), block.stacks.ends.tolist()
-        if open_env is not None:
-            rank = int(np.flatnonzero(self._envs == open_env)[0])
-            lengths[0] -= self._take(rank, lengths[0], block.stacks.shared if block.stacks else 0)
-        continues = bool(self._counts)
-        heap = sorted(self._key(rank) for rank, rows in enumerate(self._rows) if rows)
-        (self._deal_rows if block.stacks is None else self._deal_frames)(heap, [*filter(None, lengths)])
-        ranks = np.array(self._keys, np.int64) % len(self._envs)
-        return Pieces(np.array(self._counts, np.int64), self._envs[ranks], continues)
-
-    def _deal_rows(self, heap: list[int], lengths: list[int]) -> None:
-        envs, counts, keys, replace = len(self._envs), self._counts, self._keys, heapq.heapreplace
-        for count in lengths if heap else ():
-            while (key := heap[0] + count * envs) >= envs:  # it does not fit even there
-                room = -(heap[0] // envs)
-                if not room:
-                    return
-                counts.append(room)
-                keys.append(replace(heap, heap[0] + room * envs))
-                count -= room
-            counts.append(count)
-            keys.append(replace(heap, key))
-
-    def _deal_frames(self, heap: list[int], lengths: list[int]) -> None:
-        for left in lengths:
-            while left:
+    def whole(self, lengths: Integers, frames: Integers) -> Plan:
+        """The plan of the episodes before the first that no env can take whole. Older rows make room for them."""
+        heap, passed, rows_left, frames_left = self._heap, self._passed, self._rows_left, self._frames_left
+        envs, ranks = len(self._envs), []
+        if envs == 1:
+            fitting = lengths[(lengths.cumsum() <= rows_left[0]) & (frames.cumsum() <= frames_left[0])]
+            rows_left[0] -= int(fitting.sum())
+            frames_left[0] -= int(frames[: len(fitting)].sum())
+            return Plan(fitting, np.zeros_like(fitting))
+        for count, cost in zip(lengths.tolist(), frames.tolist(), strict=True):
+            while count > rows_left[rank := heap[0] % envs] or cost > frames_left[rank]:
+                passed.append(heapq.heappop(heap))
                 if not heap:
-                    return
-                rank = heap[0] % len(self._envs)
-                if count := self._take(rank, left, 0):
-                    heapq.heapreplace(heap, self._key(rank))
-                    left -= count
-                else:
-                    heapq.heappop(heap)
+                    heap += sorted(k for k in passed if count <= rows_left[k % envs] and cost <= frames_left[k % envs])
+                    passed[:] = set(passed) - set(heap)
+                    if not heap:
+                        return Plan(lengths[: len(ranks)], self._envs[ranks])
+            heapq.heapreplace(heap, heap[0] + count * envs)
+            rows_left[rank] -= count
+            frames_left[rank] -= cost
+            ranks.append(rank)
+        return Plan(lengths, self._envs[ranks])
 
-    def _key(self, rank: int) -> int:
-        room = self._rows[rank] if self._stacks is None else min(self._rows[rank], self._frames[rank] - self._padding)
-        return rank - room * len(self._envs)
+    def cut(self, lengths: Integers, total: int | None) -> Plan:
+        """The plan of all episodes. What does not fit in one env goes on in another.
 
-    def _take(self, rank: int, wanted: int, shared: int) -> int:
-        """Gives an env as many of the next rows as fit, and returns their number."""
-        start, count = self._start, min(wanted, self._rows[rank])
-        if self._stacks is not None:
-            begin = self._begins[start] + shared
-            count = bisect.bisect_right(self._ends, begin + self._frames[rank], start, start + count) - start
-            self._frames[rank] -= self._ends[start + count - 1] - begin if count else 0
-        if count:
-            self._rows[rank] -= count
-            self._start += count
-            self._counts.append(count)
-            self._keys.append(rank)
-        return count
+        Rows go to free room first, then over the buffer's older rows, and last over the source's own. If `total`, the
+        source's number of rows, is known, then exactly its newest ones stay.
+        """
+        heap, envs, given = self._heap, len(self._envs), self._given
+        if envs == 1:
+            return Plan(lengths, np.zeros_like(lengths))
+        full, counts, keys = self._rows * envs, [], []
+        last_lap = max(total or 0, given + int(lengths.sum())) - full  # The rows from this one on fill every env.
+        for left in lengths.tolist():
+            if given == last_lap or heap[0] >= full:
+                self._make_room(given == last_lap)
+            key = heapq.heappop(heap)
+            while True:
+                count = min(left, self._rows - key // envs, last_lap - given if given < last_lap else left)
+                counts.append(count)
+                keys.append(key)
+                key, given, left = key + count * envs, given + count, left - count
+                heapq.heappush(heap, key)
+                if not left:
+                    break
+                if given == last_lap or heap[0] >= full:
+                    self._make_room(given == last_lap)
+                    key = next(other for other in heap if other % envs == key % envs)
+                key = key if key < full else heap[0]  # An episode stays in its env while that has room.
+                heap.remove(key)
+                heapq.heapify(heap)
+        self._given = given
+        return Plan(np.array(counts, np.int64), self._envs[np.array(keys, np.int64) % envs])
+
+    def _make_room(self, is_last_lap: bool) -> None:
+        """Count the buffer's older rows as free, or all rows if those are used up."""
+        envs, is_all = len(self._envs), is_last_lap or not any(self._live)
+        self._heap[:] = sorted(key % envs if is_all else key - self._live[key % envs] * envs for key in self._heap)
+        self._live = [0] * envs
+
+
+def _orders(outline: Outline) -> Iterator[tuple[Integers, Integers]]:
+    """Ways to bundle the episodes and to order the bundles: each episode's bundle, and the order."""
+    each = np.arange(len(outline.lengths))
+    yield each, each
+    if outline.origins is not None:  # The envs of a saved buffer fit into envs of the same size.
+        yield outline.origins, np.argsort(-np.bincount(outline.origins, outline.lengths), kind="stable")
+    yield each, np.argsort(-outline.lengths, kind="stable")
+
+
+def _packings(outline: Outline, envs: int, rows: int, frames: int) -> Iterator[Integers]:
+    """Each episode's env, for each of the `_orders` in which all fit into an empty buffer."""
+    for bundles, order in _orders(outline):
+        lengths, costs = (np.bincount(bundles, sizes).astype(np.int64)[order] for sizes in outline[:2])
+        empty = np.zeros(envs, np.int64)
+        if len(chosen := Room(empty, empty, rows, frames).whole(lengths, costs).envs) == len(order):
+            yield chosen[np.argsort(order)][bundles]
+
+
+def pack(outline: Outline, live: Integers, added: Integers, rows: int, frames: int) -> Plan | None:
+    """A plan in which every episode is whole and stays, if one is found. The arguments are those of `Room`."""
+    if outline.lengths.sum() > rows * len(live):
+        return None
+    plan = Room(live, added, rows, frames).whole(outline.lengths, outline.frames)
+    if len(plan.envs) == len(outline.lengths):
+        return plan
+    envs = next(_packings(outline, len(live), rows, frames), None)
+    return None if envs is None else Plan(outline.lengths, np.lexsort([added, live])[envs])
+
+
+def _rows_needed(outline: Outline, settings: Settings, envs: int, in_order: bool, with_frames: bool = True) -> int:
+    """The rows that each of so many empty envs must keep for all episodes to fit."""
+
+    def needed(chosen: Integers) -> int:
+        rows, frames = (int(np.bincount(chosen, sizes).max()) for sizes in outline[:2])
+        if settings.frames is None or not with_frames:
+            return rows
+        return max(rows, math.ceil((frames - 2 * settings.frames.stack) / (1 + settings.frames.spare)))
+
+    sizes = map(needed, _packings(outline, envs, _NO_LIMIT, _NO_LIMIT))
+    return max(settings.length, next(sizes) if in_order else min(sizes))
+
+
+def overflow_error(outline: Outline, destination: Destination, what: str, in_order: bool = False) -> ValueError:
+    """The refusal of episodes that do not fit, with the sizes that would hold them, `in_order` if they must come so."""
+    settings, total, longest = destination.settings, int(outline.lengths.sum()), int(outline.lengths.max())
+    envs, capacity = settings.envs, settings.capacity
+    rows_needed = functools.partial(_rows_needed, outline, settings, in_order=in_order)
+    remedies = [f"capacity={max(rows_needed(envs), settings.rows + 1) * envs}"]
+    if total <= capacity:
+        divisors = (fewer for fewer in range(min(envs - 1, capacity // longest), 0, -1) if capacity % fewer == 0)
+        if fewer := next((e for e in divisors if rows_needed(e) <= capacity // e), None):
+            remedies.append(f"num_envs={fewer}")
+        if settings.frames and rows_needed(envs, with_frames=False) <= settings.rows:
+            remedies.append("a larger Frames(spare=...), since each episode takes a stack of frames more")
+    return ValueError(
+        f"{what}: {total:,} rows, in episodes of up to {longest:,}, do not fit whole into {envs:,} env(s) of "
+        f"{settings.rows:,} rows. Make the buffer with {', or '.join(remedies)}; or pass overflow=\"newest\" to cut "
+        "episodes and keep the newest rows"
+    )

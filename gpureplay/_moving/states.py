@@ -1,28 +1,28 @@
 """The episodes of a saved state, which may be a file's or a live buffer's."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from gpureplay_kernels.layout import NEXT_FRAMES, OBS_FRAMES
+from gpureplay_kernels.layout import CROSS, NEXT_FRAMES, OBS_FRAMES
 
-from .._checkpoint.checks import CHUNK_BYTES, CHUNK_ITEMS
+from .._checkpoint.checks import CHUNK_ITEMS, raised
+from .._checkpoint.evidence import Flags
 from .._checkpoint.ring import Integers
-from .._checkpoint.state import Bytes, Chunk, Runs, State, as_values, leaf_name
+from .._checkpoint.state import Bytes, Chunk, Part, Runs, State, as_values, leaf_name
 from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.settings import Settings
-from .arrays import refusal
-from .block import Block, Stacks, merged
-from .destination import Destination, encoded, first_schema
+from .destination import Destination, encoded, first_schema, refusal
+from .episodes import Block, Episodes, Outline, find_episodes
+from .writing import ranges
 
 # Envs take turns, so that what is old in the source is old in the destination too. A turn is a read of its own.
 _MOST_ROUNDS, _FREE_TURNS, _BYTES_A_TURN = 64, 64, 2 << 20
 
 
-def newest_counts(counts: Integers, room: int) -> Integers:
+def _newest_counts(counts: Integers, room: int) -> Integers:
     """How many of its newest rows each env keeps, as evenly as can be, for `room` in all."""
     if counts.sum() <= room:
         return counts
@@ -36,25 +36,44 @@ def newest_counts(counts: Integers, room: int) -> Integers:
 
 
 class SavedEpisodes:
-    """The state must be sound, and have rows. Rows that the destination has no room for are not read."""
+    """The state must be sound, and have rows. With `newest`, rows that the destination has no room for are not read.
 
-    def __init__(self, state: State, settings: Settings, schema: Schema | None, device: torch.device) -> None:
+    For "cross" windows an episode here is a run of rows between two breaks, since those windows run over flags.
+    """
+
+    def __init__(
+        self, state: State, newest: bool, settings: Settings, schema: Schema | None, device: torch.device
+    ) -> None:
         self._state, self._saved = state, state.description.layout
         envs, self._rows, self._frames = state.parts
-        # A destination that is told not to compare observations takes no break that only they show.
-        self._drops_jumps = settings.keys.next_obs is None and state.description.settings.keys.next_obs is not None
-        per_env = Chunk(envs, 0, envs.length, state.read(envs, 0, envs.length))
+        per_env = self._chunk(envs, 0, envs.length)
         counts, self._added = per_env.numbers("envs.rows"), per_env.numbers("envs.added")
         self._stops = Runs(counts).bounds[1:]
-        self._starts = self._stops - newest_counts(counts, settings.envs * settings.rows)
-        self.total: int | None = int((self._stops - self._starts).sum())
-        self.skipped = state.description.rows - self.total
+        self._starts = self._stops - (_newest_counts(counts, settings.envs * settings.rows) if newest else counts)
+        self.skipped = state.description.rows - int((self._stops - self._starts).sum())
         try:
             self._match(settings, schema, device)
         except (TypeError, ValueError) as error:
             raise refusal("episode 0, or any other", error) from error
+        self._episodes, self._error = self._find_episodes()
+        self.total: int | None = int(self._episodes.bounds[-1])
+
+    def episodes(self) -> Iterator[Episodes]:
+        yield self._episodes
+        if self._error is not None:
+            [row], [env] = self._locate(self._episodes.bounds[-1:])
+            first_id = (self._added[env] - self._stops[env] + row) * len(self._stops) + env
+            raise refusal(f"the episode of env {env} that begins at id {first_id}", self._error) from self._error
+
+    def outlines(self) -> Iterator[Outline]:
+        bounds = self._episodes.bounds
+        yield Outline(np.diff(bounds), self._episodes.frames, self._locate(bounds[:-1])[1])
+
+    def _chunk(self, part: Part, start: int, stop: int) -> Chunk:
+        return Chunk(part, start, stop, self._state.read(part, start, stop))
 
     def _match(self, settings: Settings, schema: Schema | None, device: torch.device) -> None:
+        """Settle the destination, and find each of its leaves in the source."""
         description, columns = self._state.description, self._saved.columns
         if schema is None:
             no_rows = []
@@ -73,148 +92,116 @@ class SavedEpisodes:
                 raise ValueError(f"{leaf.name} must have rows of shape {leaf.shape}, got {saved.out_shape}")
             if (saved.stored, saved.dtype, saved.quantize) != (leaf.stored, leaf.dtype, leaf.field.quantize):
                 self._recoded.add(index)
-        self._keeps_frames = self._frames_fit()
-        self._compared = [index for index in self.destination.layout.linked if self._was_compared(index)]
 
     def _was_compared(self, index: int) -> bool:
-        """Whether the source has compared this observation leaf of the destination with the same next observation."""
-        repeats, columns = self.destination.layout.columns[index].repeats, self._saved.columns
-        own, following = self._origins[index], self._origins[repeats]
-        return repeats != index and (columns[own].repeats == following or columns[following].frames_of == own)
+        """Whether the source has compared this linked column of the destination with the same other column."""
+        own, other = self._origins[index], self._origins[self.destination.layout.columns[index].repeats]
+        return self._saved.columns[own].repeats == other or self._saved.columns[other].frames_of == own
 
-    def _frames_fit(self) -> bool:
-        """Whether frames can be copied as they are saved, and need not be made into stacks and back."""
+    def _has_same_frames(self) -> bool:
+        """Whether the destination's frames, if it has any, will be those of the source."""
         ours, saved, origins = self.destination.layout, self._saved, self._origins
-        if not (ours.frames and saved.frames and ours.frames.stack == saved.frames.stack):
-            return False
-        flags = {origins.get(ours.terminated, -1), origins.get(ours.truncated, -1)}
-        pairs = [(index, ours.columns[index], saved.columns[origin]) for index, origin in origins.items()]
+        if not (ours.frames and saved.frames):
+            return not ours.frames
+        pairs = [(ours.columns[index], saved.columns[origin]) for index, origin in origins.items()]
         return (
-            (ours.frames.stacked or (self.destination.restacks and not saved.frames.stacked))
-            and flags <= {saved.terminated, saved.truncated, -1}
-            and {origins[index] for index in ours.linked} <= {*saved.linked}
+            ours.frames.stack == saved.frames.stack
+            and (ours.frames.stacked or (self.destination.restacks and not saved.frames.stacked))
             and all(
                 (own.lane, origins.get(own.frames_of, -1)) == (other.lane, other.frames_of)
-                and index not in self._recoded
-                for index, own, other in pairs
+                for own, other in pairs
                 if own.framed or other.framed
             )
         )
 
-    def blocks(self) -> Iterator[Block]:
-        most = self.destination.most_rows
-        if self._keeps_frames and (frames := self._saved.frames):  # a row has one new frame, or at worst two stacks
-            usual = sum(entry.item_bytes for part in self._state.parts[1:] for entry in part.entries.values())
-            most = max(1, min(CHUNK_ITEMS, CHUNK_BYTES // usual, 6 * CHUNK_BYTES // (2 * frames.stack * usual)))
-        slices = [(run, at, min(at + most, stop)) for run, stop in self._runs() for at in range(run, stop, most)]
-        if self._recoded or (self.destination.restacks and not self._keeps_frames):  # values may be refused
-            for run, start, stop in slices:
-                try:
-                    self._slice(run, start, stop)
-                except (TypeError, ValueError):
-                    yield from self._up_to_the_fault(slices[: slices.index((run, start, stop))], run, start, stop)
-        yield from merged((self._slice(*each) for each in slices), most)
+    def _find_episodes(self) -> tuple[Episodes, Exception | None]:
+        """The rows themselves are read only if the destination can refuse them, or can see further endings in them."""
+        layout, saved = self.destination.layout, self._saved
+        flags = {self._origins[flag] for flag in (layout.terminated, layout.truncated) if flag >= 0}
+        shared_flags = flags & {saved.terminated, saved.truncated}
+        starts, jumps, first_frames = self._saved_starts(shared_flags if layout.boundary == CROSS else set())
+        lengths = np.diff(starts, append=self._rows.length)
+        frames = np.diff(first_frames, append=self._frames.length) * bool(layout.frames)
+        order = self._take_turns(starts)
+        bounds = np.append(0, np.cumsum(lengths[order]))
+        compared = [index for index in layout.linked if self._was_compared(index)]
+        if not self._recoded and flags == shared_flags and (*compared,) == layout.linked and self._has_same_frames():
+            return Episodes(bounds, jumps[order], frames[order], self._read), None
+        return find_episodes(self.destination, self._read, bounds, jumps[order], compared, layout.boundary == CROSS)
 
-    def _up_to_the_fault(self, sound: list[tuple[int, int, int]], run: int, start: int, stop: int) -> Iterator[Block]:
-        """Gives the whole episodes before the first bad row of a slice, and then raises."""
-        good, bad = start, stop  # the rows before `good` can be added, and those before `bad` cannot
-        while True:
-            middle = (good + bad + 1) // 2
-            try:
-                self._slice(run, start, middle)
-                good = middle
-            except (TypeError, ValueError) as error:
-                bad, fault = middle, error
-                if bad - good == 1:
-                    break
-        begin = bad
-        while not (first := self._first(low := max(run, begin - CHUNK_ITEMS), begin)).any():
-            begin = low
-        begin = low + int(np.flatnonzero(first)[-1])
-        slices = [
-            (other, at, min(end, begin) if other == run else end) for other, at, end in [*sound, (run, start, stop)]
-        ]
-        slices = [each for each in slices if each[1] < each[2]]
-        self.total, self.skipped = sum(end - at for _, at, end in slices), 0
-        yield from (self._slice(*each) for each in slices)
-        env = int(np.searchsorted(self._stops, begin, "right"))
-        first_id = (self._added[env] - self._stops[env] + begin) * len(self._stops) + env
-        raise refusal(f"the episode of env {env} that begins at id {first_id}", fault) from fault
+    def _saved_starts(self, passed_flags: set[int]) -> tuple[Integers, Flags, Integers]:
+        """The saved rows that begin an episode, whether each is a jump, and its first frame if there are frames.
 
-    def _runs(self) -> list[tuple[int, int]]:
-        """Ranges of saved rows, each of which begins an episode, in the order in which they go in."""
-        starts, stops = self._starts, self._stops
-        turns = _FREE_TURNS + self._state.nbytes // _BYTES_A_TURN
-        rounds = 1 if len(starts) == 1 else max(1, min(_MOST_ROUNDS, turns // len(starts)))
-        wanted = starts[:, None] + (stops - starts)[:, None] * np.arange(1, rounds) // rounds
-        cuts = np.column_stack([starts, self._next_firsts(wanted.ravel()).reshape(wanted.shape), stops])
-        cuts = np.minimum(cuts, stops[:, None])
-        runs: list[tuple[int, int]] = []
-        for start, stop in zip(cuts[:, :-1].T.ravel().tolist(), cuts[:, 1:].T.ravel().tolist(), strict=True):
-            if start < stop:
-                runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, stop))
-        return runs
+        An episode runs on over the flags in the columns `passed_flags`, unless the source has a break there too.
+        """
+        saved, keys = self._saved, self._state.description.settings.keys
+        # A destination that is told not to compare observations takes no break that only they show.
+        drops_jumps = self.destination.settings.keys.next_obs is None and keys.next_obs is not None
+        part = self._rows.only("rows.first", "rows.jump", "rows.step", "rows.obs_at", *map(leaf_name, passed_flags))
+        oldest, found, ended = np.union1d(self._starts, np.append(0, self._stops)), [], False
+        for start in range(0, part.length, CHUNK_ITEMS):
+            rows = self._chunk(part, start, stop := min(start + CHUNK_ITEMS, part.length))
+            jumps = rows.flags("rows.jump").copy()
+            first = rows.flags("rows.first") & ~(jumps & drops_jumps)
+            if passed_flags:
+                flagged = np.logical_or.reduce([raised(rows, saved, flag) for flag in passed_flags])
+                restarts = rows.numbers("rows.step") == 0 if saved.boundary == CROSS else False
+                first &= ~np.append(ended, flagged[:-1]) | restarts | jumps
+                ended = flagged[-1]
+            # What an env keeps begins with a break, and the row that it may have jumped from is not here.
+            places = oldest[(start <= oldest) & (oldest < stop)] - start
+            first[places], jumps[places] = True, False
+            at = np.flatnonzero(first)
+            found.append((start + at, jumps[at], rows.numbers("rows.obs_at")[at] if saved.frames else 0 * at))
+        starts, jumps, first_frames = map(np.concatenate, zip(*found, strict=True))
+        return starts, jumps, first_frames
 
-    def _next_firsts(self, rows: Integers) -> Integers:
-        """For ascending rows, the first row from each on that begins an episode, or the end."""
-        found, done, at = np.full(len(rows), self._rows.length), 0, 0
-        while done < len(rows) and (at := max(at, int(rows[done]))) < self._rows.length:
-            stop = min(at + CHUNK_ITEMS, self._rows.length)
-            if len(firsts := at + np.flatnonzero(self._first(at, stop))):
-                count = int(np.searchsorted(rows, firsts[-1], "right"))
-                found[done:count], done = firsts[np.searchsorted(firsts, rows[done:count])], max(done, count)
-            at = stop
-        return found
+    def _take_turns(self, starts: Integers) -> Integers:
+        """The order in which the episodes with these starts go in. `_read` numbers their rows in that order."""
+        turns, envs = _FREE_TURNS + self._state.nbytes // _BYTES_A_TURN, len(self._stops)
+        rounds = 1 if envs == 1 else max(1, min(_MOST_ROUNDS, turns // envs))
+        wanted = self._starts[:, None] + (self._stops - self._starts)[:, None] * np.arange(rounds + 1) // rounds
+        cuts = np.searchsorted(starts, wanted).T  # [rounds + 1, envs]
+        order = ranges(cuts[:-1].ravel(), np.diff(cuts, axis=0).ravel())
+        lengths = np.diff(starts, append=self._rows.length)[order]
+        begins_run = np.diff(order, prepend=-2) != 1
+        # Runs of consecutive saved rows: where each begins in the state, and their bounds in the new order.
+        self._run_starts = starts[order[begins_run]]
+        self._run_bounds = np.append((np.cumsum(lengths) - lengths)[begins_run], lengths.sum())
+        return order
 
-    def _first(self, start: int, stop: int, rows: Chunk | None = None) -> np.ndarray:
-        """Which of these rows begin an episode, or what an env keeps of one."""
-        if rows is None:
-            part = self._rows.only("rows.first", "rows.jump")
-            rows = Chunk(part, start, stop, self._state.read(part, start, stop))
-        first: np.ndarray = rows.flags("rows.first") & ~(rows.flags("rows.jump") & self._drops_jumps)
-        first[self._oldest(start, stop)] = True
-        return first
+    def _locate(self, rows: Integers) -> tuple[Integers, Integers]:
+        """The place in the state and the env of each of these rows."""
+        runs = np.searchsorted(self._run_bounds, rows, "right") - 1
+        places = self._run_starts[runs] + rows - self._run_bounds[runs]
+        return places, np.searchsorted(self._stops, places, "right")
 
-    def _oldest(self, start: int, stop: int) -> Integers:
-        """The places among these rows at which what an env keeps begins."""
-        low, high = np.searchsorted(self._starts, [start, stop])
-        return self._starts[low:high] - start
+    def _read(self, start: int, stop: int) -> Block:
+        inner = self._run_bounds[slice(*np.searchsorted(self._run_bounds, [start + 1, stop]))]
+        cuts = np.concatenate([[start], inner, [stop]])
+        runs = zip(self._locate(cuts[:-1])[0].tolist(), np.diff(cuts).tolist(), strict=True)
+        blocks = [self._read_run(place, place + count) for place, count in runs]
+        if len(blocks) == 1:
+            return blocks[0]
+        leaves = {index: np.concatenate([block.leaves[index] for block in blocks]) for index in self._origins}
+        priorities = [block.priorities for block in blocks if block.priorities is not None]
+        return Block(leaves, np.concatenate(priorities) if priorities else None)
 
-    def _slice(self, run: int, start: int, stop: int) -> Block:
-        ahead = min(self.destination.overlap, start - run)
-        start -= ahead
-        rows = Chunk(self._rows, start, stop, self._state.read(self._rows, start, stop))
-        first = self._first(start, stop, rows)
-        jumps = rows.flags("rows.jump") & (not self._drops_jumps)
-        jumps[self._oldest(start, stop)] = False  # The row that it jumped from is not here.
-        priorities = rows.numbers("rows.priority", np.float32) if self._saved.prioritized else None
-        stacks, data = self._stacks(rows), {}
+    def _read_run(self, start: int, stop: int) -> Block:
+        rows, ring, leaves = self._chunk(self._rows, start, stop), self._saved.frames, {}
+        if ring is not None:
+            obs_at, next_at = rows.numbers("rows.obs_at"), rows.numbers(f"rows.{'next_' * ring.has_next}obs_at")
+            frames = self._state.read(self._frames, int(obs_at[0]), int(next_at[-1]) + ring.stack)
         for index, origin in self._origins.items():
             column = self._saved.columns[origin]
-            if not column.framed:
-                data[index] = rows.data[leaf_name(origin)]
-            elif stacks is not None and not self._keeps_frames:
-                frames = stacks.frames[origin if column.lane == OBS_FRAMES else column.frames_of]
-                places = stacks.at[:, int(column.lane == NEXT_FRAMES), None] + np.arange(stacks.stack)
-                data[index] = frames[places].reshape(stop - start, stacks.stack * column.slot_bytes)
-            if index in self._recoded:
-                data[index] = self._recode(index, data[index])
-        if stacks is not None and self._keeps_frames:
-            frames_by_leaf = {index: stacks.frames[at] for index, at in self._origins.items() if at in stacks.frames}
-            stacks = dataclasses.replace(stacks, frames=frames_by_leaf)
-        kept_stacks = stacks if self._keeps_frames else None
-        return self.destination.block(data, first, priorities, kept_stacks, jumps, self._compared).rows(ahead)
-
-    def _stacks(self, rows: Chunk) -> Stacks | None:
-        if (ring := self._saved.frames) is None:
-            return None
-        at = np.stack([rows.numbers("rows.obs_at"), rows.numbers(f"rows.{'next_' * ring.has_next}obs_at")], 1)
-        low = int(at[0, 0])
-        data = self._state.read(self._frames, low, int(at[-1, 1]) + ring.stack)
-        columns = enumerate(self._saved.columns)
-        return Stacks(
-            {i: data[leaf_name(i)] for i, column in columns if column.lane == OBS_FRAMES}, at - low, ring.stack
-        )
+            if ring is not None and column.framed:
+                places = (next_at if column.lane == NEXT_FRAMES else obs_at)[:, None] - obs_at[0] + np.arange(ring.stack)
+                stacks = frames[leaf_name(origin if column.lane == OBS_FRAMES else column.frames_of)].take(places, 0)
+                data = stacks.reshape(stop - start, ring.stack * column.slot_bytes)
+            else:
+                data = rows.data[leaf_name(origin)]
+            leaves[index] = self._recode(index, data) if index in self._recoded else data
+        return Block(leaves, rows.numbers("rows.priority", np.float32) if self._saved.prioritized else None)
 
     def _recode(self, index: int, data: Bytes) -> Bytes:
         """The values that a read of the source gives, stored as a write to the destination would."""

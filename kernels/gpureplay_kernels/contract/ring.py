@@ -95,6 +95,7 @@ class Ring(ABC):
         # These are made on first use, so that they cost other programs nothing.
         self._episode_index: EpisodeIndex | None = None
         self._unprioritized: Ring | None = None
+        self._takes_stacks: Ring | None = None
         self._counts_windows = layout.prioritized and layout.boundary != NO_WINDOWS  # in a second tree, once it is made
         self._changed_in_a_graph = False
         self._bind()
@@ -189,7 +190,9 @@ class Ring(ABC):
 
         `mask` (bool), `priorities` (float32), `breaks` (uint8) and the result `ids` (int64) are [steps, len(envs)].
         A row's break is 0, FIRST for one as from `end_episodes` before the row, or FIRST | JUMP for one that counts as
-        a jump unless other evidence begins an episode there. The break of a masked row is ignored.
+        a jump unless other evidence begins an episode there. With COMPARED added, the caller has weighed the evidence:
+        a jump counts whatever precedes it, and the row's linked columns are never compared. Flags and frames still
+        begin episodes. The break of a masked row is ignored.
         """
 
     @abstractmethod
@@ -305,6 +308,34 @@ class Ring(ABC):
         twin._own_sizes()
         twin._bind()
         return twin
+
+    def write_stacks(
+        self,
+        sources: Sequence[Source],
+        steps: int,
+        mask: Tensor | None,
+        priorities: Tensor | None,
+        ids: Tensor | None,
+        envs: range,
+        breaks: Tensor | None = None,
+    ) -> int:
+        """As `write`, for a ring that takes single frames, from tensors of whole stacks.
+
+        A row that begins an episode keeps the stack that it is given, where `write` would pad its frame. Within an
+        episode, each stack must be the one before it moved on by one frame.
+        """
+        if (twin := self._takes_stacks) is None:
+            assert self.layout.frames is not None
+            frames = dataclasses.replace(self.layout.frames, stacked=True, zero_padding=False)
+            twin = copy.copy(self)
+            twin.layout = dataclasses.replace(self.layout, frames=frames)
+            twin._bind()
+            self._takes_stacks = twin
+        twin._unprioritized = self._unprioritized
+        self.is_linked, self.needs_rebuild = False, True
+        faults = twin.write(sources, steps, mask, priorities, ids, envs, breaks)
+        self.needs_rebuild = False
+        return faults
 
     def _own_sizes(self) -> None:  # noqa: B027
         """For a twin of other sizes, in a backend that keeps them in its state."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..layout import (
     BAD_PRIORITY,
+    COMPARED,
     CROSS,
     EVEN_ROWS,
     FAULTS,
@@ -185,11 +186,12 @@ def write(
             slots[row] = row_id = -1
             if not mask or uint8s(mask)[row]:
                 slots[row] = slot = slot_of(ring, env, head)
-                if ring.compare and not mark & FIRST:
-                    mark = call(ring.compare, (ring_address, env, head, row, previous, mark))
                 told = uint8s(breaks)[row] if breaks else 0
-                if told == FIRST or (told and not mark & FIRST):
+                if ring.compare and not mark & FIRST and not told & COMPARED:
+                    mark = call(ring.compare, (ring_address, env, head, row, previous, mark))
+                if told & FIRST and (told != FIRST | JUMP or not mark & FIRST):
                     mark = told
+                mark |= told & COMPARED
                 if ring.stack:
                     mark = call(ring.place_frames, (ring_address, env, row, slot, mark))
                 terminated = _flag(table, ring.terminated, ring.terminated_bits, row)

@@ -39,8 +39,11 @@ DEVICE i64 differences(const Place& call, const i64* lanes) {
 }
 
 // The bits of the mark of a row at which the stream breaks, or 0. A flag or a call may have made it `first` already.
-DEVICE int break_at(const Place& call, i64 row, bool first, i64 differs) {
-    const int told = call.breaks ? call.breaks[row] : 0;
+DEVICE int break_at(const Place& call, int told, bool first, i64 differs) {
+    if (told & COMPARED) {
+        if (told & FIRST) return told & (FIRST | JUMP);
+        differs &= call.ring.stack ? OBS_DIFFERS : 0;  // Frames are always compared, since their storage depends on it.
+    }
     if (told == FIRST || (!first && differs & ID_DIFFERS)) return FIRST;
     // Without next_obs, a stack that has not moved on by one frame says nothing of episodes.
     const bool jumps = told & JUMP || (differs & OBS_DIFFERS && (!call.ring.stack || call.ring.has_next));
@@ -125,9 +128,10 @@ KERNEL place(const Place call) {
         const Scanned ends = scan<Max>(terminated || truncated ? t + 1 : -1, across);
         const bool first = t == greater(begins, ends.before);
         const i64 differs = present ? differences(call, plan + row) : 0;
-        const int breaks = present ? break_at(call, row, first, differs) : 0;
+        const int told = present && call.breaks ? call.breaks[row] : 0;
+        const int breaks = present ? break_at(call, told, first, differs) : 0;
         if (ring.stack) plan_frames(call, plan + row, present, first || breaks, differs, frame_head);
-        i64 mark = breaks | first * FIRST | terminated * TERMINAL;
+        i64 mark = breaks | (told & COMPARED) | first * FIRST | terminated * TERMINAL;
         if (windows) {
             const bool restarts = breaks || (present && first && ring.boundary != CROSS);
             const Scanned origins = scan<Max>(restarts ? t : -1, across);

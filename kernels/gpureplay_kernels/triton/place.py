@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .constants import (
     BLOCK,
+    COMPARED,
     CROSS,
     DIFFERS,
     ENVS,
@@ -212,14 +213,20 @@ def place(
         jumps = (differs & OBS_DIFFERS != 0) & (KIND.stack == 0 or KIND.has_next)
         if breaks is not None:
             told = tl.load(breaks + row, mask=present, other=0)
-            cut |= told == FIRST
+            compared = told & COMPARED != 0
+            cut = (cut & ~compared) | (told & (FIRST | JUMP) == FIRST)
+            if KIND.stack == 0:  # Frames are always compared, since their storage depends on it.
+                jumps &= ~compared
             jumps |= told & JUMP != 0
+            first &= told != FIRST | JUMP | COMPARED
         jumps &= ~(first | cut)
         restarts = cut | jumps | (present & first & (KIND.boundary != CROSS))
         first |= cut | jumps
         if KIND.stack > 0:
             frame_head = _plan_frames(plan + row, rows, present, first, differs, frame_head, KIND)
         mark = first.to(tl.int64) * FIRST + terminated.to(tl.int64) * TERMINAL + jumps.to(tl.int64) * JUMP
+        if breaks is not None:
+            mark += compared.to(tl.int64) * COMPARED
         if KIND.boundary != NO_WINDOWS:
             origins = tl.maximum(running_max(tl.where(restarts, t, -1)), origin[None, :])
             mark += (t - origins) << STEP_SHIFT

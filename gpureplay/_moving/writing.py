@@ -1,0 +1,165 @@
+"""Writes episodes to the envs that a plan gives them, block by block, through the store's one write."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gpureplay_kernels.contract import NUMPY_DTYPES, Ring, Source
+from gpureplay_kernels.layout import COMPARED, FIRST, FRAME_HEAD, HEAD, JUMP, NEXT_MARK, TAIL, WARNED_OF_SPARE
+
+from .._checkpoint.ring import Integers
+from .._checkpoint.state import Bytes
+from .._encode import Chunk
+from .._store import Store, locked
+from .destination import Destination
+from .episodes import Block, Episodes
+from .room import Plan
+
+_BYTES_A_WRITE = 1 << 16  # A further write takes about as long as copying this much.
+Rows = Integers | slice
+
+
+class _Open(NamedTuple):
+    """The env of the latest row, and its cursors before the break that ended the block."""
+
+    env: int
+    cursors: Integers
+
+
+def ranges(starts: Integers, counts: Integers) -> Integers:
+    """`arange(start, start + count)` for each pair, end to end."""
+    joined: Integers = np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    return joined
+
+
+@locked()
+def cursors_of(store: Store) -> Integers:
+    """A copy of the ring's cursors, or zeros before the first write. It synchronizes."""
+    if store.ring is None:
+        return np.zeros((NEXT_MARK + 1, store.settings.envs), np.int64)
+    return store.ring.cursors.cpu().numpy().copy()
+
+
+@locked(write=True)
+def _resume(store: Store, last: _Open) -> bool:
+    """Take back the break after the previous block, unless another call has changed that env. Returns whether it did."""
+    assert store.ring is not None
+    cursors, words = store.ring.cursors[:, last.env], [HEAD, TAIL, FRAME_HEAD]
+    if not np.array_equal(cursors.cpu().numpy()[words], last.cursors[words]):
+        return False
+    cursors[NEXT_MARK].fill_(int(last.cursors[NEXT_MARK]))
+    return True
+
+
+@locked()
+def _set_warned_of_spare(store: Store, warned: int) -> int:
+    """Returns the previous value."""
+    assert store.ring is not None
+    before = int(store.ring.header[WARNED_OF_SPARE])
+    store.ring.header[WARNED_OF_SPARE].fill_(warned)
+    return before
+
+
+class EpisodeWriter:
+    """For one source. Each block goes in under the buffer's lock, and leaves every env that it wrote to at a break."""
+
+    def __init__(self, store: Store, destination: Destination) -> None:
+        self._store, self._destination = store, destination
+        self.given = self.kept = 0  # the rows written, and those of them that were live after the latest block
+        self._given_to = np.zeros(destination.layout.envs, np.int64)
+        self._open: _Open | None = None
+
+    def write(self, episodes: Episodes, plan: Plan) -> Iterator[int]:
+        """Write the rows that the plan covers, and yield the size of each block. A change of env is a break."""
+        bounds, size = np.append(0, np.cumsum(plan.counts)), self._destination.most_rows
+        moves = bounds[:-1][np.diff(plan.envs, prepend=-1) != 0]
+        for start in range(0, int(bounds[-1]), size):
+            stop = min(start + size, int(bounds[-1]))
+            # The episodes were found from all the evidence, and saved rows may have been updated since.
+            breaks = np.full(stop - start, COMPARED, np.uint8)
+            breaks[moves[slice(*np.searchsorted(moves, [start, stop]))] - start] |= FIRST
+            begun = slice(*np.searchsorted(episodes.bounds, [start, stop]))
+            breaks[episodes.bounds[begun] - start] = COMPARED | FIRST | episodes.jumps[begun] * JUMP
+            low, high = np.searchsorted(bounds, [start + 1, stop])
+            part = Plan(np.diff(bounds[low - 1 : high + 1].clip(start, stop)), plan.envs[low - 1 : high])
+            block = episodes.read(start, stop)
+            with self._store.lock:
+                self._write_block(block, breaks, part)
+            yield stop - start
+
+    def _write_block(self, block: Block, breaks: NDArray[np.uint8], plan: Plan) -> None:
+        store, schema = self._store, self._destination.schema
+        store.adopt_schema(schema)
+        if store.leaves != tuple(schema.leaves):
+            raise RuntimeError("another write gave the buffer its fields while extend_episodes began; call it again")
+        assert store.ring is not None
+        counts = np.bincount(plan.envs, plan.counts, len(self._given_to)).astype(np.int64)
+        touched = np.flatnonzero(counts)
+        span = range(touched[0], touched[-1] + 1)
+        warned = _set_warned_of_spare(store, 1)  # The caller counts the rows that too few frames cost.
+
+        def finish() -> None:
+            store.end_episodes(counts[span.start : span.stop] > 0, span)
+            _set_warned_of_spare(store, warned)
+
+        try:
+            if not (breaks[0] & FIRST or (self._open and _resume(store, self._open))):
+                breaks[0] |= FIRST
+            for envs, rows, mask in self._writes(plan, counts, span):
+                chunk = self._chunk(store.ring, block, rows, mask)
+                store.write(chunk, envs, _on(store.device, breaks[rows]), None, self._destination.restacks)
+            cursors = cursors_of(store)
+            finish()
+        except BaseException:  # Ctrl-C, even within `finish`, must not join these rows to the next ones.
+            finish()
+            raise
+        self._open = _Open(int(plan.envs[-1]), cursors[:, plan.envs[-1]])
+        self._given_to += counts
+        self.given += len(breaks)
+        self.kept = int(np.minimum(self._given_to, cursors[HEAD] - cursors[TAIL]).sum())
+
+    def _writes(self, plan: Plan, counts: Integers, span: range) -> Iterator[tuple[range, Rows, Tensor | None]]:
+        """The envs, the block's rows and the mask of each write: one env at a time, or [T, E] if that costs less."""
+        order, starts = np.argsort(plan.envs, kind="stable"), np.cumsum(plan.counts) - plan.counts
+        rows, firsts = ranges(starts[order], plan.counts[order]), np.cumsum(counts) - counts  # env by env
+        touched, longest = np.flatnonzero(counts), int(counts.max())
+        if (len(touched) - 1) * _BYTES_A_WRITE <= longest * len(span) * self._destination.row_bytes:
+            for env in touched.tolist():
+                own = rows[firsts[env] : firsts[env] + counts[env]]
+                is_one_run = own[-1] - own[0] + 1 == len(own)
+                yield range(env, env + 1), slice(own[0], own[-1] + 1) if is_one_run else own, None
+            return
+        size = max(1, self._destination.most_rows // len(span))
+        for start in range(0, longest, size):
+            t = np.arange(start, min(start + size, longest))[:, None]
+            mask = _on(self._store.device, t < counts[span.start : span.stop])
+            yield span, rows.take(firsts[span.start : span.stop] + t, mode="clip"), mask
+
+    def _chunk(self, ring: Ring, block: Block, rows: Rows, mask: Tensor | None) -> Chunk:
+        destination, layout = self._destination, ring.layout
+        sources: list[Source] = []
+        for index, leaf in enumerate(destination.leaves):
+            data = block.leaves[index][rows] if isinstance(rows, slice) else block.leaves[index].take(rows, 0)
+            lead = data.shape[:-1]
+            # `Ring.write_stacks` takes its stacks as tensors, and NumPy has no bfloat16.
+            if leaf.stored in NUMPY_DTYPES and not (destination.restacks and layout.columns[index].framed):
+                sources.append(_flat(data).view(NUMPY_DTYPES[leaf.stored]).reshape(*lead, *leaf.shape))
+            else:
+                sources.append(_on(ring.device, _flat(data)).view(leaf.stored).view(*lead, *leaf.shape))
+        sources = self._store.encoder.leaves.with_discount_copy(sources)
+        priorities = None
+        if layout.prioritized and block.priorities is not None:
+            priorities = _on(ring.device, block.priorities[rows])
+        return Chunk(sources, lead[0], int(np.prod(lead)), mask, priorities)
+
+
+def _flat(data: Bytes) -> Bytes:
+    return np.ascontiguousarray(data).reshape(-1)
+
+
+def _on(device: torch.device, array: NDArray[np.generic]) -> Tensor:
+    return torch.from_numpy(np.require(array, requirements="CW")).to(device)
