@@ -142,12 +142,16 @@ class Model:
             if self.streams[each].rows and (mask is None or mask[index]):
                 self.streams[each].rows[-1].broken = True
 
-    def adopt(self, first_id, rows, priorities, begun, jumped):
-        """Appends another model's rows between two breaks, from this id on. `begun` rows before them are evicted."""
+    def adopt(self, first_id, rows, priorities, begun, jumped, joined):
+        """Appends another model's rows from this id on, with a break after them, and one before unless `joined`.
+
+        `begun` rows since the last break come before them.
+        """
         envs = len(self.streams)
         stream, start, before = self.streams[first_id % envs], first_id // envs, None
         self.zeros = self.zeros or tree_map(np.zeros_like, rows[0].values)
-        self.end_episodes(env=first_id % envs)
+        if stream.rows:
+            stream.rows[-1].broken = not joined
         if start > stream.rows_added:
             stream.rows, stream.rows_added = [], start
         for at, (given, priority) in enumerate(zip(rows, priorities, strict=True)):

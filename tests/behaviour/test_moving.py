@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from gpureplay import CheckpointError, Field, Frames, Keys
-from gpureplay._buffer import moving, progress
+from gpureplay import _moving as moving
+from gpureplay import _progress as progress
 from gpureplay._moving import destination, states
 from tests.behaviour.helpers import (
     PROPORTIONAL,
@@ -53,7 +54,7 @@ def test_each_episode_goes_whole_to_the_env_with_the_most_room(target, block_row
 
 def test_what_does_not_fit_goes_on_in_another_env(target, block_rows):
     buffer = target.replay(9, num_envs=3)
-    buffer.extend_episodes(runs(7, 2))
+    buffer.extend_episodes(runs(7, 2), overflow="newest")
     assert by_env(buffer) == [[[0, 1, 2]], [[3, 4, 5]], [[6], [7, 8]]]
 
 
@@ -77,14 +78,14 @@ def test_envs_that_get_no_episode_keep_their_streams(target):
 def test_beyond_the_room_the_newest_rows_stay(target, form, num_envs):
     buffer = target.replay(12, num_envs=num_envs)
     with warns_once(r"newest 12 rows, so 19 of the source's 31 .* raise capacity to 3[13]$"):
-        buffer.extend_episodes(form(runs(5, 9, 1, 11, 2, 3)))
+        buffer.extend_episodes(form(runs(5, 9, 1, 11, 2, 3)), overflow="newest")
     assert sorted(everything(buffer)["x"].tolist()) == list(range(19, 31))
 
 
 def test_an_endless_episode_stays_unbroken_in_one_env(target, block_rows):
     buffer = target.replay(7, frames=Frames(3, stacked=False))
     with warns_once("capacity"):
-        buffer.extend_episodes(iter([transitions(np.arange(23))]))
+        buffer.extend_episodes(iter([transitions(np.arange(23))]), overflow="newest")
     [episode] = buffer.episodes()
     assert episode["obs"].tolist() == [[t - 2, t - 1, t] for t in range(16, 23)]
 
@@ -99,7 +100,7 @@ def test_a_full_buffer_loses_its_oldest_rows_in_every_env_and_says_nothing(targe
 def test_too_few_frames_are_blamed_on_spare(target):
     buffer = target.replay(20, frames=Frames(4, stacked=False, spare=0))
     with warns_once(r"newest 8 rows, so 12 of the source's 20 .* raise Frames\(spare"):
-        buffer.extend_episodes([transitions([10 * k, 10 * k + 1]) for k in range(10)])
+        buffer.extend_episodes([transitions([10 * k, 10 * k + 1]) for k in range(10)], overflow="newest")
     assert everything(buffer)["obs"][:, -1].tolist() == [60, 61, 70, 71, 80, 81, 90, 91]
 
 
@@ -107,7 +108,7 @@ def test_of_a_buffer_the_last_rows_of_each_env_stay(target):
     old = filled(target.replay(30, num_envs=3), numbered(10, 3))
     new = target.replay(7)
     with warns_once("so 23 of the source's 30"):
-        new.extend_episodes(old)
+        new.extend_episodes(old, overflow="newest")
     assert by_env(new) == [[[21, 24, 27], [25, 28], [26, 29]]]
 
 
@@ -147,7 +148,7 @@ def test_one_mapping_is_cut_at_its_flags(target, block_rows):
 
 def test_flags_without_a_role_refuse_the_reads_of_episodes(target):
     buffer = target.replay(9)
-    buffer.extend_episodes({"x": np.arange(4), "terminals": np.arange(4) == 1})
+    buffer.extend_episodes([{"x": np.arange(4), "terminals": np.arange(4) == 1}])
     with pytest.raises(ValueError, match=r"Keys\(terminated='terminals'\)"):
         buffer.episodes()
 
