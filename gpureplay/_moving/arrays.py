@@ -9,14 +9,14 @@ import torch
 from .._batch import Batch
 from .._checkpoint.evidence import raised
 from .._checkpoint.ring import Integers
+from .._encode.leaves import LeafEncoder
+from .._encode.stacks import warn_of_stacking_twice
 from .._inputs.arrays import as_array, from_tensor
 from .._options import Path
 from .._schema import nesting
 from .._schema.leaf import NUMBERS, Leaf
 from .._schema.schema import Schema, count_steps
 from .._schema.settings import Settings
-from .._encode.stacks import warn_of_stacking_twice
-from .._encode.leaves import LeafEncoder
 from .destination import BAD_DATA, Destination, encoded, first_schema, refusal
 from .episodes import Block, Episodes, Outline, find_episodes
 

@@ -105,7 +105,7 @@ def find_episodes(
 
 
 def _count_frames(destination: Destination, leaves: dict[int, Bytes], first: Flags, jumps: Flags) -> Integers:
-    """[N]: the frames that a write appends for each row. The breaks that frames show are added to `first` and `jumps`."""
+    """[N]: the frames that each row appends. It adds the breaks that they show to `first` and `jumps`."""
     count, ring, columns = len(first), destination.layout.frames, destination.layout.columns
     if ring is None:
         return np.zeros(count, np.int64)

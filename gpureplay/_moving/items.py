@@ -16,11 +16,11 @@ from gpureplay_kernels.contract import NUMPY_DTYPES
 
 from .._checkpoint.ring import Integers
 from .._checkpoint.state import Bytes
+from .._encode.leaves import LeafEncoder
 from .._options import Path
 from .._schema import nesting
 from .._schema.schema import Schema, count_steps
 from .._schema.settings import Settings
-from .._encode.leaves import LeafEncoder
 from .arrays import common_length, cut_arrays, destination_for, loaded, settings_of, sliced
 from .destination import BAD_DATA, Destination, encoded, refusal
 from .episodes import Block, Episodes, Outline, find_episodes
@@ -152,7 +152,9 @@ class Items:
         with contextlib.suppress(*_UNLIKE):
             if len(items) > 1 and all(lengths):
                 found = _by_leaf(self.destination.schema.nest, items)
-                return self._cut({at: encoded(leaves[at], _joined(all_, lengths), count) for at, all_ in found}, lengths)
+                return self._cut(
+                    {at: encoded(leaves[at], _joined(all_, lengths), count) for at, all_ in found}, lengths
+                )
         return None
 
     def _one_by_one(self, numbered: Iterable[tuple[int, Any]], is_all: bool) -> Iterator[Episodes]:
@@ -201,7 +203,7 @@ class Items:
 
 
 class _ItemEncoder:
-    """Checks one item, and gives its length with the stored bytes of its leaves, or with its `Episodes` if it is long."""
+    """Checks one item, and gives its length and the stored bytes of its leaves, or its `Episodes` if it is long."""
 
     def __init__(self, destination: Destination) -> None:
         self._destination, self._values = destination, LeafEncoder(destination.schema).values
@@ -214,7 +216,9 @@ class _ItemEncoder:
         @functools.lru_cache(1024)
         def clean(count: int) -> list[tuple[int, Any, Any]]:
             """The dtype and shape in which each leaf needs no check or cast."""
-            return [(at, dtype, None if dtype is None else (count, *leaves[at].shape)) for at, dtype in enumerate(dtypes)]
+            return [
+                (at, dtype, None if dtype is None else (count, *leaves[at].shape)) for at, dtype in enumerate(dtypes)
+            ]
 
         self._clean = clean
 

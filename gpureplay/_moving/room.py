@@ -26,8 +26,8 @@ class Plan(NamedTuple):
 class Room:
     """Gives each episode of one source to the env with the fewest rows. Use either `whole` or `cut`, not both.
 
-    Envs go by rank here: of those with equally many rows, the one with the fewest ever added is first, so full envs take
-    turns. The heap's keys are `rows * envs + rank`, since numbers compare several times quicker than tuples.
+    Envs go by rank here: of those with equally many rows, the one with the fewest ever added is first, so full envs
+    take turns. The heap's keys are `rows * envs + rank`, since numbers compare several times quicker than tuples.
 
     Args:
         live, added: [envs], the rows that each env holds, and those that it has ever been given.
@@ -161,6 +161,6 @@ def overflow_error(outline: Outline, destination: Destination, what: str, in_ord
             remedies.append("a larger Frames(spare=...), since each episode takes a stack of frames more")
     return ValueError(
         f"{what}: {total:,} rows, in episodes of up to {longest:,}, do not fit whole into {envs:,} env(s) of "
-        f"{settings.rows:,} rows. Make the buffer with {', or '.join(remedies)}; or pass overflow=\"newest\" to cut "
+        f'{settings.rows:,} rows. Make the buffer with {", or ".join(remedies)}; or pass overflow="newest" to cut '
         "episodes and keep the newest rows"
     )

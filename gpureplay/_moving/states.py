@@ -195,7 +195,9 @@ class SavedEpisodes:
         for index, origin in self._origins.items():
             column = self._saved.columns[origin]
             if ring is not None and column.framed:
-                places = (next_at if column.lane == NEXT_FRAMES else obs_at)[:, None] - obs_at[0] + np.arange(ring.stack)
+                places = (
+                    (next_at if column.lane == NEXT_FRAMES else obs_at)[:, None] - obs_at[0] + np.arange(ring.stack)
+                )
                 stacks = frames[leaf_name(origin if column.lane == OBS_FRAMES else column.frames_of)].take(places, 0)
                 data = stacks.reshape(stop - start, ring.stack * column.slot_bytes)
             else:

@@ -46,7 +46,7 @@ def cursors_of(store: Store) -> Integers:
 
 @locked(write=True)
 def _resume(store: Store, last: _Open) -> bool:
-    """Take back the break after the previous block, unless another call has changed that env. Returns whether it did."""
+    """Take back the break after the previous block, unless a call has changed that env. Returns whether it did."""
     assert store.ring is not None
     cursors, words = store.ring.cursors[:, last.env], [HEAD, TAIL, FRAME_HEAD]
     if not np.array_equal(cursors.cpu().numpy()[words], last.cursors[words]):

@@ -169,7 +169,9 @@ class History:
                 begun = int(state["rows.step"][place] if self.setup.windows else not state["rows.first"][place])
                 assert not begun or first_id // self.envs > added[first_id % self.envs]
                 assert overflow == "newest" or len(piece) == len(whole)
-                before = kept[-1] if kept and not is_oldest and first_id // self.envs > added[first_id % self.envs] else None
+                before = (
+                    kept[-1] if kept and not is_oldest and first_id // self.envs > added[first_id % self.envs] else None
+                )
                 joined = is_saved and self.crosses and other.runs_over_a_flag(before, piece[0])
                 assert is_oldest or bool(begun) == joined
                 # Whether a row jumps counts only while the row before it is live.

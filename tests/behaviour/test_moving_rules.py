@@ -92,7 +92,10 @@ def test_an_item_may_be_shared_among_envs_at_its_flags(target):
 
 def test_a_full_buffer_fits_into_one_of_its_own_size(target):
     ends = np.stack([flagged(3, 3)["terminated"], flagged(2, 2, 2)["terminated"]], 1)
-    old, new = filled(target.replay(12, num_envs=2), numbered(6, 2) | {"terminated": ends}), target.replay(12, num_envs=2)
+    old, new = (
+        filled(target.replay(12, num_envs=2), numbered(6, 2) | {"terminated": ends}),
+        target.replay(12, num_envs=2),
+    )
     new.extend_episodes(old)
     assert by_env(new) == by_env(old)
 
