@@ -131,7 +131,7 @@ def flat_arrays(
     """The source for one mapping, or None if that has no rows."""
     try:
         destination = destination_for(rows, settings, schema, device, settings_of(rows))
-        return destination and FlatArrays(rows, ends, destination)
+        return None if destination is None else FlatArrays(rows, ends, destination)
     except BAD_DATA as error:
         raise refusal("episode 0 of the mapping, or any other", error) from error
 

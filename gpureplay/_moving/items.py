@@ -159,7 +159,8 @@ class Items:
 
     def _one_by_one(self, numbered: Iterable[tuple[int, Any]], is_all: bool) -> Iterator[Episodes]:
         """Each item is checked and copied before the next is asked for, since an iterator may reuse its arrays."""
-        leaves, lengths, rows, given = self.destination.leaves, [], 0, 0
+        leaves, most, rows, given = self.destination.leaves, self.destination.most_rows, 0, 0
+        lengths: list[int] = []
         waiting: list[bytes] = []  # the stored bytes of each leaf of each item
 
         def flush() -> Iterator[Episodes]:
@@ -168,7 +169,7 @@ class Items:
                 data = [np.frombuffer(part, np.uint8).reshape(rows, len(part) // rows) for part in parts]
                 yield self._cut(dict(enumerate(data)), lengths)
 
-        encode = _ItemEncoder(self.destination)
+        encode = _ItemEncoder(self.destination).encode
         try:
             for number, item in numbered:
                 try:
@@ -178,7 +179,7 @@ class Items:
                 if isinstance(stored, list):
                     waiting += stored
                     lengths.append(count)
-                    if (rows := rows + count) < self.destination.most_rows:
+                    if (rows := rows + count) < most:
                         continue
                 yield from flush()
                 waiting, lengths, rows, given = [], [], 0, given + rows
@@ -222,7 +223,7 @@ class _ItemEncoder:
 
         self._clean = clean
 
-    def __call__(self, item: Any) -> tuple[int, list[bytes] | Episodes]:
+    def encode(self, item: Any) -> tuple[int, list[bytes] | Episodes]:
         leaves = self._destination.leaves
         try:
             values = self._values(item)

@@ -38,33 +38,45 @@ class Room:
         self._envs, self._rows = np.argsort(added, kind="stable"), rows
         self._live: list[int] = live[self._envs].tolist()
         self._heap = sorted(held * len(live) + rank for rank, held in enumerate(self._live))
-        # What each env can still take without evicting a row of this source.
-        self._rows_left, self._frames_left = [rows] * len(live), [frames] * len(live)
-        self._passed: list[int] = []  # the keys of envs that were too full for an episode
+        # [2, envs]: the rows and the frames that each env can still take without evicting a row of this source.
+        self._left: Integers = np.repeat([[rows], [frames]], len(live), 1)
         self._given = 0
 
     def whole(self, lengths: Integers, frames: Integers) -> Plan:
         """The plan of the episodes before the first that no env can take whole. Older rows make room for them."""
-        heap, passed, rows_left, frames_left = self._heap, self._passed, self._rows_left, self._frames_left
-        envs, ranks = len(self._envs), []
-        if envs == 1:
-            fitting = lengths[(lengths.cumsum() <= rows_left[0]) & (frames.cumsum() <= frames_left[0])]
-            rows_left[0] -= int(fitting.sum())
-            frames_left[0] -= int(frames[: len(fitting)].sum())
-            return Plan(fitting, np.zeros_like(fitting))
+        envs, heap = len(self._envs), self._heap.copy()
+        # Nearly always each episode fits where it first goes, and checking that afterwards is three times quicker.
+        keys = (
+            [heapq.heapreplace(heap, heap[0] + step) for step in (lengths * envs).tolist()] if envs > 1 else 0 * lengths
+        )
+        ranks = np.array(keys, np.int64) % envs
+        left = self._left - [np.bincount(ranks, sizes, envs).astype(np.int64) for sizes in (lengths, frames)]
+        if (left >= 0).all():
+            self._heap, self._left = heap, left
+        else:
+            ranks = self._one_at_a_time(lengths, frames)
+        return Plan(lengths[: len(ranks)], self._envs[ranks])
+
+    def _one_at_a_time(self, lengths: Integers, frames: Integers) -> Integers:
+        """The ranks for `whole`. An env that is too full for an episode is passed over until all others are too."""
+        heap, envs, (rows_left, frames_left) = self._heap, len(self._envs), self._left.tolist()
+        ranks: list[int] = []
+        passed: list[int] = []
         for count, cost in zip(lengths.tolist(), frames.tolist(), strict=True):
-            while count > rows_left[rank := heap[0] % envs] or cost > frames_left[rank]:
+            while heap and (count > rows_left[heap[0] % envs] or cost > frames_left[heap[0] % envs]):
                 passed.append(heapq.heappop(heap))
-                if not heap:
-                    heap += sorted(k for k in passed if count <= rows_left[k % envs] and cost <= frames_left[k % envs])
-                    passed[:] = set(passed) - set(heap)
-                    if not heap:
-                        return Plan(lengths[: len(ranks)], self._envs[ranks])
-            heapq.heapreplace(heap, heap[0] + count * envs)
+            if not heap:
+                heap = sorted(
+                    key for key in passed if count <= rows_left[key % envs] and cost <= frames_left[key % envs]
+                )
+                passed = [*{*passed} - {*heap}]
+            if not heap:
+                break
+            ranks.append(rank := heapq.heapreplace(heap, heap[0] + count * envs) % envs)
             rows_left[rank] -= count
             frames_left[rank] -= cost
-            ranks.append(rank)
-        return Plan(lengths, self._envs[ranks])
+        self._heap, self._left = sorted(heap + passed), np.array([rows_left, frames_left])
+        return np.array(ranks, np.int64)
 
     def cut(self, lengths: Integers, total: int | None) -> Plan:
         """The plan of all episodes. What does not fit in one env goes on in another.

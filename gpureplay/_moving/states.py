@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from gpureplay_kernels.layout import CROSS, NEXT_FRAMES, OBS_FRAMES
+from gpureplay_kernels.layout import CROSS
 
 from .._checkpoint.checks import CHUNK_ITEMS, raised
 from .._checkpoint.evidence import Flags
@@ -127,7 +127,12 @@ class SavedEpisodes:
         compared = [index for index in layout.linked if self._was_compared(index)]
         if not self._recoded and flags == shared_flags and (*compared,) == layout.linked and self._has_same_frames():
             return Episodes(bounds, jumps[order], frames[order], self._read), None
-        return find_episodes(self.destination, self._read, bounds, jumps[order], compared, layout.boundary == CROSS)
+        over_flags = layout.boundary == CROSS
+        episodes, error = find_episodes(self.destination, self._read, bounds, jumps[order], compared, over_flags)
+        # The row that is read before a run is not the one before it in the source, so it says nothing of a jump.
+        runs = np.flatnonzero(np.isin(episodes.bounds[:-1], self._run_bounds))
+        episodes.jumps[runs] = jumps[order][np.searchsorted(bounds, episodes.bounds[runs])]
+        return episodes, error
 
     def _saved_starts(self, passed_flags: set[int]) -> tuple[Integers, Flags, Integers]:
         """The saved rows that begin an episode, whether each is a jump, and its first frame if there are frames.
@@ -188,22 +193,29 @@ class SavedEpisodes:
         return Block(leaves, np.concatenate(priorities) if priorities else None)
 
     def _read_run(self, start: int, stop: int) -> Block:
-        rows, ring, leaves = self._chunk(self._rows, start, stop), self._saved.frames, {}
-        if ring is not None:
-            obs_at, next_at = rows.numbers("rows.obs_at"), rows.numbers(f"rows.{'next_' * ring.has_next}obs_at")
-            frames = self._state.read(self._frames, int(obs_at[0]), int(next_at[-1]) + ring.stack)
-        for index, origin in self._origins.items():
-            column = self._saved.columns[origin]
-            if ring is not None and column.framed:
-                places = (
-                    (next_at if column.lane == NEXT_FRAMES else obs_at)[:, None] - obs_at[0] + np.arange(ring.stack)
-                )
-                stacks = frames[leaf_name(origin if column.lane == OBS_FRAMES else column.frames_of)].take(places, 0)
-                data = stacks.reshape(stop - start, ring.stack * column.slot_bytes)
-            else:
-                data = rows.data[leaf_name(origin)]
-            leaves[index] = self._recode(index, data) if index in self._recoded else data
+        rows = self._chunk(self._rows, start, stop)
+        saved = rows.data | self._stacks(rows)
+        leaves = {index: saved[leaf_name(origin)] for index, origin in self._origins.items()}
+        leaves |= {index: self._recode(index, leaves[index]) for index in self._recoded}
         return Block(leaves, rows.numbers("rows.priority", np.float32) if self._saved.prioritized else None)
+
+    def _stacks(self, rows: Chunk) -> dict[str, Bytes]:
+        """[N, bytes] for each leaf that is saved as frames."""
+        if (ring := self._saved.frames) is None:
+            return {}
+        obs_at, next_at = rows.numbers("rows.obs_at"), rows.numbers(f"rows.{'next_' * ring.has_next}obs_at")
+        frames, count = self._state.read(self._frames, int(obs_at[0]), int(next_at[-1]) + ring.stack), len(obs_at)
+        # Within an episode each next_obs is the following obs, and then both are views of one copy.
+        at = np.append(obs_at, next_at[-1:] if np.array_equal(obs_at[1:], next_at[:-1]) else next_at)
+        places = (at if ring.has_next else obs_at)[:, None] - obs_at[0] + np.arange(ring.stack)
+        stacks = {
+            name: data.take(places, 0).reshape(len(places), ring.stack * data.shape[1]) for name, data in frames.items()
+        }
+        columns = enumerate(self._saved.columns)
+        following = {
+            leaf_name(i): stacks[leaf_name(each.frames_of)][-count:] for i, each in columns if each.frames_of >= 0
+        }
+        return {name: data[:count] for name, data in stacks.items()} | following
 
     def _recode(self, index: int, data: Bytes) -> Bytes:
         """The values that a read of the source gives, stored as a write to the destination would."""

@@ -41,7 +41,7 @@ def cursors_of(store: Store) -> Integers:
     """A copy of the ring's cursors, or zeros before the first write. It synchronizes."""
     if store.ring is None:
         return np.zeros((NEXT_MARK + 1, store.settings.envs), np.int64)
-    return store.ring.cursors.cpu().numpy().copy()
+    return np.array(store.ring.cursors.cpu().numpy())
 
 
 @locked(write=True)
@@ -75,17 +75,17 @@ class EpisodeWriter:
 
     def write(self, episodes: Episodes, plan: Plan) -> Iterator[int]:
         """Write the rows that the plan covers, and yield the size of each block. A change of env is a break."""
-        bounds, size = np.append(0, np.cumsum(plan.counts)), self._destination.most_rows
-        moves = bounds[:-1][np.diff(plan.envs, prepend=-1) != 0]
+        moves, size = np.diff(plan.envs, prepend=-1, append=-2) != 0, self._destination.most_rows
+        bounds, envs = np.append(0, np.cumsum(plan.counts))[moves], plan.envs[moves[:-1]]
         for start in range(0, int(bounds[-1]), size):
             stop = min(start + size, int(bounds[-1]))
             # The episodes were found from all the evidence, and saved rows may have been updated since.
             breaks = np.full(stop - start, COMPARED, np.uint8)
-            breaks[moves[slice(*np.searchsorted(moves, [start, stop]))] - start] |= FIRST
+            breaks[bounds[slice(*np.searchsorted(bounds, [start, stop]))] - start] |= FIRST
             begun = slice(*np.searchsorted(episodes.bounds, [start, stop]))
             breaks[episodes.bounds[begun] - start] = COMPARED | FIRST | episodes.jumps[begun] * JUMP
             low, high = np.searchsorted(bounds, [start + 1, stop])
-            part = Plan(np.diff(bounds[low - 1 : high + 1].clip(start, stop)), plan.envs[low - 1 : high])
+            part = Plan(np.diff(bounds[low - 1 : high + 1].clip(start, stop)), envs[low - 1 : high])
             block = episodes.read(start, stop)
             with self._store.lock:
                 self._write_block(block, breaks, part)
@@ -127,7 +127,9 @@ class EpisodeWriter:
         order, starts = np.argsort(plan.envs, kind="stable"), np.cumsum(plan.counts) - plan.counts
         rows, firsts = ranges(starts[order], plan.counts[order]), np.cumsum(counts) - counts  # env by env
         touched, longest = np.flatnonzero(counts), int(counts.max())
-        if (len(touched) - 1) * _BYTES_A_WRITE <= longest * len(span) * self._destination.row_bytes:
+        # An env's rows need no copy if they are one run, and the [T, E] form also copies its masked rows.
+        further_rows = longest * len(span) - (len(rows) if len(plan.envs) > len(touched) else 0)
+        if (len(touched) - 1) * _BYTES_A_WRITE <= further_rows * self._destination.row_bytes:
             for env in touched.tolist():
                 own = rows[firsts[env] : firsts[env] + counts[env]]
                 is_one_run = own[-1] - own[0] + 1 == len(own)
@@ -136,7 +138,8 @@ class EpisodeWriter:
         size = max(1, self._destination.most_rows // len(span))
         for start in range(0, longest, size):
             t = np.arange(start, min(start + size, longest))[:, None]
-            mask = _on(self._store.device, t < counts[span.start : span.stop])
+            present = t < counts[span.start : span.stop]
+            mask = None if present.all() else _on(self._store.device, present)
             yield span, rows.take(firsts[span.start : span.stop] + t, mode="clip"), mask
 
     def _chunk(self, ring: Ring, block: Block, rows: Rows, mask: Tensor | None) -> Chunk:
@@ -162,4 +165,4 @@ def _flat(data: Bytes) -> Bytes:
 
 
 def _on(device: torch.device, array: NDArray[np.generic]) -> Tensor:
-    return torch.from_numpy(np.require(array, requirements="CW")).to(device)
+    return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device)

@@ -178,7 +178,7 @@ class History:
                 if not is_oldest and piece[0].id - other.envs in episodes:
                     assert jumped == (is_saved and piece[0].jumped)
                 priorities = [row.priority if has_priorities else default for row in piece]
-                model.adopt(first_id, piece, priorities, begun, bool(jumped), joined)
+                model.adopt(first_id, piece, priorities, begun, bool(state["rows.first"][place]), bool(jumped), joined)
                 kept += piece
         assert len({row.id for row in kept}) == len(kept)
         lost = len(rows) - len(kept)

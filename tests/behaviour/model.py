@@ -142,10 +142,10 @@ class Model:
             if self.streams[each].rows and (mask is None or mask[index]):
                 self.streams[each].rows[-1].broken = True
 
-    def adopt(self, first_id, rows, priorities, begun, jumped, joined):
+    def adopt(self, first_id, rows, priorities, begun, is_first, jumped, joined):
         """Appends another model's rows from this id on, with a break after them, and one before unless `joined`.
 
-        `begun` rows since the last break come before them.
+        `begun` rows since the last break come before them, which are of their episode unless `is_first`.
         """
         envs = len(self.streams)
         stream, start, before = self.streams[first_id % envs], first_id // envs, None
@@ -155,7 +155,8 @@ class Model:
         if start > stream.rows_added:
             stream.rows, stream.rows_added = [], start
         for at, (given, priority) in enumerate(zip(rows, priorities, strict=True)):
-            row = Row(first_id + at * envs, given.values, priority, given.flagged, False, begun + at, begun + at)
+            since_start = at if is_first else begun + at
+            row = Row(first_id + at * envs, given.values, priority, given.flagged, False, since_start, begun + at)
             row.jumped = jumped and not at
             stream.rows = [*stream.rows, row][-self.rows_per_env :]
             stream.rows_added += 1
