@@ -64,6 +64,8 @@ class Destination:
         self.restacks = bool(frames and not frames.stacked) and any(
             given_shapes[index] == columns[index].out_shape for index in framed
         )
+        # Whether the source gives single frames, which a write pads to a stack after each break.
+        self.pads = bool(frames and not frames.stacked and not self.restacks)
         self.leaves = list(schema.leaves)  # with the shapes that the source must have
         for index in framed if self.restacks else ():
             self.leaves[index] = dataclasses.replace(self.leaves[index], shape=columns[index].out_shape)

@@ -129,3 +129,22 @@ def _count_frames(destination: Destination, leaves: dict[int, Bytes], first: Fla
         )
     frames: Integers = first * ring.stack + np.where(slides, 1, ring.stack)
     return frames
+
+
+def read_stacked(destination: Destination, episodes: Episodes, start: int, stop: int) -> Block:
+    """These rows of single frames, with the stacks that they have within their episodes."""
+    ring, columns = destination.layout.frames, destination.layout.columns
+    assert ring is not None
+    low, t = max(start - ring.stack + 1, 0), np.arange(start, stop)[:, None]
+    block, past = episodes.read(low, stop), t + np.arange(1 - ring.stack, 1)
+    begins = episodes.bounds[np.searchsorted(episodes.bounds, t, "right") - 1]
+    leaves = {index: rows[start - low :] for index, rows in block.leaves.items()}
+    for index, column in enumerate(columns):
+        if column.framed:
+            stacks = block.leaves[column.frames_of if column.lane == NEXT_FRAMES else index][past.clip(begins) - low]
+            if ring.zero_padding:
+                stacks[past < begins] = 0
+            if column.lane == NEXT_FRAMES:
+                stacks = np.concatenate([stacks[:, 1:], leaves[index][:, None]], 1)
+            leaves[index] = stacks.reshape(stop - start, ring.stack * column.slot_bytes)
+    return Block(leaves, None if block.priorities is None else block.priorities[start - low :])

@@ -12,11 +12,10 @@ from gpureplay_kernels.contract import NUMPY_DTYPES, Ring, Source
 from gpureplay_kernels.layout import COMPARED, FIRST, FRAME_HEAD, HEAD, JUMP, NEXT_MARK, TAIL, WARNED_OF_SPARE
 
 from .._checkpoint.ring import Integers
-from .._checkpoint.state import Bytes
 from .._encode import Chunk
 from .._store import Store, locked
 from .destination import Destination
-from .episodes import Block, Episodes
+from .episodes import Block, Episodes, read_stacked
 from .room import Plan
 
 _BYTES_A_WRITE = 1 << 16  # A further write takes about as long as copying this much.
@@ -86,12 +85,15 @@ class EpisodeWriter:
             breaks[episodes.bounds[begun] - start] = COMPARED | FIRST | episodes.jumps[begun] * JUMP
             low, high = np.searchsorted(bounds, [start + 1, stop])
             part = Plan(np.diff(bounds[low - 1 : high + 1].clip(start, stop)), envs[low - 1 : high])
-            block = episodes.read(start, stop)
+            # Where an episode of single frames is cut, the write would pad its next row in place of the frames before.
+            stacks = self._destination.pads and np.count_nonzero(breaks & FIRST) > begun.stop - begun.start
+            block = read_stacked(self._destination, episodes, start, stop) if stacks else episodes.read(start, stop)
             with self._store.lock:
-                self._write_block(block, breaks, part)
+                self._write_block(block, breaks, part, bool(stacks) or self._destination.restacks)
             yield stop - start
 
-    def _write_block(self, block: Block, breaks: NDArray[np.uint8], plan: Plan) -> None:
+    def _write_block(self, block: Block, breaks: NDArray[np.uint8], plan: Plan, stacks: bool) -> None:
+        """With `stacks`, the block has whole stacks for a ring that takes single frames."""
         store, schema = self._store, self._destination.schema
         store.adopt_schema(schema)
         if store.leaves != tuple(schema.leaves):
@@ -110,8 +112,8 @@ class EpisodeWriter:
             if not (breaks[0] & FIRST or (self._open and _resume(store, self._open))):
                 breaks[0] |= FIRST
             for envs, rows, mask in self._writes(plan, counts, span):
-                chunk = self._chunk(store.ring, block, rows, mask)
-                store.write(chunk, envs, _on(store.device, breaks[rows]), None, self._destination.restacks)
+                chunk = self._chunk(store.ring, block, rows, mask, stacks)
+                store.write(chunk, envs, _on(store.device, breaks[rows]), None, stacks)
             cursors = cursors_of(store)
             finish()
         except BaseException:  # Ctrl-C, even within `finish`, must not join these rows to the next ones.
@@ -142,26 +144,22 @@ class EpisodeWriter:
             mask = None if present.all() else _on(self._store.device, present)
             yield span, rows.take(firsts[span.start : span.stop] + t, mode="clip"), mask
 
-    def _chunk(self, ring: Ring, block: Block, rows: Rows, mask: Tensor | None) -> Chunk:
-        destination, layout = self._destination, ring.layout
+    def _chunk(self, ring: Ring, block: Block, rows: Rows, mask: Tensor | None, stacks: bool) -> Chunk:
         sources: list[Source] = []
-        for index, leaf in enumerate(destination.leaves):
+        for index, column in enumerate(ring.layout.columns[: len(block.leaves)]):
             data = block.leaves[index][rows] if isinstance(rows, slice) else block.leaves[index].take(rows, 0)
-            lead = data.shape[:-1]
-            # `Ring.write_stacks` takes its stacks as tensors, and NumPy has no bfloat16.
-            if leaf.stored in NUMPY_DTYPES and not (destination.restacks and layout.columns[index].framed):
-                sources.append(_flat(data).view(NUMPY_DTYPES[leaf.stored]).reshape(*lead, *leaf.shape))
+            lead, flat = data.shape[:-1], np.ascontiguousarray(data).reshape(-1)
+            if stacks and column.framed:  # `Ring.write_stacks` takes these as tensors.
+                sources.append(_on(ring.device, flat).view(column.stored).view(*lead, *column.out_shape))
+            elif column.stored in NUMPY_DTYPES:
+                sources.append(flat.view(NUMPY_DTYPES[column.stored]).reshape(*lead, *column.shape))
             else:
-                sources.append(_on(ring.device, _flat(data)).view(leaf.stored).view(*lead, *leaf.shape))
+                sources.append(_on(ring.device, flat).view(column.stored).view(*lead, *column.shape))
         sources = self._store.encoder.leaves.with_discount_copy(sources)
         priorities = None
-        if layout.prioritized and block.priorities is not None:
+        if ring.layout.prioritized and block.priorities is not None:
             priorities = _on(ring.device, block.priorities[rows])
         return Chunk(sources, lead[0], int(np.prod(lead)), mask, priorities)
-
-
-def _flat(data: Bytes) -> Bytes:
-    return np.ascontiguousarray(data).reshape(-1)
 
 
 def _on(device: torch.device, array: NDArray[np.generic]) -> Tensor:

@@ -123,6 +123,15 @@ def test_a_sized_source_that_changes_between_two_readings_is_noticed(target):
         target.replay(8, num_envs=2).extend_episodes(Shuffled())
 
 
+@pytest.mark.parametrize("padding", ["repeat", "zero"])
+def test_single_frames_keep_their_stacks_where_newest_cuts_an_episode(target, padding):
+    steps, frames = transitions([1, 2, 3, 4, 5, 6, 20, 21, 22]), Frames(3, stacked=False, padding=padding, spare=3)
+    whole, cut = filled(target.replay(9, frames=frames), steps), target.replay(10, num_envs=5, frames=frames)
+    cut.extend_episodes([steps], overflow="newest")
+    for name in ("obs", "next_obs"):
+        assert sorted(everything(cut)[name].tolist()) == sorted(everything(whole)[name].tolist())
+
+
 def test_overflow_has_two_values(target):
     with pytest.raises(ValueError, match='"error" or "newest"'):
         target.replay(4).extend_episodes(runs(1), overflow="oldest")
