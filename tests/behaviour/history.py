@@ -153,6 +153,9 @@ class History:
         model, episodes = self.model, other.model.episodes()
         rows = {tag(row.values["action"]): row for stream in other.model.streams for row in stream.rows}
         is_saved = not isinstance(source, Iterator | list)
+        # Of a saved source, only as many of each env's newest rows are read as the buffer has room for.
+        by_age = itertools.chain(*itertools.zip_longest(*(stream.rows[::-1] for stream in other.model.streams)))
+        moved = [row.id for row in by_age if row is not None][: self.setup.rows * self.envs]
         has_priorities = other.setup.priority and is_saved
         added, default = [stream.rows_added for stream in model.streams], model.largest_priority
         len(self.buffer), len(other.buffer)  # A GPU warns here of what earlier writes have recorded.
@@ -176,7 +179,7 @@ class History:
                 assert is_oldest or bool(begun) == joined
                 # Whether a row jumps counts only while the row before it is live.
                 if not is_oldest and piece[0].id - other.envs in episodes:
-                    assert jumped == (is_saved and piece[0].jumped)
+                    assert jumped == (is_saved and piece[0].jumped and piece[0].id - other.envs in moved)
                 priorities = [row.priority if has_priorities else default for row in piece]
                 model.adopt(first_id, piece, priorities, begun, bool(state["rows.first"][place]), bool(jumped), joined)
                 kept += piece
