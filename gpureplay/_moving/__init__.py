@@ -43,7 +43,7 @@ def extend_episodes(store: Store, given: Any, ends: Any, overflow: str) -> None:
                 writer = writer or EpisodeWriter(store, source.destination)
                 for rows in writer.write(episodes, plan):
                     advance(rows, source.total)
-    if writer is not None and overflow == "newest":
+    if writer is not None:
         skipped = source.skipped if isinstance(source, SavedEpisodes) else 0
         _warn_of_loss(store.settings, writer.kept, writer.given + skipped)
 

@@ -44,18 +44,21 @@ class Room:
 
     def whole(self, lengths: Integers, frames: Integers) -> Plan:
         """The plan of the episodes before the first that no env can take whole. Older rows make room for them."""
-        envs, heap = len(self._envs), self._heap.copy()
-        # Nearly always each episode fits where it first goes, and checking that afterwards is three times quicker.
-        keys = (
-            [heapq.heapreplace(heap, heap[0] + step) for step in (lengths * envs).tolist()] if envs > 1 else 0 * lengths
-        )
-        ranks = np.array(keys, np.int64) % envs
+        envs, (ranks, heap) = len(self._envs), self._without_limits(lengths)
         left = self._left - [np.bincount(ranks, sizes, envs).astype(np.int64) for sizes in (lengths, frames)]
         if (left >= 0).all():
             self._heap, self._left = heap, left
         else:
             ranks = self._one_at_a_time(lengths, frames)
         return Plan(lengths[: len(ranks)], self._envs[ranks])
+
+    def _without_limits(self, lengths: Integers) -> tuple[Integers, list[int]]:
+        """The ranks, and the heap afterwards. Nearly always all fit so, and checking that last is far quicker."""
+        envs, heap = len(self._envs), self._heap.copy()
+        if envs == 1:
+            return np.zeros_like(lengths), heap
+        keys = [heapq.heapreplace(heap, heap[0] + step) for step in (lengths * envs).tolist()]
+        return np.array(keys, np.int64) % envs, heap
 
     def _one_at_a_time(self, lengths: Integers, frames: Integers) -> Integers:
         """The ranks for `whole`. An env that is too full for an episode is passed over until all others are too."""
@@ -85,10 +88,13 @@ class Room:
         source's number of rows, is known, then exactly its newest ones stay.
         """
         heap, envs, given = self._heap, len(self._envs), self._given
-        if envs == 1:
-            return Plan(lengths, np.zeros_like(lengths))
-        full, counts, keys = self._rows * envs, [], []
-        last_lap = max(total or 0, given + int(lengths.sum())) - full  # The rows from this one on fill every env.
+        full, self._given = self._rows * envs, given + int(lengths.sum())
+        last_lap = max(total or 0, self._given) - full  # The rows from this one on fill every env.
+        ranks, after = self._without_limits(lengths)
+        if envs == 1 or (max(after) < full + envs and not given <= last_lap < self._given):
+            self._heap = after
+            return Plan(lengths, self._envs[ranks])
+        counts, keys = [], []
         for left in lengths.tolist():
             if given == last_lap or heap[0] >= full:
                 self._make_room(given == last_lap)
@@ -107,7 +113,6 @@ class Room:
                 key = key if key < full else heap[0]  # An episode stays in its env while that has room.
                 heap.remove(key)
                 heapq.heapify(heap)
-        self._given = given
         return Plan(np.array(counts, np.int64), self._envs[np.array(keys, np.int64) % envs])
 
     def _make_room(self, is_last_lap: bool) -> None:

@@ -1,5 +1,7 @@
 """The episodes of a saved state, which may be a file's or a live buffer's."""
 
+import contextlib
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,12 +16,14 @@ from .._checkpoint.state import Bytes, Chunk, Part, Runs, State, as_values, leaf
 from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.settings import Settings
-from .destination import Destination, encoded, first_schema, refusal
+from .destination import BAD_DATA, Destination, encoded, first_schema, refusal
 from .episodes import Block, Episodes, Outline, find_episodes
 from .writing import ranges
 
 # Envs take turns, so that what is old in the source is old in the destination too. A turn is a read of its own.
 _MOST_ROUNDS, _FREE_TURNS, _BYTES_A_TURN = 64, 64, 2 << 20
+# The short episodes of a larger source are planned in bundles, which bounds the memory of the plan.
+_MOST_BUNDLES = 1 << 18
 
 
 def _newest_counts(counts: Integers, room: int) -> Integers:
@@ -55,19 +59,34 @@ class SavedEpisodes:
             self._match(settings, schema, device)
         except (TypeError, ValueError) as error:
             raise refusal("episode 0, or any other", error) from error
-        self._episodes, self._error = self._find_episodes()
-        self.total: int | None = int(self._episodes.bounds[-1])
+        self.total: int | None = state.description.rows - self.skipped
+        layout = self.destination.layout
+        flags = {self._origins[flag] for flag in (layout.terminated, layout.truncated) if flag >= 0}
+        shared_flags = flags & {self._saved.terminated, self._saved.truncated}
+        self._passed_flags = shared_flags if layout.boundary == CROSS else set()
+        self._compared = [index for index in layout.linked if self._was_compared(index)]
+        sees_more = flags != shared_flags or (*self._compared,) != layout.linked or not self._has_same_frames()
+        # The leaves are read ahead only if the destination can refuse them, or can see further endings in them.
+        self._reads_ahead = sees_more or bool(self._recoded)
+        # What an env keeps begins with a break, and the row that it may have jumped from is not here.
+        self._oldest = np.union1d(self._starts, np.append(0, self._stops))
+        self._find_bundles()
 
     def episodes(self) -> Iterator[Episodes]:
-        yield self._episodes
-        if self._error is not None:
-            [row], [env] = self._locate(self._episodes.bounds[-1:])
-            first_id = (self._added[env] - self._stops[env] + row) * len(self._stops) + env
-            raise refusal(f"the episode of env {env} that begins at id {first_id}", self._error) from self._error
+        for _, episodes in self._groups():
+            yield episodes
 
     def outlines(self) -> Iterator[Outline]:
-        bounds = self._episodes.bounds
-        yield Outline(np.diff(bounds), self._episodes.frames, self._locate(bounds[:-1])[1])
+        if not (self._reads_ahead and self.destination.layout.frames):  # Further endings would take further frames.
+            yield Outline(self._lengths, self._frame_counts, np.searchsorted(self._stops, self._bundles, "right"))
+        if self._reads_ahead:
+            found = [(np.zeros(0, np.int64),) * 3]
+            with contextlib.suppress(*BAD_DATA):  # It is raised again once the episodes before it are written.
+                for start, (bounds, _, frames, _) in self._groups():
+                    at = np.flatnonzero(self._begins_bundle(start + bounds[:-1]))
+                    origins = np.searchsorted(self._stops, start + bounds[at], "right")
+                    found.append((np.add.reduceat(np.diff(bounds), at), np.add.reduceat(frames, at), origins))
+            yield Outline(*map(np.concatenate, zip(*found, strict=True)))
 
     def _chunk(self, part: Part, start: int, stop: int) -> Chunk:
         return Chunk(part, start, stop, self._state.read(part, start, stop))
@@ -114,86 +133,69 @@ class SavedEpisodes:
             )
         )
 
-    def _find_episodes(self) -> tuple[Episodes, Exception | None]:
-        """The rows themselves are read only if the destination can refuse them, or can see further endings in them."""
-        layout, saved = self.destination.layout, self._saved
-        flags = {self._origins[flag] for flag in (layout.terminated, layout.truncated) if flag >= 0}
-        shared_flags = flags & {saved.terminated, saved.truncated}
-        starts, jumps, first_frames = self._saved_starts(shared_flags if layout.boundary == CROSS else set())
-        lengths = np.diff(starts, append=self._rows.length)
-        frames = np.diff(first_frames, append=self._frames.length) * bool(layout.frames)
-        order = self._take_turns(starts)
-        bounds = np.append(0, np.cumsum(lengths[order]))
-        compared = [index for index in layout.linked if self._was_compared(index)]
-        if not self._recoded and flags == shared_flags and (*compared,) == layout.linked and self._has_same_frames():
-            return Episodes(bounds, jumps[order], frames[order], self._read), None
-        over_flags = layout.boundary == CROSS
-        episodes, error = find_episodes(self.destination, self._read, bounds, jumps[order], compared, over_flags)
-        # The row that is read before a run is not the one before it in the source, so it says nothing of a jump.
-        runs = np.flatnonzero(np.isin(episodes.bounds[:-1], self._run_bounds))
-        episodes.jumps[runs] = jumps[order][np.searchsorted(bounds, episodes.bounds[runs])]
-        return episodes, error
-
-    def _saved_starts(self, passed_flags: set[int]) -> tuple[Integers, Flags, Integers]:
-        """The saved rows that begin an episode, whether each is a jump, and its first frame if there are frames.
-
-        An episode runs on over the flags in the columns `passed_flags`, unless the source has a break there too.
-        """
-        saved, keys = self._saved, self._state.description.settings.keys
+    def _saved_starts(self, start: int, stop: int) -> Iterator[tuple[Integers, Flags, Integers]]:
+        """Some at a time: the rows that begin an episode, whether each is a jump, and its first frame or 0."""
+        saved, keys, ended = self._saved, self._state.description.settings.keys, False
         # A destination that is told not to compare observations takes no break that only they show.
         drops_jumps = self.destination.settings.keys.next_obs is None and keys.next_obs is not None
-        part = self._rows.only("rows.first", "rows.jump", "rows.step", "rows.obs_at", *map(leaf_name, passed_flags))
-        oldest, found, ended = np.union1d(self._starts, np.append(0, self._stops)), [], False
-        for start in range(0, part.length, CHUNK_ITEMS):
-            rows = self._chunk(part, start, stop := min(start + CHUNK_ITEMS, part.length))
-            jumps = rows.flags("rows.jump").copy()
+        names = "rows.first", "rows.jump", "rows.step", "rows.obs_at", *map(leaf_name, self._passed_flags)
+        for low in range(start, stop, CHUNK_ITEMS):
+            rows = self._chunk(self._rows.only(*names), low, min(low + CHUNK_ITEMS, stop))
+            jumps = rows.flags("rows.jump")
             first = rows.flags("rows.first") & ~(jumps & drops_jumps)
-            if passed_flags:
-                flagged = np.logical_or.reduce([raised(rows, saved, flag) for flag in passed_flags])
+            if self._passed_flags:  # An episode runs on over these, unless the source has a break there too.
+                flagged = np.logical_or.reduce([raised(rows, saved, flag) for flag in self._passed_flags])
                 restarts = rows.numbers("rows.step") == 0 if saved.boundary == CROSS else False
                 first &= ~np.append(ended, flagged[:-1]) | restarts | jumps
                 ended = flagged[-1]
-            # What an env keeps begins with a break, and the row that it may have jumped from is not here.
-            places = oldest[(start <= oldest) & (oldest < stop)] - start
-            first[places], jumps[places] = True, False
+            oldest = self._oldest[slice(*np.searchsorted(self._oldest, [low, rows.stop]))] - low
+            first[oldest], jumps[oldest] = True, False
             at = np.flatnonzero(first)
-            found.append((start + at, jumps[at], rows.numbers("rows.obs_at")[at] if saved.frames else 0 * at))
-        starts, jumps, first_frames = map(np.concatenate, zip(*found, strict=True))
-        return starts, jumps, first_frames
+            yield low + at, jumps[at], rows.numbers("rows.obs_at")[at] if saved.frames else 0 * at
 
-    def _take_turns(self, starts: Integers) -> Integers:
-        """The order in which the episodes with these starts go in. `_read` numbers their rows in that order."""
+    def _begins_bundle(self, starts: Integers) -> Flags:
+        """Of the episodes with these ascending starts. A bundle is some consecutive episodes of one env."""
+        grain = -(-self._rows.length // _MOST_BUNDLES)
+        begins: Flags = (np.diff(starts // grain, prepend=-1) != 0) | np.isin(starts, self._oldest)
+        return begins
+
+    def _find_bundles(self) -> None:
+        """Set the first row, the length and the frames of each bundle, in the order in which they go in."""
+        found = []
+        for starts, _, first_frames in self._saved_starts(0, self._rows.length):
+            begins = self._begins_bundle(starts)
+            found.append((starts[begins], first_frames[begins]))
+        starts, first_frames = map(np.concatenate, zip(*found, strict=True))
         turns, envs = _FREE_TURNS + self._state.nbytes // _BYTES_A_TURN, len(self._stops)
         rounds = 1 if envs == 1 else max(1, min(_MOST_ROUNDS, turns // envs))
         wanted = self._starts[:, None] + (self._stops - self._starts)[:, None] * np.arange(rounds + 1) // rounds
         cuts = np.searchsorted(starts, wanted).T  # [rounds + 1, envs]
         order = ranges(cuts[:-1].ravel(), np.diff(cuts, axis=0).ravel())
-        lengths = np.diff(starts, append=self._rows.length)[order]
-        begins_run = np.diff(order, prepend=-2) != 1
-        # Runs of consecutive saved rows: where each begins in the state, and their bounds in the new order.
-        self._run_starts = starts[order[begins_run]]
-        self._run_bounds = np.append((np.cumsum(lengths) - lengths)[begins_run], lengths.sum())
-        return order
+        self._bundles, self._lengths = starts[order], np.diff(starts, append=self._rows.length)[order]
+        frames = np.diff(first_frames, append=self._frames.length)[order]
+        self._frame_counts = frames if self.destination.layout.frames else 0 * frames
 
-    def _locate(self, rows: Integers) -> tuple[Integers, Integers]:
-        """The place in the state and the env of each of these rows."""
-        runs = np.searchsorted(self._run_bounds, rows, "right") - 1
-        places = self._run_starts[runs] + rows - self._run_bounds[runs]
-        return places, np.searchsorted(self._stops, places, "right")
+    def _groups(self) -> Iterator[tuple[int, Episodes]]:
+        """The episodes of some consecutive saved rows at a time, and the first of those rows."""
+        starts, stops = self._bundles, self._bundles + self._lengths
+        apart = np.flatnonzero((starts[1:] != stops[:-1]) | (np.diff(starts // CHUNK_ITEMS) != 0))
+        for start, stop in zip(
+            starts[np.append(0, apart + 1)].tolist(), stops[np.append(apart, -1)].tolist(), strict=True
+        ):
+            firsts, jumps, _ = map(np.concatenate, zip(*self._saved_starts(start, stop), strict=True))
+            bounds, read = np.append(firsts, stop) - start, functools.partial(self._read, start)
+            episodes, error = Episodes(bounds, jumps, 0 * firsts, read), None  # The outline has counted the frames.
+            if self._reads_ahead:
+                over_flags = self.destination.layout.boundary == CROSS
+                episodes, error = find_episodes(self.destination, read, bounds, jumps, self._compared, over_flags)
+            yield start, episodes
+            if error is not None:
+                env = int(np.searchsorted(self._stops, row := start + episodes.bounds[-1], "right"))
+                first_id = (self._added[env] - self._stops[env] + row) * len(self._stops) + env
+                raise refusal(f"the episode of env {env} that begins at id {first_id}", error) from error
 
-    def _read(self, start: int, stop: int) -> Block:
-        inner = self._run_bounds[slice(*np.searchsorted(self._run_bounds, [start + 1, stop]))]
-        cuts = np.concatenate([[start], inner, [stop]])
-        runs = zip(self._locate(cuts[:-1])[0].tolist(), np.diff(cuts).tolist(), strict=True)
-        blocks = [self._read_run(place, place + count) for place, count in runs]
-        if len(blocks) == 1:
-            return blocks[0]
-        leaves = {index: np.concatenate([block.leaves[index] for block in blocks]) for index in self._origins}
-        priorities = [block.priorities for block in blocks if block.priorities is not None]
-        return Block(leaves, np.concatenate(priorities) if priorities else None)
-
-    def _read_run(self, start: int, stop: int) -> Block:
-        rows = self._chunk(self._rows, start, stop)
+    def _read(self, offset: int, start: int, stop: int) -> Block:
+        rows = self._chunk(self._rows, offset + start, offset + stop)
         saved = rows.data | self._stacks(rows)
         leaves = {index: saved[leaf_name(origin)] for index, origin in self._origins.items()}
         leaves |= {index: self._recode(index, leaves[index]) for index in self._recoded}

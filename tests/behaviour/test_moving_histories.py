@@ -90,6 +90,7 @@ def test_moved_rows_keep_their_fields_stacks_priorities_and_episodes(target, sha
             tempfile.TemporaryDirectory() as folder,
             mock.patch.object(destination, "CHUNK_ITEMS", block_rows),
             mock.patch.object(states, "CHUNK_ITEMS", block_rows),
+            mock.patch.object(states, "_MOST_BUNDLES", 3 if block_rows == 3 else 1 << 18),
         ):
             try:
                 kept = into.move_in(source, as_source(source.buffer, route, folder), overflow)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpureplay import Frames, Keys
+from gpureplay import Field, Frames, Keys
 from gpureplay._moving import destination
 from gpureplay._store import Store
 from tests.behaviour.helpers import assert_same, everything, filled, numbered, transitions
@@ -107,6 +107,20 @@ def test_rows_that_too_few_frames_would_evict_are_refused(target):
     assert advice(target.replay(51, frames=frames), source) == {"capacity": 52}
     (buffer := target.replay(52, frames=frames)).extend_episodes(source)
     assert len(buffer) == 20
+
+
+def test_a_flag_that_only_the_destination_knows_counts_towards_its_frames(target):
+    steps, frames = transitions(np.arange(8)) | {"stop": np.ones(8, bool)}, Frames(4, stacked=False, spare=0)
+    old = filled(target.replay(8, frames=frames), steps)
+    assert advice(target.replay(8, frames=frames, keys=Keys(truncated="stop")), old) == {"capacity": 32}
+
+
+def test_a_bad_first_row_of_a_saved_source_that_needs_frames_adds_nothing(target):
+    old = filled(target.replay(4), transitions([0, 1]) | {"x": [300, 0]})
+    new = target.replay(4, frames=Frames(1), fields={"x": Field(store=torch.int8)})
+    with pytest.raises(ValueError, match=r"begins at id 0.*got 300"):
+        new.extend_episodes(old)
+    assert new.nbytes == 0
 
 
 def test_a_sized_source_that_changes_between_two_readings_is_noticed(target):
