@@ -58,7 +58,9 @@ def _newest(store: Store, source: Source) -> Iterator[tuple[Episodes, Plan]]:
     room = None
     for episodes in source.episodes():
         room = room or Room(*_room(store, source))
-        yield episodes, room.cut(np.diff(episodes.bounds), source.total)
+        ring = source.destination.layout.frames
+        padding = ring.stack - (not ring.has_next) if ring else 0
+        yield episodes, room.cut(np.diff(episodes.bounds), episodes.frames, padding, source.total)
 
 
 def _whole(store: Store, source: Source) -> Iterator[tuple[Episodes, Plan]]:

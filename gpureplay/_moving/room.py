@@ -35,7 +35,7 @@ class Room:
     """
 
     def __init__(self, live: Integers, added: Integers, rows: int, frames: int) -> None:
-        self._envs, self._rows = np.argsort(added, kind="stable"), rows
+        self._envs, self._rows, self._frames = np.argsort(added, kind="stable"), rows, frames
         self._live: list[int] = live[self._envs].tolist()
         self._heap = sorted(held * len(live) + rank for rank, held in enumerate(self._live))
         # [2, envs]: the rows and the frames that each env can still take without evicting a row of this source.
@@ -81,45 +81,57 @@ class Room:
         self._heap, self._left = sorted(heap + passed), np.array([rows_left, frames_left])
         return np.array(ranks, np.int64)
 
-    def cut(self, lengths: Integers, total: int | None) -> Plan:
+    def cut(self, lengths: Integers, frames: Integers, padding: int, total: int | None) -> Plan:
         """The plan of all episodes. What does not fit in one env goes on in another.
 
         Rows go to free room first, then over the buffer's older rows, and last over the source's own. If `total`, the
-        source's number of rows, is known, then exactly its newest ones stay.
+        source's number of rows, is known, then exactly its newest ones stay. `padding` is the frames that a cut costs.
         """
         heap, envs, given = self._heap, len(self._envs), self._given
         full, self._given = self._rows * envs, given + int(lengths.sum())
         last_lap = max(total or 0, self._given) - full  # The rows from this one on fill every env.
         ranks, after = self._without_limits(lengths)
-        if envs == 1 or (max(after) < full + envs and not given <= last_lap < self._given):
-            self._heap = after
+        frames_left = self._left[1] - np.bincount(ranks, frames, envs).astype(np.int64)
+        fits = max(after) < full + envs and frames_left.min() >= 0 and not given <= last_lap < self._given
+        if fits or envs == 1:
+            self._heap, self._left[1] = after, frames_left
             return Plan(lengths, self._envs[ranks])
-        counts, keys = [], []
-        for left in lengths.tolist():
-            if given == last_lap or heap[0] >= full:
-                self._make_room(given == last_lap)
-            key = heapq.heappop(heap)
-            while True:
-                count = min(left, self._rows - key // envs, last_lap - given if given < last_lap else left)
-                counts.append(count)
-                keys.append(key)
-                key, given, left = key + count * envs, given + count, left - count
-                heapq.heappush(heap, key)
-                if not left:
-                    break
+        counts, chosen = [], []
+        for length, cost in zip(lengths.tolist(), frames.tolist(), strict=True):
+            left, rank = length, -1
+            while left:
                 if given == last_lap or heap[0] >= full:
                     self._make_room(given == last_lap)
-                    key = next(other for other in heap if other % envs == key % envs)
-                key = key if key < full else heap[0]  # An episode stays in its env while that has room.
-                heap.remove(key)
-                heapq.heapify(heap)
-        return Plan(np.array(counts, np.int64), self._envs[np.array(keys, np.int64) % envs])
+                    # An episode stays in its env if that has room again.
+                    heap.remove(key := next((k for k in heap if k % envs == rank and k < full), heap[0]))
+                    heapq.heapify(heap)
+                else:
+                    key = heapq.heappop(heap)
+                rank = key % envs
+                count = wanted = min(left, self._rows - key // envs, last_lap - given if given < last_lap else left)
+                if self._frames:
+                    count = self._take_frames(rank, wanted, (cost - padding) / length, padding)
+                heapq.heappush(heap, key + count * envs if count == wanted else full + rank)
+                if count:
+                    counts.append(count)
+                    chosen.append(rank)
+                given, left = given + count, left - count
+        return Plan(np.array(counts, np.int64), self._envs[chosen])
+
+    def _take_frames(self, rank: int, wanted: int, rate: float, padding: int) -> int:
+        """Spend an env's frames on up to `wanted` rows, each of which takes `rate`. Returns the number of rows."""
+        left = int(self._left[1, rank])
+        count = max(min(wanted, int((left - padding) / rate)), int(left == self._frames))
+        self._left[1, rank] -= padding + math.ceil(count * rate) if count else 0
+        return count
 
     def _make_room(self, is_last_lap: bool) -> None:
         """Count the buffer's older rows as free, or all rows if those are used up."""
         envs, is_all = len(self._envs), is_last_lap or not any(self._live)
         self._heap[:] = sorted(key % envs if is_all else key - self._live[key % envs] * envs for key in self._heap)
         self._live = [0] * envs
+        if is_all:
+            self._left[1] = self._frames
 
 
 def _orders(outline: Outline) -> Iterator[tuple[Integers, Integers]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -68,6 +69,7 @@ class SavedEpisodes:
         sees_more = flags != shared_flags or (*self._compared,) != layout.linked or not self._has_same_frames()
         # The leaves are read ahead only if the destination can refuse them, or can see further endings in them.
         self._reads_ahead = sees_more or bool(self._recoded)
+        self._counts_frames = bool(layout.frames and self._saved.frames)
         # What an env keeps begins with a break, and the row that it may have jumped from is not here.
         self._oldest = np.union1d(self._starts, np.append(0, self._stops))
         self._find_bundles()
@@ -151,7 +153,7 @@ class SavedEpisodes:
             oldest = self._oldest[slice(*np.searchsorted(self._oldest, [low, rows.stop]))] - low
             first[oldest], jumps[oldest] = True, False
             at = np.flatnonzero(first)
-            yield low + at, jumps[at], rows.numbers("rows.obs_at")[at] if saved.frames else 0 * at
+            yield low + at, jumps[at], rows.numbers("rows.obs_at")[at] if self._counts_frames else 0 * at
 
     def _begins_bundle(self, starts: Integers) -> Flags:
         """Of the episodes with these ascending starts. A bundle is some consecutive episodes of one env."""
@@ -172,19 +174,18 @@ class SavedEpisodes:
         cuts = np.searchsorted(starts, wanted).T  # [rounds + 1, envs]
         order = ranges(cuts[:-1].ravel(), np.diff(cuts, axis=0).ravel())
         self._bundles, self._lengths = starts[order], np.diff(starts, append=self._rows.length)[order]
-        frames = np.diff(first_frames, append=self._frames.length)[order]
-        self._frame_counts = frames if self.destination.layout.frames else 0 * frames
+        self._frame_counts = np.diff(first_frames, append=self._frames.length * self._counts_frames)[order]
 
     def _groups(self) -> Iterator[tuple[int, Episodes]]:
         """The episodes of some consecutive saved rows at a time, and the first of those rows."""
         starts, stops = self._bundles, self._bundles + self._lengths
-        apart = np.flatnonzero((starts[1:] != stops[:-1]) | (np.diff(starts // CHUNK_ITEMS) != 0))
-        for start, stop in zip(
-            starts[np.append(0, apart + 1)].tolist(), stops[np.append(apart, -1)].tolist(), strict=True
-        ):
-            firsts, jumps, _ = map(np.concatenate, zip(*self._saved_starts(start, stop), strict=True))
+        apart = (starts != np.append(-1, stops[:-1])) | (np.diff(starts // CHUNK_ITEMS, prepend=-1) != 0)
+        for low, high in itertools.pairwise([*np.flatnonzero(apart).tolist(), len(starts)]):
+            start, stop = int(starts[low]), int(stops[high - 1])
+            firsts, jumps, frames = map(np.concatenate, zip(*self._saved_starts(start, stop), strict=True))
+            frames = np.diff(frames, append=frames[0] + self._frame_counts[low:high].sum())
             bounds, read = np.append(firsts, stop) - start, functools.partial(self._read, start)
-            episodes, error = Episodes(bounds, jumps, 0 * firsts, read), None  # The outline has counted the frames.
+            episodes, error = Episodes(bounds, jumps, frames, read), None
             if self._reads_ahead:
                 over_flags = self.destination.layout.boundary == CROSS
                 episodes, error = find_episodes(self.destination, read, bounds, jumps, self._compared, over_flags)

@@ -146,6 +146,16 @@ def test_single_frames_keep_their_stacks_where_newest_cuts_an_episode(target, pa
         assert sorted(everything(cut)[name].tolist()) == sorted(everything(whole)[name].tolist())
 
 
+@pytest.mark.parametrize("route", ["list", "buffer"])
+def test_newest_passes_over_an_env_that_has_rows_to_spare_but_no_frames(target, route):
+    source = [transitions(np.arange(length) + 10 * k) for k, length in enumerate([5, 1, 1, 1, 1])]
+    if route == "buffer":
+        (old := target.replay(9, frames=Frames(4, stacked=False, spare=3))).extend_episodes(source)
+    buffer = target.replay(16, num_envs=2, frames=Frames(4, stacked=False, spare=0))
+    buffer.extend_episodes(old if route == "buffer" else source, overflow="newest")
+    assert episodes_of(buffer, "reward") == [[1]] * 4 + [[1] * 5]
+
+
 def test_overflow_has_two_values(target):
     with pytest.raises(ValueError, match='"error" or "newest"'):
         target.replay(4).extend_episodes(runs(1), overflow="oldest")
