@@ -45,7 +45,7 @@ class Room:
     def whole(self, lengths: Integers, frames: Integers) -> Plan:
         """The plan of the episodes before the first that no env can take whole. Older rows make room for them."""
         envs, (ranks, heap) = len(self._envs), self._without_limits(lengths)
-        left = self._left - [np.bincount(ranks, sizes, envs).astype(np.int64) for sizes in (lengths, frames)]
+        left = self._left - np.array([np.bincount(ranks, sizes, envs) for sizes in (lengths, frames)], np.int64)
         if (left >= 0).all():
             self._heap, self._left = heap, left
         else:
