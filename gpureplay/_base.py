@@ -7,7 +7,7 @@ import copy
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, TypeVar, overload
 
 import torch
@@ -248,22 +248,40 @@ class Buffer:
         return self._store.append(steps, True, env, mask, priorities, return_ids, None)
 
     @between_graphs
-    def extend_episodes(self, source: Any) -> None:
-        """Add whole episodes, whatever the `num_envs` of either side. Waits for the device.
+    def extend_episodes(
+        self,
+        source: Iterable[Step] | Step | Buffer | str | os.PathLike[str],
+        *,
+        ends: Ids | None = None,
+        overflow: Literal["error", "newest"] = "error",
+    ) -> None:
+        """Add whole episodes, whatever the `num_envs` of either side. It synchronizes.
 
-        Each goes to the env with the most room, between two breaks. Beyond the buffer's room the newest rows stay,
-        and a warning counts the others. Other threads' calls run between blocks of a few megabytes.
+        Each episode goes to the env with the most room, between two breaks, and evicts that env's oldest rows if it
+        must. Rows go in as blocks of a few megabytes, and other threads' calls run between blocks.
 
         Args:
-            source: An iterable of episodes, each a mapping of [T, ...] leaves; one mapping of [N, ...] leaves, which
-                is cut at its flags, its episode ids and wherever obs is not the previous next_obs; or a buffer, its
-                `state_dict()` or its checkpoint's path, with their priorities.
+            source: One of three kinds.
+                An iterable of episodes, each a mapping of [T, ...] leaves. An episode without `next_obs` whose `obs`
+                is [T + 1, ...] gets both from that.
+                One mapping of [N, ...] leaves, which is cut at `ends`, at its flags, at its episode ids, and wherever
+                `obs` is not the previous `next_obs`.
+                A buffer, its `state_dict()` or its checkpoint's path. Its priorities and its breaks carry over, and
+                "cross" windows run over its flags.
+            ends: Integers [K], for one mapping: the exclusive end of each episode, ascending up to N.
+            overflow: With "error", a source that would lose one of its own rows or have an episode cut is refused.
+                With "newest", what does not fit in one env goes on in another after a break, the newest rows stay,
+                and a warning counts the others.
 
         Raises:
-            ValueError, TypeError: An episode does not fit the schema. Those before it stay, and no part of it does.
+            ValueError: The source does not fit, and the message names the `capacity` or `num_envs` that would hold
+                it. A source with a length adds nothing then, and an iterator keeps its earlier episodes. It is also
+                raised for one mapping that has no flag, no `obs` and `next_obs`, no episode id and no `ends`.
+            ValueError, TypeError, OSError: An episode does not fit the schema, or cannot be read. Those before it
+                stay, and no part of it does.
             CheckpointError: The checkpoint is damaged. Nothing is added.
         """
-        _moving.extend_episodes(self._store, store_of(source) if isinstance(source, Buffer) else source)
+        _moving.extend_episodes(self._store, store_of(source) if isinstance(source, Buffer) else source, ends, overflow)
 
     @traced_only_inline
     def end_episodes(self, mask: Values | None = None, *, env: Envs = None) -> None:

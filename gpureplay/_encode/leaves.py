@@ -175,7 +175,7 @@ class LeafEncoder:
                 # A NaN of 32 or 64 bits has a byte of 127 or 255, which 0.0 and 1.0 have not.
                 if type(flags) is not ndarray or 127 in (data := flags.tobytes()) or 255 in data or flags.itemsize < 4:
                     self._look_for_nan(index, flags, mask)
-        return sources if self._discount < 0 else self._with_discount_copy(sources)
+        return sources if self._discount < 0 else self.with_discount_copy(sources)
 
     def _plan_cast(self, index: int, given: np.dtype[Any], stage: NDArray[Any] | None, fast: LeafFastPath) -> CastPlan:
         leaf, plan = self._schema.leaves[index], CastPlan(None, None, False)
@@ -249,9 +249,12 @@ class LeafEncoder:
             leaf, given = self._schema.leaves[index], (*axes, *lead[1:])
             source = leaf.convert(value, given, self._schema.device, len(given), None, self._record_misfit)
             sources[index] = source.reshape(lead + leaf.shape) if isinstance(source, Tensor | ndarray) else source
-        return sources if self._discount < 0 else self._with_discount_copy(sources)
+        return sources if self._discount < 0 else self.with_discount_copy(sources)
 
-    def _with_discount_copy(self, sources: Sequence[Any]) -> list[Any]:
+    def with_discount_copy(self, sources: Sequence[Any]) -> list[Any]:
+        """The sources of the leaves, and then the float32 copy of the discount if the ring has a column for one."""
+        if self._discount < 0:
+            return [*sources]
         discount = sources[self._discount]
         if discount is not None:
             discount = discount.float() if isinstance(discount, Tensor) else np.asarray(discount, np.float32)[()]

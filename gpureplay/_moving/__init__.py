@@ -1,54 +1,107 @@
-"""Adds whole episodes to a store, from arrays, other buffers and checkpoints."""
+"""Adds whole episodes to a store, from arrays, other buffers and checkpoints.
+
+A source (`arrays.py`, `items.py`, `states.py`) encodes rows for the `Destination` and finds its `Episodes`. `room.py`
+plans which env each goes to, and `writing.py` passes them to `Store.write`, whose kernels place and evict rows.
+"""
 
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from gpureplay_kernels.layout import HEAD, TAIL
 from gpureplay_kernels.warn import warn
 
+from .._checkpoint.ring import Integers
 from .._checkpoint.state import DictState, State
 from .._errors import refusing
 from .._progress import counting
 from .._saving import opened_checkpoint, snapshot, verified
-from .._schema.schema import Schema
-from .._store import Store, locked
-from .appender import Appender
-from .arrays import FlatArrays
-from .block import Block
-from .episodes import EpisodeArrays
+from .._schema.settings import Settings
+from .._store import Store
+from .arrays import flat_arrays
+from .episodes import Episodes, Outline, Source
+from .items import Items
+from .room import Plan, Room, overflow_error, pack
 from .states import SavedEpisodes
+from .writing import EpisodeWriter, cursors_of
 
-Source = EpisodeArrays | FlatArrays | SavedEpisodes
 
-
-def extend_episodes(store: Store, source: Any) -> None:
-    """A source that is a buffer comes as its store."""
+def extend_episodes(store: Store, given: Any, ends: Any, overflow: str) -> None:
+    """The body of the public call. A source that is a buffer comes as its store."""
+    if not isinstance(overflow, str) or overflow not in ("error", "newest"):
+        raise ValueError(f'overflow must be "error" or "newest", got {overflow!r}')
     store.refuse_nesting()
-    with store.lock:
-        destination = store.settings, store.schema, store.device
     with contextlib.ExitStack() as stack:
-        if (state := _state_of(source, stack)) is not None:
-            if state.description.rows:
-                saved = SavedEpisodes(state, *destination)
-                _append(store, saved, saved.blocks())
-        elif isinstance(source, Mapping) or hasattr(source, "_fields"):
-            flat = FlatArrays(*destination)
-            _append(store, flat, flat.blocks(source))
-        else:
-            episodes = EpisodeArrays(*destination)
-            _append(store, episodes, episodes.blocks(_as_iterable(source)))
+        if (source := _as_source(store, given, ends, overflow == "newest", stack)) is None:
+            return
+        writer = None
+        with counting("adding episodes", "row") as advance:
+            for episodes, plan in _newest(store, source) if overflow == "newest" else _whole(store, source):
+                writer = writer or EpisodeWriter(store, source.destination)
+                for rows in writer.write(episodes, plan):
+                    advance(rows, source.total)
+    if writer is not None:
+        skipped = source.skipped if isinstance(source, SavedEpisodes) else 0
+        _warn_of_loss(store.settings, writer.kept, writer.given + skipped)
 
 
-def _append(store: Store, source: Source, blocks: Iterator[Block]) -> None:
-    appender, settings = Appender(), store.settings
-    with counting("adding episodes", "row") as advance:
-        for block in blocks:
-            _append_block(store, appender, source.destination.schema, block, source.total)
-            advance(len(block), source.total)
-    total, kept, room = appender.given + source.skipped, appender.kept(), settings.envs * settings.rows
+def _room(store: Store, source: Source) -> tuple[Integers, Integers, int, int]:
+    """The arguments of `Room`, as the buffer is now."""
+    cursors, layout = cursors_of(store), source.destination.layout
+    return cursors[HEAD] - cursors[TAIL], cursors[HEAD], layout.rows, layout.frames.length if layout.frames else 0
+
+
+def _newest(store: Store, source: Source) -> Iterator[tuple[Episodes, Plan]]:
+    room = None
+    for episodes in source.episodes():
+        room = room or Room(*_room(store, source))
+        ring = source.destination.layout.frames
+        padding = ring.stack - (not ring.has_next) if ring else 0
+        yield episodes, room.cut(np.diff(episodes.bounds), episodes.frames, padding, source.total)
+
+
+def _whole(store: Store, source: Source) -> Iterator[tuple[Episodes, Plan]]:
+    """A source that has an outline is planned, or refused, before any of it is written."""
+    outline = None
+    for outline in source.outlines():
+        if (plan := pack(outline, *_room(store, source))) is not None:
+            return _as_planned(source, plan)
+    if outline is not None:
+        raise overflow_error(outline, source.destination, "cannot add the source, so nothing was added")
+    return _as_they_come(store, source)
+
+
+def _as_planned(source: Source, plan: Plan) -> Iterator[tuple[Episodes, Plan]]:
+    bounds, start = np.append(0, np.cumsum(plan.counts)), 0
+    for episodes in source.episodes():
+        stop = start + int(episodes.bounds[-1])
+        low, high = np.searchsorted(bounds, [start + 1, stop])
+        cuts = bounds[low - 1 : high + 1] - start
+        if stop > bounds[-1] or not np.isin(cuts[1:-1], episodes.bounds).all():
+            raise RuntimeError("the source gave other episodes when it was read again; pass iter(source) instead")
+        yield episodes, Plan(np.diff(cuts.clip(0, stop - start)), plan.envs[low - 1 : high])
+        start = stop
+
+
+def _as_they_come(store: Store, source: Source) -> Iterator[tuple[Episodes, Plan]]:
+    room, seen, added = None, [], 0
+    for episodes in source.episodes():
+        room = room or Room(*_room(store, source))
+        seen.append((lengths := np.diff(episodes.bounds), episodes.frames))
+        yield episodes, (plan := room.whole(lengths, episodes.frames))
+        added += int(plan.counts.sum())
+        if len(plan.counts) < len(lengths):
+            lengths, frames = map(np.concatenate, zip(*seen, strict=True))
+            what = f"cannot add more than the iterator's first {added:,} rows, which stay. Of what it has given so far"
+            raise overflow_error(Outline(lengths, frames), source.destination, what, in_order=True)
+
+
+def _warn_of_loss(settings: Settings, kept: int, total: int) -> None:
+    envs, room = settings.envs, settings.envs * settings.rows
     if kept < total:
-        envs = settings.envs
         remedies = [f"capacity to {-(-total // envs) * envs:,}"] * (total > room)
         remedies += ["Frames(spare=...), since each episode takes a stack of frames more"] * (kept < min(total, room))
         warn(
@@ -57,36 +110,29 @@ def _append(store: Store, source: Source, blocks: Iterator[Block]) -> None:
         )
 
 
-@locked(write=True)
-def _append_block(store: Store, appender: Appender, schema: Schema, block: Block, total: int | None) -> None:
-    if store.ring is None:
-        store.attach(schema, store.allocate(schema))
-    assert store.ring is not None
-    if store.leaves != tuple(schema.leaves):
-        raise RuntimeError("another write gave the buffer its fields while extend_episodes began; call it again")
-    appender.append(store.ring, block, total)
-
-
-def _state_of(source: Any, stack: contextlib.ExitStack) -> State | None:
-    """A sound state that can be read in any order, if the source is one."""
-    if isinstance(source, Store):
-        return snapshot(source)
+def _as_source(store: Store, given: Any, ends: Any, newest: bool, stack: contextlib.ExitStack) -> Source | None:
+    """None stands for a source that is known to have no rows."""
+    with store.lock:
+        buffer = store.settings, store.schema, store.device
+    is_state = isinstance(given, dict) and isinstance(given.get("description"), str)
+    if not is_state and (isinstance(given, Mapping) or hasattr(given, "_fields")):
+        return flat_arrays(given, ends, *buffer)
+    if ends is not None:
+        raise TypeError("ends is for one mapping of [N, ...] arrays; any other source has episodes of its own")
     state: State
-    if isinstance(source, str | bytes | os.PathLike):
-        stack.enter_context(refusing(f"cannot add the episodes of {os.fspath(source)!r}"))
-        state = stack.enter_context(opened_checkpoint(source))
-    elif isinstance(source, dict) and isinstance(source.get("description"), str):
+    if isinstance(given, Store):
+        state = snapshot(given)
+    elif isinstance(given, str | bytes | os.PathLike):
+        stack.enter_context(refusing(f"cannot add the episodes of {os.fspath(given)!r}"))
+        state = verified(stack.enter_context(opened_checkpoint(given)))
+    elif is_state:
         stack.enter_context(refusing("cannot add the episodes of the state"))
-        state = DictState(source)
-    else:
-        return None
-    return verified(state)
-
-
-def _as_iterable(source: Any) -> Iterable[Any]:
-    if hasattr(source, "sample") or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+        state = verified(DictState(given))
+    elif hasattr(given, "sample") or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
         raise TypeError(
             "extend_episodes takes an iterable of episodes, one mapping of arrays, a gpureplay.ReplayBuffer or "
-            f"SequenceBuffer, or a checkpoint's path, got {type(source).__module__}.{type(source).__name__}"
+            f"SequenceBuffer, or a checkpoint's path, got {type(given).__module__}.{type(given).__name__}"
         )
-    return source  # type: ignore[no-any-return]
+    else:
+        return Items(given, *buffer)
+    return SavedEpisodes(state, newest, *buffer) if state.description.rows else None

@@ -169,24 +169,28 @@ class Store:
             self.report_faults()
         return ids
 
-    def _write(self, chunk: Chunk, envs: range, breaks: Tensor | None = None, ids: Tensor | None = None) -> bool:
+    def _write(
+        self, chunk: Chunk, envs: range, breaks: Tensor | None = None, ids: Tensor | None = None, stacks: bool = False
+    ) -> bool:
         """Append a chunk to these envs. Returns whether there are faults for `report_faults`.
 
-        `breaks` and the result `ids` are as for `Ring.write`, and like the chunk's tensors are on the device.
+        `breaks` and the result `ids` are as for `Ring.write`, and like the chunk's tensors are on the device. With
+        `stacks`, the chunk is for `Ring.write_stacks`.
         """
         sources, steps, _, mask, priorities = chunk
         ring = self.ring
         assert ring is not None
         if breaks is not None:
             ring.may_jump = True
+        write = ring.write_stacks if stacks else ring.write
         if steps == 1 or 0 < steps <= ring.layout.most_steps(len(envs)):  # One step may have no time axis to slice.
-            return ring.write(sources, steps, mask, priorities, ids, envs, breaks) != 0
+            return write(sources, steps, mask, priorities, ids, envs, breaks) != 0
         size, faults = ring.layout.most_steps(len(envs)), 0
         whole: list[Any] = [*sources, mask, priorities, ids, breaks]
         for start in range(0, steps, size):
             parts: list[Any] = [x[start : start + size] if isinstance(x, Tensor | np.ndarray) else x for x in whole]
             *columns, mask, priorities, ids, breaks = parts
-            faults |= ring.write(columns, min(size, steps - start), mask, priorities, ids, envs, breaks)
+            faults |= write(columns, min(size, steps - start), mask, priorities, ids, envs, breaks)
         return faults != 0
 
     write = locked(write=True)(_write)

@@ -117,7 +117,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
             episode["reward"] = slots[-1].int().view(torch.float32)[:, None]
             return episode
 
-        new.extend_episodes(map(with_slots, self._buffer.episodes()))
+        new.extend_episodes(map(with_slots, self._buffer.episodes()), overflow="newest")
         by_slot = rewards[0].new_empty(self._buffer.capacity, 1).index_copy_(0, torch.cat(slots), torch.cat(rewards))
         ids = new.ids()
         old_slots = new.get(ids, fields=["reward"])["reward"].view(torch.int32).view(-1)

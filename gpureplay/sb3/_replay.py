@@ -219,7 +219,7 @@ class ReplayBuffer(buffers.ReplayBuffer, WarnsOnce):
         self._expect_steps(self.observation_space, self.action_space, n_envs)
 
     def _move_rows(self, new: _replay.ReplayBuffer) -> None:
-        new.extend_episodes(self._buffer)
+        new.extend_episodes(self._buffer, overflow="newest")
 
     def _follow_envs_of(self, obs: Any, done: Any) -> None:
         if (n_envs := math.prod(np.shape(done))) != self.n_envs:

@@ -135,7 +135,16 @@ class History:
         by_episodes = rng.random() < 0.5 and other.model.is_stream()
         self.move_in(other, other.buffer.episodes() if by_episodes else other.buffer)
 
-    def move_in(self, other, source):
+    @property
+    def crosses(self):
+        return bool(self.setup.windows) and self.setup.windows["boundary"] == "cross"
+
+    def runs_over_a_flag(self, before, row):
+        """Whether only a flag lies between these rows. Only "cross" windows remember a break after a flag."""
+        is_next = before is not None and before.id + self.envs == row.id
+        return is_next and bool(before.flagged) and not (self.crosses and before.broken)
+
+    def move_in(self, other, source, overflow="newest"):
         """The model learns from the buffer where each row went, by its random action. Returns the rows that stay."""
 
         def tag(action):
@@ -144,12 +153,15 @@ class History:
         model, episodes = self.model, other.model.episodes()
         rows = {tag(row.values["action"]): row for stream in other.model.streams for row in stream.rows}
         is_saved = not isinstance(source, Iterator | list)
+        # Of a saved source, only as many of each env's newest rows are read as the buffer has room for.
+        by_age = itertools.chain(*itertools.zip_longest(*(stream.rows[::-1] for stream in other.model.streams)))
+        moved = [row.id for row in by_age if row is not None][: self.setup.rows * self.envs]
         has_priorities = other.setup.priority and is_saved
         added, default = [stream.rows_added for stream in model.streams], model.largest_priority
         len(self.buffer), len(other.buffer)  # A GPU warns here of what earlier writes have recorded.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            self.buffer.extend_episodes(source)
+            self.buffer.extend_episodes(source, overflow=overflow)
         state, kept = self.buffer.state_dict(), []  # which also checks what kernels take on trust
         for first_id, places, is_oldest in saved_episodes(state) if rows else ():
             if first_id // self.envs >= added[first_id % self.envs]:
@@ -159,11 +171,17 @@ class History:
                 assert [row.id for row in piece] == whole[whole.index(piece[0].id) :][: len(places)]
                 begun = int(state["rows.step"][place] if self.setup.windows else not state["rows.first"][place])
                 assert not begun or first_id // self.envs > added[first_id % self.envs]
+                assert overflow == "newest" or len(piece) == len(whole)
+                before = (
+                    kept[-1] if kept and not is_oldest and first_id // self.envs > added[first_id % self.envs] else None
+                )
+                joined = is_saved and self.crosses and other.runs_over_a_flag(before, piece[0])
+                assert is_oldest or bool(begun) == joined
                 # Whether a row jumps counts only while the row before it is live.
                 if not is_oldest and piece[0].id - other.envs in episodes:
-                    assert jumped == (is_saved and piece[0].jumped)
+                    assert jumped == (is_saved and piece[0].jumped and piece[0].id - other.envs in moved)
                 priorities = [row.priority if has_priorities else default for row in piece]
-                model.adopt(first_id, piece, priorities, begun, bool(jumped))
+                model.adopt(first_id, piece, priorities, begun, bool(state["rows.first"][place]), bool(jumped), joined)
                 kept += piece
         assert len({row.id for row in kept}) == len(kept)
         lost = len(rows) - len(kept)

@@ -31,7 +31,7 @@ def unlike_buffers(make):
     online = filled(make(12, frames=Frames(2, spare=1), priority=PROPORTIONAL, fields=FIELDS), steps(0))
     online.update_priorities(online.ids(), 1.0 + online.ids())
     demonstrations = make(30, num_envs=2, fields=FIELDS)
-    demonstrations.extend_episodes(dict(reversed(steps(1).items())))
+    demonstrations.extend_episodes([dict(reversed(steps(1).items()))])
     return [online, demonstrations]
 
 

@@ -1,6 +1,7 @@
 """The episodes of random histories, moved to random destinations."""
 
 import dataclasses
+import re
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -70,8 +71,9 @@ def test_moved_rows_keep_their_fields_stacks_priorities_and_episodes(target, sha
         route=st.sampled_from(["buffer", "path", "episodes", "state_dict", "list"]),
         block_rows=st.sampled_from([3, 1, 1 << 16]),
         is_used=st.booleans(),
+        overflow=st.sampled_from(["newest", "error"]),
     )
-    def move(pair, calls, route, block_rows, is_used):
+    def move(pair, calls, route, block_rows, is_used, overflow):
         rng = np.random.default_rng(calls[0][1])
         source = History(target, pair[0])
         source.add(rng)
@@ -88,9 +90,19 @@ def test_moved_rows_keep_their_fields_stacks_priorities_and_episodes(target, sha
             tempfile.TemporaryDirectory() as folder,
             mock.patch.object(destination, "CHUNK_ITEMS", block_rows),
             mock.patch.object(states, "CHUNK_ITEMS", block_rows),
+            mock.patch.object(states, "_MOST_BUNDLES", 3 if block_rows == 3 else 1 << 18),
         ):
-            kept = into.move_in(source, as_source(source.buffer, route, folder))
-        if has_room:
+            try:
+                kept = into.move_in(source, as_source(source.buffer, route, folder), overflow)
+            except ValueError as error:
+                [capacity] = re.findall(r"do not fit whole.* capacity=(\d+)", str(error))
+                assert overflow == "error"
+                if route == "episodes":  # An iterator keeps its earlier episodes, and cannot tell its size.
+                    return
+                assert into.buffer.ids().tolist() == into.model.ids()
+                into = History(target, dataclasses.replace(into.setup, rows=int(capacity) // into.envs))
+                kept = into.move_in(source, as_source(source.buffer, route, folder), overflow)
+        if has_room or overflow == "error":
             assert len(kept) == rows
         elif not setup.schema.frames and route != "episodes":
             assert len(kept) == min(rows, setup.rows * into.envs)
