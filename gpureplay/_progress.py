@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ._checkpoint.checks import checked_chunks
-from ._checkpoint.state import Chunk, State
+from ._checkpoint.state import State, StateChunk
 
 _PROGRESS_BYTES = 256 << 20  # Less is over before a bar could be read.
 _DELAY_SECONDS = 1.0
@@ -27,13 +27,13 @@ def _bar(description: str, unit: str, total: int | None, done: int = 0) -> Any:
 
 
 @contextlib.contextmanager
-def progress(state: State, action: str) -> Iterator[Iterator[Chunk]]:
+def progress(state: State, action: str) -> Iterator[Iterator[StateChunk]]:
     """The state's chunks, counted by a bar if they are many."""
     if state.nbytes < _PROGRESS_BYTES:
         yield checked_chunks(state)
         return
 
-    def counted() -> Iterator[Chunk]:
+    def counted() -> Iterator[StateChunk]:
         for chunk in checked_chunks(state):
             yield chunk
             bar.update(sum(data.size for data in chunk.data.values()))

@@ -10,18 +10,18 @@ from gpureplay_kernels.layout import CROSS, NO_WINDOWS, Layout
 
 from .._errors import CheckpointError
 from .description import Description
-from .state import Chunk, Part, Runs, State, leaf_name
+from .state import Part, Runs, State, StateChunk, leaf_name
 
 CHUNK_BYTES = 8 << 20
 CHUNK_ITEMS = 1 << 16  # bounds the indices, which can outweigh narrow rows
 _MOST_IDS, _MOST_STEPS = 1 << 60, 1 << 58  # These leave room in int64 for the ids and the marks to come.
 
 
-def checked_chunks(state: State, chunk_bytes: int | None = None) -> Iterator[Chunk]:
+def checked_chunks(state: State, chunk_bytes: int | None = None) -> Iterator[StateChunk]:
     """The chunks of `spans`. The state is sound if this runs to its end."""
     checker = None
     for part, start, stop in spans(state.parts, chunk_bytes or CHUNK_BYTES):
-        chunk = Chunk(part, start, stop, state.read(part, start, stop))
+        chunk = StateChunk(part, start, stop, state.read(part, start, stop))
         if checker is None:
             checker = Checker(state.description, chunk)
         elif part.name == "rows":
@@ -38,7 +38,7 @@ def spans(parts: list[Part], chunk_bytes: int) -> Iterator[tuple[Part, int, int]
             yield part, start, min(start + size, part.length)
 
 
-def raised(chunk: Chunk, layout: Layout, flag: int) -> NDArray[np.bool_]:
+def raised(chunk: StateChunk, layout: Layout, flag: int) -> NDArray[np.bool_]:
     """Which of the chunk's rows have the flag in column `flag`, or -1, set."""
     if flag < 0:
         return np.zeros(chunk.stop - chunk.start, bool)
@@ -57,7 +57,7 @@ def _within(values: NDArray[Any], low: Any, high: Any, name: str) -> NDArray[Any
     return values
 
 
-def _bounded(chunk: Chunk, name: str, high: Any, dtype: Any = np.int64) -> NDArray[Any]:
+def _bounded(chunk: StateChunk, name: str, high: Any, dtype: Any = np.int64) -> NDArray[Any]:
     """A tensor of numbers from 0 to `high`, or zeros if this kind of buffer has none."""
     if name not in chunk.data:
         return np.zeros(chunk.stop - chunk.start, dtype)
@@ -67,7 +67,7 @@ def _bounded(chunk: Chunk, name: str, high: Any, dtype: Any = np.int64) -> NDArr
 class Checker:
     """It checks the envs as it is made, and then takes the rows in order."""
 
-    def __init__(self, description: Description, envs: Chunk) -> None:
+    def __init__(self, description: Description, envs: StateChunk) -> None:
         self._layout = layout = description.layout
         added = _bounded(envs, "envs.added", _MOST_IDS // layout.envs)
         self._counts = _bounded(envs, "envs.rows", np.minimum(added, layout.rows))
@@ -84,7 +84,7 @@ class Checker:
         # Of the last row of the previous chunk: whether it ended an episode, its step, its newest stack.
         self._previous: tuple[Any, ...] = (False, 0, 0)
 
-    def check_rows(self, chunk: Chunk) -> None:
+    def check_rows(self, chunk: StateChunk) -> None:
         layout = self._layout
         env, place = self._rows.locate(chunk.start, chunk.stop)
         oldest, newest = place == 0, place == self._counts[env] - 1

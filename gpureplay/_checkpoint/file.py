@@ -14,7 +14,7 @@ import numpy as np
 
 from .._errors import CheckpointError
 from .description import decode, encode
-from .state import SAFETENSORS_DTYPES, Bytes, Chunk, Entry, Part, State, leaf_name
+from .state import SAFETENSORS_DTYPES, Bytes, Entry, Part, State, StateChunk, leaf_name
 
 _DESCRIPTION, _CHECKSUMS = "gpureplay.checkpoint.description", "gpureplay.checkpoint.checksums"
 _SIGNATURE = b'{"__metadata__":{"gpureplay.checkpoint.'
@@ -50,7 +50,7 @@ def _header(description: str, table: Mapping[str, Any], checksums: Mapping[str, 
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
-def write_state(file: BinaryIO, state: State, chunks: Iterable[Chunk]) -> None:
+def write_state(file: BinaryIO, state: State, chunks: Iterable[StateChunk]) -> None:
     description = encode(state.description)
     decode(description)  # a file that cannot be loaded must never replace one that can
     table, size = {}, 0

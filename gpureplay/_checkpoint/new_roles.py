@@ -16,7 +16,7 @@ from .checks import CHUNK_BYTES, spans
 from .description import Description
 from .evidence import Flags, apply_evidence, raised
 from .ring import Integers
-from .state import Bytes, Chunk, Part, Runs, State, as_bytes, as_values, leaf_name
+from .state import Bytes, Part, Runs, State, StateChunk, as_bytes, as_values, leaf_name
 
 _BOOKKEEPING = ("rows.first", "rows.jump", "rows.step", "rows.obs_at", "rows.next_obs_at")
 
@@ -82,7 +82,7 @@ class WithNewRoles(State):
                 "buffer.extend_episodes(path)"
             )
         envs = self._source.parts[0]
-        saved_envs = Chunk(envs, 0, envs.length, self._source.read(envs, 0, envs.length))
+        saved_envs = StateChunk(envs, 0, envs.length, self._source.read(envs, 0, envs.length))
         counts = saved_envs.numbers("envs.rows")
         self._bounds, self._has_rows = Runs(counts).bounds, counts > 0
         self._oldest = np.zeros(self._saved.rows, bool)
@@ -103,7 +103,9 @@ class WithNewRoles(State):
         pieces = [self._source.read(*span)[name].reshape(-1).view(dtype) for span in spans([rows], CHUNK_BYTES)]
         return np.concatenate([np.zeros(0, dtype), *pieces])
 
-    def _find_boundaries(self, description: Description, saved: dict[str, Any], envs: Chunk, compares: bool) -> None:
+    def _find_boundaries(
+        self, description: Description, saved: dict[str, Any], envs: StateChunk, compares: bool
+    ) -> None:
         old, new, oldest = self._saved.layout, description.layout, self._oldest
         first, jumps = saved["rows.first"].copy(), saved.get("rows.jump", np.zeros_like(oldest)) & ~oldest
         # These rows come after a call or a change of the saved episode id, where even "cross" windows stop.

@@ -34,7 +34,7 @@ from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .checks import raised
 from .description import Description
-from .state import Bytes, Chunk, Part, Runs, State, as_bytes, leaf_name, newest_name
+from .state import Bytes, Part, Runs, State, StateChunk, as_bytes, leaf_name, newest_name
 
 Integers = NDArray[np.int64]
 
@@ -178,7 +178,7 @@ class RingState(State):
         return bookkeeping
 
 
-def fill(ring: Ring, leaves: Sequence[Leaf], description: Description, chunks: Iterable[Chunk]) -> None:
+def fill(ring: Ring, leaves: Sequence[Leaf], description: Description, chunks: Iterable[StateChunk]) -> None:
     """All of a `Filler`'s work."""
     filler = Filler(ring, leaves, description)
     for chunk in chunks:
@@ -202,7 +202,7 @@ class Filler:
         self.cursors = np.zeros(ring.cursors.shape, np.int64)
         self.cursors[NEXT_MARK] = FIRST
 
-    def put(self, chunk: Chunk) -> None:
+    def put(self, chunk: StateChunk) -> None:
         {"envs": self._take_envs, "rows": self._put_rows, "frames": self._put_frames}[chunk.part.name](chunk)
 
     def finish(self) -> None:
@@ -216,7 +216,7 @@ class Filler:
         ring.cursors.copy_(torch.from_numpy(self.cursors))
         ring.rebuild()
 
-    def _take_envs(self, chunk: Chunk) -> None:
+    def _take_envs(self, chunk: StateChunk) -> None:
         cursors, counts = self.cursors, chunk.numbers("envs.rows")
         cursors[HEAD], cursors[FLOOR] = chunk.numbers("envs.added"), chunk.numbers("envs.cleared")
         cursors[TAIL] = cursors[HEAD] - counts
@@ -230,11 +230,11 @@ class Filler:
             cursors[KEPT_AT] = cursors[HEAD]
 
     @staticmethod
-    def _marks(chunk: Chunk, first: str, step: str) -> Integers:
+    def _marks(chunk: StateChunk, first: str, step: str) -> Integers:
         marks = chunk.numbers(first, np.uint8).astype(np.int64) * FIRST
         return marks | chunk.numbers(step) << STEP_SHIFT if step in chunk.data else marks
 
-    def _put_rows(self, chunk: Chunk) -> None:
+    def _put_rows(self, chunk: StateChunk) -> None:
         ring, saved = self._ring, self._description.layout
         env, place = self._rows.locate(chunk.start, chunk.stop)
         slots = row_slots(ring, env, self.cursors[TAIL][env] + place)
@@ -250,15 +250,15 @@ class Filler:
         if saved.discount == len(self._stores):
             put(ring.table.stores[ring.layout.discount], slots, self._float32_discounts(chunk))
 
-    def _float32_discounts(self, chunk: Chunk) -> Bytes:
+    def _float32_discounts(self, chunk: StateChunk) -> Bytes:
         path = self._description.settings.role("discount")
         index, leaf = next((index, leaf) for index, leaf in enumerate(self._description.leaves) if leaf.path == path)
         return as_bytes(torch.from_numpy(chunk.numbers(leaf_name(index), np.uint8)).view(leaf.dtype).float())
 
-    def _put_frames(self, chunk: Chunk) -> None:
+    def _put_frames(self, chunk: StateChunk) -> None:
         self._put_leaves(chunk, frame_slots(self._ring, *self._frames.locate(chunk.start, chunk.stop)))
 
-    def _put_leaves(self, chunk: Chunk, slots: Tensor) -> None:
+    def _put_leaves(self, chunk: StateChunk, slots: Tensor) -> None:
         for name, items in chunk.data.items():
             if name in self._stores:
                 put(self._stores[name], slots, items)

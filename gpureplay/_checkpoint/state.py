@@ -60,7 +60,7 @@ class Part:
         return Part(self.name, self.length, {name: entry for name, entry in self.entries.items() if name in names})
 
 
-class Chunk(NamedTuple):
+class StateChunk(NamedTuple):
     part: Part
     start: int
     stop: int
@@ -198,7 +198,7 @@ class DictState(State):
         return {name: as_bytes(self._tensors[name][start:stop]) for name in part.entries}
 
 
-def as_dict(state: State, chunks: Iterable[Chunk]) -> dict[str, Any]:
+def as_dict(state: State, chunks: Iterable[StateChunk]) -> dict[str, Any]:
     tensors = {name: torch.empty(shape, dtype=dtype, device="cpu") for name, (dtype, shape) in state.entries.items()}
     for chunk in chunks:
         for name, data in chunk.data.items():

@@ -13,7 +13,7 @@ from gpureplay_kernels.layout import CROSS
 from .._checkpoint.checks import CHUNK_ITEMS, raised
 from .._checkpoint.evidence import Flags
 from .._checkpoint.ring import Integers
-from .._checkpoint.state import Bytes, Chunk, Part, Runs, State, as_values, leaf_name
+from .._checkpoint.state import Bytes, Part, Runs, State, StateChunk, as_values, leaf_name
 from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.settings import Settings
@@ -90,8 +90,8 @@ class SavedEpisodes:
                     found.append((np.add.reduceat(np.diff(bounds), at), np.add.reduceat(frames, at), origins))
             yield Outline(*map(np.concatenate, zip(*found, strict=True)))
 
-    def _chunk(self, part: Part, start: int, stop: int) -> Chunk:
-        return Chunk(part, start, stop, self._state.read(part, start, stop))
+    def _chunk(self, part: Part, start: int, stop: int) -> StateChunk:
+        return StateChunk(part, start, stop, self._state.read(part, start, stop))
 
     def _match(self, settings: Settings, schema: Schema | None, device: torch.device) -> None:
         """Settle the destination, and find each of its leaves in the source."""
@@ -202,7 +202,7 @@ class SavedEpisodes:
         leaves |= {index: self._recode(index, leaves[index]) for index in self._recoded}
         return Block(leaves, rows.numbers("rows.priority", np.float32) if self._saved.prioritized else None)
 
-    def _stacks(self, rows: Chunk) -> dict[str, Bytes]:
+    def _stacks(self, rows: StateChunk) -> dict[str, Bytes]:
         """[N, bytes] for each leaf that is saved as frames."""
         if (ring := self._saved.frames) is None:
             return {}

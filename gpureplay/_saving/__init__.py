@@ -12,7 +12,7 @@ from .._checkpoint.description import Description, encode_options, kind_of
 from .._checkpoint.file import FileState, write_state
 from .._checkpoint.new_roles import WithNewRoles
 from .._checkpoint.ring import RingState, fill
-from .._checkpoint.state import Bytes, Chunk, Part, State
+from .._checkpoint.state import Bytes, Part, State, StateChunk
 from .._errors import CheckpointError, nested_call
 from .._options import ROLES, Keys, Name
 from .._progress import progress
@@ -71,7 +71,7 @@ def copied(store: Store, device: Device, backend: str | None) -> Store:
 
 def restored(
     description: Description,
-    chunks: Iterable[Chunk],
+    chunks: Iterable[StateChunk],
     device: Device,
     backend: str | None,
     offload: Iterable[Name] | None,
@@ -103,7 +103,7 @@ def load_state(store: Store, state: State) -> None:
         _restore(store, state.description, checked_chunks(state))
 
 
-def _restore(store: Store, description: Description, chunks: Iterable[Chunk]) -> None:
+def _restore(store: Store, description: Description, chunks: Iterable[StateChunk]) -> None:
     ring, schema = store.ring, store.schema
     if ring is None and description.nest is not None:
         schema = Schema(description.nest, description.leaves, store.device)

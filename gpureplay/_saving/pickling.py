@@ -18,7 +18,7 @@ from gpureplay_kernels.backends import choose
 from .._checkpoint.checks import Checker, checked_chunks, spans
 from .._checkpoint.description import decode, encode
 from .._checkpoint.ring import Filler
-from .._checkpoint.state import Chunk, DictState, parts_of
+from .._checkpoint.state import DictState, StateChunk, parts_of
 from .._errors import CheckpointError, refusing
 from .._options import Path
 from .._schema.schema import Schema
@@ -140,7 +140,7 @@ class PickleReader:
         # Copies, since a bytearray with views cannot be emptied, and since they are then aligned.
         blocks = np.split(np.frombuffer(data, np.uint8), np.cumsum(sizes[:-1]))
         items = [block.reshape(stop - start, len(block) // (stop - start)).copy() for block in blocks]
-        chunk = Chunk(part, start, stop, dict(zip(part.entries, items, strict=True)))
+        chunk = StateChunk(part, start, stop, dict(zip(part.entries, items, strict=True)))
         if self._checker is None:
             self._checker = Checker(self.description, chunk)
         elif name == "rows":
