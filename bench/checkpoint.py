@@ -38,8 +38,8 @@ def frames(size: int, device: torch.device) -> ReplayBuffer:
 def narrow(size: int, device: torch.device) -> ReplayBuffer:
     """HalfCheetah: rows of 165 bytes in five fields, with priorities."""
     steps, rng = 8192, np.random.default_rng(0)
-    widths = {"obs": 17, "next_obs": 17, "action": 6}
-    block = {name: rng.random((steps, ENVS, width), np.float32) for name, width in widths.items()}
+    obs, action = (rng.random((steps, ENVS, width), np.float32) for width in (17, 6))
+    block = {"obs": obs, "next_obs": np.roll(obs, -1, 0), "action": action}
     return _filled(ReplayBuffer(size // 170, num_envs=ENVS, device=device, priority=Prioritized()), block, steps)
 
 
@@ -115,7 +115,7 @@ def _compare(name: str, size: int, path: Path, device: torch.device) -> list[Res
     evict(path)
     stacks = STACKS if name == "frames" else None
     other = ReplayBuffer(rows + rows // 50, num_envs=ENVS - 3, device=device, frames=stacks, priority=Prioritized())
-    moved = _cost(partial(other.extend_episodes, path))[0]
+    moved = _cost(partial(other.extend_episodes, path, overflow="newest"))[0]
     assert len(other) == rows
     moved["extra_bytes"] -= other.nbytes * rows // other.capacity if device.type == "cpu" else 0
     del other

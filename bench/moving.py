@@ -35,7 +35,7 @@ def _one_env(setup: Setup, rows: int) -> Iterator[Pair]:
 
 def _short_episodes(setup: Setup, rows: int) -> Iterator[Pair]:
     flat = control_rows(rows)
-    flat["terminated"][9::10] = True
+    flat["next_obs"], flat["terminated"][9::10] = np.roll(flat["obs"], -1, 0), True
     episodes = [{name: leaf[start : start + 10] for name, leaf in flat.items()} for start in range(0, rows, 10)]
 
     def load(method: str, source: Any, envs: int | None = None) -> None:
