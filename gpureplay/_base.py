@@ -275,11 +275,12 @@ class Buffer:
 
         Raises:
             ValueError: The source does not fit, and the message names the `capacity` or `num_envs` that would hold
-                it. A source with a length adds nothing then, and an iterator keeps its earlier episodes. It is also
-                raised for one mapping that has no flag, no `obs` and `next_obs`, no episode id and no `ends`.
+                it. Nothing is added then, except that an iterable which cannot be indexed keeps its earlier episodes.
+                It is also raised for one mapping with no flag, no `obs` and `next_obs`, no episode id and no `ends`.
             ValueError, TypeError, OSError: An episode does not fit the schema, or cannot be read. Those before it
                 stay, and no part of it does.
             CheckpointError: The checkpoint is damaged. Nothing is added.
+            RuntimeError: A sequence gave other episodes when it was written than when it was measured.
         """
         _moving.extend_episodes(self._store, store_of(source) if isinstance(source, Buffer) else source, ends, overflow)
 
@@ -372,7 +373,9 @@ class Buffer:
 
     @between_graphs
     def reset_max_priority(self) -> None:
-        """Lower the default priority of new rows to the largest that is live, or to 1. It does not synchronize.
+        """Lower the default priority of new rows to the largest that is live, but not below 1.
+
+        It does not synchronize.
 
         Raises:
             ValueError: The buffer has no priorities.

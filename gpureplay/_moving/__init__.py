@@ -81,9 +81,18 @@ def _as_planned(source: Source, plan: Plan) -> Iterator[tuple[Episodes, Plan]]:
         low, high = np.searchsorted(bounds, [start + 1, stop])
         cuts = bounds[low - 1 : high + 1] - start
         if stop > bounds[-1] or not np.isin(cuts[1:-1], episodes.bounds).all():
-            raise RuntimeError("the source gave other episodes when it was read again; pass iter(source) instead")
+            raise _changed(start)
         yield episodes, Plan(np.diff(cuts.clip(0, stop - start)), plan.envs[low - 1 : high])
         start = stop
+    if start < bounds[-1]:
+        raise _changed(start)
+
+
+def _changed(added: int) -> RuntimeError:
+    return RuntimeError(
+        f"the source gave other episodes when it was read again, so only its first {added:,} rows were added; pass "
+        "iter(source), which is read once"
+    )
 
 
 def _as_they_come(store: Store, source: Source) -> Iterator[tuple[Episodes, Plan]]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized, ValuesView
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,7 @@ def _joined(arrays: Sequence[Any], lengths: list[int]) -> Any:
 
 
 class Items:
-    """An iterable whose items are mappings of [T, ...] leaves. A sized one may be gone through twice."""
+    """An iterable whose items are mappings of [T, ...] leaves. A sequence may be gone through more than once."""
 
     destination: Destination
 
@@ -106,7 +106,9 @@ class Items:
             start = stop
 
     def outlines(self) -> Iterator[Outline]:
-        if isinstance(self._items, Iterator) or not isinstance(self._items, Sized):
+        # A length alone does not promise a second pass: a progress bar has one, and so does a loader that shuffles.
+        is_indexed = isinstance(self._items, Sized) and hasattr(self._items, "__getitem__")
+        if isinstance(self._items, Iterator) or not (is_indexed or isinstance(self._items, ValuesView)):
             return
         if self._begin(enumerate(self._items)) is None:
             return

@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from gpureplay import Field, Frames, Keys
 from gpureplay._moving import destination
@@ -123,18 +124,27 @@ def test_a_bad_first_row_of_a_saved_source_that_needs_frames_adds_nothing(target
     assert new.nbytes == 0
 
 
-def test_a_sized_source_that_changes_between_two_readings_is_noticed(target):
-    class Shuffled:
-        orders = itertools.chain([runs(1, 3)] * 2, [runs(3, 1)])
-
-        def __len__(self):
-            return 2
+@pytest.mark.parametrize("lengths", [(3, 1), (1,)], ids=str)
+def test_a_sequence_that_changes_between_passes_is_refused(target, lengths):
+    class Changing(collections.UserList):
+        passes = itertools.chain([runs(1, 3)] * 2, [runs(*lengths)])
 
         def __iter__(self):
-            return iter(next(self.orders))
+            return iter(next(self.passes))
 
     with pytest.raises(RuntimeError, match=r"iter\(source\)"):
-        target.replay(8, num_envs=2).extend_episodes(Shuffled())
+        target.replay(8, num_envs=2).extend_episodes(Changing(runs(1, 3)))
+
+
+@pytest.mark.parametrize("kind", ["progress bar", "shuffling loader", "values"])
+def test_a_length_is_no_promise_of_a_second_pass(target, kind):
+    items, buffer = runs(1, 2, 3, 4, 5), target.replay(40, num_envs=2)
+    if kind == "progress bar":
+        source = pytest.importorskip("tqdm").tqdm(iter(items), total=5, disable=True)
+    else:
+        source = dict(enumerate(items)).values() if kind == "values" else DataLoader(items, None, shuffle=True)
+    buffer.extend_episodes(source)
+    assert episodes_of(buffer) == [item["x"].tolist() for item in items]
 
 
 @pytest.mark.parametrize("padding", ["repeat", "zero"])
