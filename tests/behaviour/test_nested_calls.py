@@ -5,6 +5,7 @@ import itertools
 import pickle
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -143,6 +144,8 @@ def test_a_timer_that_samples_while_the_program_adds(target):
         signal.setitimer(signal.ITIMER_REAL, 2e-4)
         for t in itertools.takewhile(lambda _: len(outcomes) < 300, itertools.count()):
             add(t)
+            if t % 8 == 0:  # Where kernels take nearly all of the time, the timer might never land between two calls.
+                time.sleep(3e-4)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)

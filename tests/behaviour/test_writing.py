@@ -22,7 +22,10 @@ def test_the_buffer_says_where_it_runs(target):
 
 def test_the_default_is_cuda_where_there_is_one():
     buffer = ReplayBuffer(4)
-    expected = ("cuda", "triton") if torch.cuda.is_available() else ("cpu", "cpu")
+    expected = "cpu", "cpu"
+    if torch.cuda.is_available():  # An old torch brings a Triton that is too old for the kernels.
+        release = tuple(map(int, pytest.importorskip("triton").__version__.split(".")[:2]))
+        expected = "cuda", "triton" if release >= (3, 5) else "cupy"
     assert (buffer.device.type, buffer.backend) == expected
 
 
