@@ -24,7 +24,7 @@ SEARCHED_ENTRIES = 8  # of a draw's program, two to a warp. On an H100, 32 plan 
 
 # Each kernel, and its compiler's options.
 KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
-    "compare": (compare.compare, {}),
+    "compare": (compare.compare, COPYING),
     "link": (link.link, PLANNING),
     "place": (place.place, PLANNING),
     "scatter": (scatter.scatter, COPYING),
