@@ -16,7 +16,7 @@ from .checks import CHUNK_BYTES, spans
 from .description import Description
 from .evidence import Flags, apply_evidence, raised
 from .ring import Integers
-from .state import Bytes, Part, Runs, State, StateChunk, as_bytes, as_values, leaf_name
+from .state import Bytes, Part, Runs, State, StateChunk, as_bytes, as_values, leaf_name, ranges
 
 _BOOKKEEPING = ("rows.first", "rows.jump", "rows.step", "rows.obs_at", "rows.next_obs_at")
 
@@ -45,12 +45,6 @@ def _plain_dtype(settings: Settings, leaf: Leaf) -> torch.dtype | None:
 
 def _columns_in(layout: Layout, lane: int) -> set[int]:
     return {index for index, column in enumerate(layout.columns) if column.lane == lane}
-
-
-def _last_of(stops: Integers, counts: Integers) -> Integers:
-    """The `count` numbers before each stop, end to end."""
-    numbers: Integers = np.arange(counts.sum()) + np.repeat(stops - np.cumsum(counts), counts)
-    return numbers
 
 
 class WithNewRoles(State):
@@ -162,7 +156,7 @@ class WithNewRoles(State):
         self._new |= {"rows.obs_at": ends - new_next - stack, "rows.next_obs_at": ends - stack}
         # For each frame, the saved one that it is a copy of, or -1 for zeros.
         stops, counts = np.stack([obs_at, self._next_at], 1) + stack, np.stack([new_obs, new_next], 1)
-        self._origins = _last_of(stops.ravel(), counts.ravel())
+        self._origins = ranges((stops - counts).ravel(), counts.ravel())
         padded = np.flatnonzero(first & ~saved["rows.first"] & (not ring.stacked))
         padding = self._new["rows.obs_at"][padded, None] + np.arange(stack - 1)
         self._origins[padding] = -1 if ring.zero_padding else obs_at[padded, None] + stack - 1

@@ -142,6 +142,12 @@ def as_bytes(tensor: Tensor) -> Bytes:
     return flat.view(torch.uint8).numpy().reshape(items, size)
 
 
+def ranges(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`arange(start, start + count)` for each pair, end to end."""
+    joined: NDArray[np.int64] = np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    return joined
+
+
 class Runs:
     """Where each env's items lie in a part: env by env, oldest first."""
 

@@ -13,13 +13,12 @@ from gpureplay_kernels.layout import CROSS
 from .._checkpoint.checks import CHUNK_ITEMS, raised
 from .._checkpoint.evidence import Flags
 from .._checkpoint.ring import Integers
-from .._checkpoint.state import Bytes, Part, Runs, State, StateChunk, as_values, leaf_name
+from .._checkpoint.state import Bytes, Part, Runs, State, StateChunk, as_values, leaf_name, ranges
 from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .destination import BAD_DATA, Destination, encoded, first_schema, refusal
 from .episodes import Block, Episodes, Outline, find_episodes
-from .writing import ranges
 
 # Envs take turns, so that what is old in the source is old in the destination too. A turn is a read of its own.
 _MOST_ROUNDS, _FREE_TURNS, _BYTES_A_TURN = 64, 64, 2 << 20

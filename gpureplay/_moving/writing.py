@@ -12,6 +12,7 @@ from gpureplay_kernels.contract import NUMPY_DTYPES, Ring, Source
 from gpureplay_kernels.layout import COMPARED, FIRST, FRAME_HEAD, HEAD, JUMP, NEXT_MARK, TAIL, WARNED_OF_SPARE
 
 from .._checkpoint.ring import Integers
+from .._checkpoint.state import ranges
 from .._encode import Chunk
 from .._store import Store, locked
 from .destination import Destination
@@ -27,12 +28,6 @@ class _Open(NamedTuple):
 
     env: int
     cursors: Integers
-
-
-def ranges(starts: Integers, counts: Integers) -> Integers:
-    """`arange(start, start + count)` for each pair, end to end."""
-    joined: Integers = np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
-    return joined
 
 
 @locked()
