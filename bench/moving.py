@@ -1,4 +1,4 @@
-"""Writes to one env, short episodes and mixed batches, each beside the plain call that bounds it."""
+"""Writes to one env, short episodes, frames that grow and mixed batches, each beside the plain call that bounds it."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from gpureplay import Frames, Image, Mix, Prioritized, ReplayBuffer, SequenceBuf
 
 
 def pairs(setup: Setup) -> Iterator[Pair]:
-    for some in (_one_env, _short_episodes, _mixes):
+    for some in (_one_env, _short_episodes, _growth, _mixes):
         yield from some(setup, 1000 if setup.tiny else 1_000_000)
 
 
@@ -46,6 +46,31 @@ def _short_episodes(setup: Setup, rows: int) -> Iterator[Pair]:
         call = functools.partial(load, "extend_episodes", source, envs)
         yield Pair(
             f"{rows:,} rows in episodes of 10, from {name} to {envs or 1} env(s)", call, "one `extend`", plain, 10
+        )
+    place: dict[str, Any] = {"device": setup.device, "backend": setup.backend}
+    few, many = (
+        functools.partial(ReplayBuffer(rows, num_envs=envs, **place).extend_episodes, episodes[:1])
+        for envs in (4, rows // 10)
+    )
+    yield Pair(f"One episode of 10 to {rows // 10:,} envs", many, "to 4 envs", few, 3)
+
+
+def _growth(setup: Setup, rows: int) -> Iterator[Pair]:
+    """A lap of long episodes, and then one of short ones, which need twice the frames."""
+
+    def two_laps(capacity: int, spare: float | None) -> None:
+        frames = Frames(4, stacked=False, spare=spare)
+        buffer = ReplayBuffer(capacity, frames=frames, device=setup.device, backend=setup.backend)
+        for length in (100, 4):
+            steps = {"obs": reel[:-1], "next_obs": reel[1:], "terminated": np.arange(1, 101) % length == 0}
+            for _ in range(capacity // 100):
+                buffer.extend(steps)
+
+    reel = np.random.default_rng(0).integers(256, size=(101, 32, 32), dtype=np.uint8)
+    for capacity in (max(rows // 100, 100), max(rows // 10, 200)):
+        calls = (functools.partial(two_laps, capacity, spare) for spare in (None, 1.0))
+        yield Pair(
+            f"{capacity:,} rows of frames that double", next(calls), "with that `spare` at once", next(calls), 10
         )
 
 

@@ -108,7 +108,8 @@ class Critics(nn.Module):
 class DrQ:
     def __init__(self, size: Size, augment: str, device: torch.device, capacity: int = 50_000) -> None:
         self.size, self.augment, self.device = size, augment, device
-        # Each episode stores STACK frames more than it has steps, and these episodes are short.
+        # Each episode stores STACK frames more than it has steps. The step is captured before one has ended, and
+        # after that the storage cannot grow, so `spare` makes room for them.
         frames = Frames(STACK, spare=1.5 * STACK / EPISODE_STEPS)
         self.buffer = ReplayBuffer(capacity, num_envs=ENVS, device=device, frames=frames)
         self.image = Image(shift=size.shift, dtype=torch.float32, scale=SCALE, offset=OFFSET)

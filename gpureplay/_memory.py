@@ -22,13 +22,18 @@ _CGROUP_FILES = {
 
 def require_memory(what: str, needed: int, device: torch.device, advice: str) -> None:
     """Raise a MemoryError unless `needed` bytes are free. `advice` completes "To shrink it, ..."."""
-    if needed <= UNCHECKED_BYTES:
-        return
-    free = _free_on_gpu(device) if device.type == "cuda" else _free_on_host()
-    if needed > free:
+    if not has_room(needed, device):
         raise MemoryError(
-            f"{what} needs {_size(needed)}, and '{device}' has {_size(free)} free. To shrink it, {advice}"
+            f"{what} needs {_size(needed)}, and '{device}' has {_size(_free(device))} free. To shrink it, {advice}"
         )
+
+
+def has_room(needed: int, device: torch.device) -> bool:
+    return needed <= UNCHECKED_BYTES or needed <= _free(device)
+
+
+def _free(device: torch.device) -> int:
+    return _free_on_gpu(device) if device.type == "cuda" else _free_on_host()
 
 
 def _size(count: int) -> str:
@@ -91,9 +96,9 @@ def _free_in_cgroups() -> Iterator[int]:
 def ways_to_shrink(layout: Layout, needed: int, device: torch.device, repeats_observations: bool) -> str:
     """The options that apply to this buffer."""
     ways = [f"lower capacity (a row takes {needed // layout.slots:,} bytes)"]
-    if layout.frames is None and repeats_observations:
+    if (frames := layout.frames) is None and repeats_observations:
         ways.append("store each observation once with frames=Frames(...)")
-    if layout.frames is not None and 10 * layout.frames.length > 11 * layout.rows + 20 * layout.frames.stack + 10:
+    if frames and not frames.grows and 10 * frames.length > 11 * layout.rows + 20 * frames.stack + 10:
         ways.append("lower Frames(spare=...)")
     roles = (*layout.sums, layout.discount, layout.terminated, layout.truncated)
     stored = {column.stored for index, column in enumerate(layout.columns) if index not in roles}

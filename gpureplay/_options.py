@@ -163,8 +163,9 @@ class Frames:
             they are written as single frames.
         padding: With `stacked=False`, an episode's first stacks "repeat" its first frame, or are filled with "zero".
         leaves: The keys of obs that hold frames. By default all do.
-        spare: Extra room, as a share of the capacity, for the `stack` more frames that each episode needs. When frames
-            run out of room, the oldest transitions are evicted early.
+        spare: Each episode needs `stack` more frames than it has steps. By default their storage grows and shrinks with
+            that need, so every transition is kept. A number fixes the extra room, as a share of the capacity, and the
+            oldest transitions are then evicted early when it runs out.
 
     Raises:
         ValueError, TypeError: An argument is out of its range, or of another type.
@@ -175,10 +176,11 @@ class Frames:
     stacked: bool = True
     padding: Literal["repeat", "zero"] = "repeat"
     leaves: Sequence[Name] | None = None
-    spare: float = 0.03
+    spare: float | None = None
 
     def __post_init__(self) -> None:
-        _settle(self, stack=whole_number("stack", self.stack, 1), spare=real_number("spare", self.spare, 0))
+        spare = None if self.spare is None else real_number("spare", self.spare, 0)
+        _settle(self, stack=whole_number("stack", self.stack, 1), spare=spare)
         _one_of("stacked", self.stacked, (True, False))
         _one_of("padding", self.padding, ("repeat", "zero"))
         if self.leaves is not None:

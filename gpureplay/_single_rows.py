@@ -59,9 +59,10 @@ def _following(store: Store, twin: Store) -> Store:
     """The twin never samples, so it has no use for the tree, and must leave repairs to the store's own ring."""
     ring, schema = store.ring, store.schema
     if ring is not None and schema is not None:
-        if twin.ring is None:
-            twin.attach(schema, ring.of_single_steps())
-        elif twin.ring.needs_rebuild:
+        if twin.ring is not None and twin.ring.needs_rebuild:
             ring.needs_rebuild, twin.ring.needs_rebuild = True, False
             ring.enter()
+        if twin.ring is None or twin.ring.layout.frames is not ring.layout.frames:  # The frames may have moved.
+            twin.plans.clear()
+            twin.attach(schema, ring.of_single_steps())
     return twin

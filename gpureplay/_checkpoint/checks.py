@@ -73,7 +73,7 @@ class Checker:
         self._counts = _bounded(envs, "envs.rows", np.minimum(added, layout.rows))
         self._tails = added - self._counts
         _bounded(envs, "envs.cleared", self._tails)
-        frames = _bounded(envs, "envs.frames", layout.frames.length if layout.frames else 0)
+        frames = _bounded(envs, "envs.frames", layout.most_frames)
         self._rows, self._frames = Runs(self._counts), Runs(frames)
         _require(self._rows.bounds[-1] == description.rows, "envs.rows does not sum to the number of rows")
         _require(self._frames.bounds[-1] == description.frames, "envs.frames does not sum to the number of frames")

@@ -167,7 +167,7 @@ def _description(document: dict[str, Any]) -> Description:
         nest,
         tuple(leaves),
         rows=whole_number("rows", document["rows"], 0, layout.slots),
-        frames=whole_number("frames", document["frames"], 0, layout.frame_slots),
+        frames=whole_number("frames", document["frames"], 0, layout.envs * layout.most_frames),
         draws=whole_number("draws", document["draws"], 0),
         largest_priority=largest,
         faults=sum({_FAULTS[name] for name in document["faults"]}),

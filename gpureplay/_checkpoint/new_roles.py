@@ -161,7 +161,7 @@ class WithNewRoles(State):
         padding = self._new["rows.obs_at"][padded, None] + np.arange(stack - 1)
         self._origins[padding] = -1 if ring.zero_padding else obs_at[padded, None] + stack - 1
         frames = self._new["envs.frames"] = np.diff(np.concatenate([[0], ends])[self._bounds])
-        if (most := int(frames.max())) > ring.length:
+        if (most := int(frames.max())) > description.layout.most_frames:
             spare = math.ceil(1000 * ((most - 2 * stack) / settings.rows - 1) + 1e-6) / 1000
             settings = dataclasses.replace(settings, frames=dataclasses.replace(settings.frames, spare=spare))
         return dataclasses.replace(description, settings=settings, frames=len(self._origins))

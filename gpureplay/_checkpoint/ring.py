@@ -27,8 +27,12 @@ from gpureplay_kernels.layout import (
     TAIL,
     TERMINAL,
     WARNED_OF_SPARE,
+    frame_bytes,
 )
 
+from .. import _memory
+from .._errors import CheckpointError
+from .._inputs.arrays import CPU
 from .._schema.leaf import Leaf
 from .._schema.schema import Schema
 from .._schema.settings import Settings
@@ -87,8 +91,7 @@ class RingState(State):
         self._tails, counts = cursors[TAIL], cursors[HEAD] - cursors[TAIL]
         self._oldest_frames = frames = np.zeros_like(counts)
         if ring.layout.frames:
-            oldest_rows = row_slots(ring, np.arange(len(counts)), self._tails)
-            self._oldest_frames = take(ring.stacks, oldest_rows).view(np.int64)[:, 0]
+            self._oldest_frames = ring.frame_cursors()[-1].cpu().numpy()
             frames = np.where(counts > 0, cursors[FRAME_HEAD] - self._oldest_frames, 0)
         self._rows, self._frames = Runs(counts), Runs(frames)
         self._envs = {
@@ -186,19 +189,36 @@ def fill(ring: Ring, leaves: Sequence[Leaf], description: Description, chunks: I
     filler.finish()
 
 
-class Filler:
-    """Makes a ring, whose `leaves` are the description's in any order, hold a state. Addresses stay.
+def _reserve_frames(ring: Ring, length: int) -> None:
+    """Give each env room for at least so many frames, or raise with the ring's rows as they were."""
+    layout = ring.layout
+    if layout.frames is None or length <= layout.frames.length:
+        return
+    if ring.table.streams.was_captured:
+        raise CheckpointError(
+            "it has more frames than this buffer has room for, whose storage cannot grow once a call has been "
+            "captured in a graph; load the state before capturing"
+        )
+    for offloaded, device in ((False, ring.device), (True, CPU)):
+        size = layout.envs * frame_bytes(column for column in layout.columns if column.offloaded == offloaded)
+        more = (length - layout.frames.length) * size
+        _memory.require_memory("room for its short episodes", more, device, "offload the observations")
+    ring.resize_frames(length)
+    if ring.layout.frame_slots < length * layout.envs:
+        raise MemoryError(f"room for {length * layout.envs:,} frames cannot be allocated")
 
-    The ring is empty until `finish`, so no kernel sees a state that is refused or cut short. Each env's frames are
+
+class Filler:
+    """Makes a ring, whose `leaves` are the description's in any order, hold a state.
+
+    Addresses stay, unless the frames need more room. The ring is empty from the first chunk until `finish`, so no
+    kernel sees a state that is refused or cut short. Each env's frames are
     placed from position 0: only the distances between positions have meaning.
     """
 
     def __init__(self, ring: Ring, leaves: Sequence[Leaf], description: Description) -> None:
-        ring.clear()
-        self._ring, self._description = ring, description
-        ring.may_jump |= description.has_jumps
-        stores = {leaf.path: store for leaf, store in zip(leaves, ring.table.stores, strict=False)}
-        self._stores = {leaf_name(index): stores[leaf.path] for index, leaf in enumerate(description.leaves)}
+        self._ring, self._leaves, self._description = ring, leaves, description
+        self._stores: dict[str, Tensor] = {}
         self.cursors = np.zeros(ring.cursors.shape, np.int64)
         self.cursors[NEXT_MARK] = FIRST
 
@@ -206,23 +226,30 @@ class Filler:
         {"envs": self._take_envs, "rows": self._put_rows, "frames": self._put_frames}[chunk.part.name](chunk)
 
     def finish(self) -> None:
-        ring, description = self._ring, self._description
+        ring, description, frames = self._ring, self._description, self._ring.layout.frames
+        if not self._stores:  # The state has no fields yet.
+            ring.clear()
         ring.header[SEED].fill_(description.seed)
         ring.header[DRAWS].fill_(description.draws)
         ring.header[FAULTS].zero_()
-        ring.header[WARNED_OF_SPARE].fill_(description.warned_of_spare)
+        ring.header[WARNED_OF_SPARE].fill_(description.warned_of_spare and not (frames and frames.grows))
         ring.float_state[LARGEST].fill_(description.largest_priority)
         ring.needs_rebuild = True
         ring.cursors.copy_(torch.from_numpy(self.cursors))
         ring.rebuild()
 
     def _take_envs(self, chunk: StateChunk) -> None:
-        cursors, counts = self.cursors, chunk.numbers("envs.rows")
+        ring, cursors, counts = self._ring, self.cursors, chunk.numbers("envs.rows")
+        if ring.layout.frames:
+            cursors[FRAME_HEAD] = chunk.numbers("envs.frames")
+            _reserve_frames(ring, int(cursors[FRAME_HEAD].max()))
+        ring.clear()
+        ring.may_jump |= self._description.has_jumps
+        stores = {leaf.path: store for leaf, store in zip(self._leaves, ring.table.stores, strict=False)}
+        self._stores = {leaf_name(index): stores[leaf.path] for index, leaf in enumerate(self._description.leaves)}
         cursors[HEAD], cursors[FLOOR] = chunk.numbers("envs.added"), chunk.numbers("envs.cleared")
         cursors[TAIL] = cursors[HEAD] - counts
         cursors[NEXT_MARK] = self._marks(chunk, "envs.next_first", "envs.next_step")
-        if self._ring.layout.frames:
-            cursors[FRAME_HEAD] = chunk.numbers("envs.frames")
         self._rows, self._frames = Runs(counts), Runs(cursors[FRAME_HEAD])
         for index in self._description.layout.repeated if self._description.has_newest else ():
             spare_slots = torch.arange(len(counts), device=self._ring.device) + self._ring.layout.slots

@@ -50,8 +50,11 @@ def extend_episodes(store: Store, given: Any, ends: Any, overflow: str) -> None:
 
 def _room(store: Store, source: Source) -> tuple[Integers, Integers, int, int]:
     """The arguments of `Room`, as the buffer is now."""
-    cursors, layout = cursors_of(store), source.destination.layout
-    return cursors[HEAD] - cursors[TAIL], cursors[HEAD], layout.rows, layout.frames.length if layout.frames else 0
+    cursors, layout = cursors_of(store, TAIL + 1, range(store.settings.envs)), source.destination.layout
+    frames = layout.most_frames
+    if (ring := store.ring) is not None and ring.layout.frames and ring.table.streams.was_captured:
+        frames = ring.layout.frames.length
+    return cursors[HEAD] - cursors[TAIL], cursors[HEAD], layout.rows, frames
 
 
 def _newest(store: Store, source: Source) -> Iterator[tuple[Episodes, Plan]]:

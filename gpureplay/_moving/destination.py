@@ -71,4 +71,6 @@ class Destination:
             self.leaves[index] = dataclasses.replace(self.leaves[index], shape=columns[index].out_shape)
         row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
         self.row_bytes = max(row_bytes, 1)
-        self.most_rows = max(1, min(CHUNK_ITEMS, CHUNK_BYTES // self.row_bytes))  # in one block
+        # Stacks repeat each other's frames, so a block of them is larger for the same work.
+        repeats = min(frames.stack, 4) if frames and not self.pads else 1
+        self.most_rows = max(1, min(CHUNK_ITEMS, repeats * CHUNK_BYTES // self.row_bytes))  # in one block

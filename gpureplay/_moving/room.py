@@ -26,8 +26,9 @@ class Plan(NamedTuple):
 class Room:
     """Gives each episode of one source to the env with the fewest rows. Use either `whole` or `cut`, not both.
 
-    Envs go by rank here: of those with equally many rows, the one with the fewest ever added is first, so full envs
-    take turns. The heap's keys are `rows * envs + rank`, since numbers compare several times quicker than tuples.
+    K episodes can only go to the K emptiest envs, so the others are left out until they are needed. Envs go by rank
+    here: of those with equally many rows, the one with the fewest ever added is first, so full envs take turns. The
+    heap's keys are `rows * envs + rank`, since numbers compare several times quicker than tuples.
 
     Args:
         live, added: [envs], the rows that each env holds, and those that it has ever been given.
@@ -35,15 +36,31 @@ class Room:
     """
 
     def __init__(self, live: Integers, added: Integers, rows: int, frames: int) -> None:
-        self._envs, self._rows, self._frames = np.argsort(added, kind="stable"), rows, frames
-        self._live: list[int] = live[self._envs].tolist()
-        self._heap = sorted(held * len(live) + rank for rank, held in enumerate(self._live))
+        self._all_live, self._added, self._rows, self._frames = live, added, rows, frames
+        self._envs: Integers = np.zeros(0, np.int64)
+        self._live: list[int] = []
+        self._heap: list[int] = []
         # [2, envs]: the rows and the frames that each env can still take without evicting a row of this source.
-        self._left: Integers = np.repeat([[rows], [frames]], len(live), 1)
-        self._given = 0
+        self._left: Integers = np.zeros((2, 0), np.int64)
+        self._given = self._episodes = 0
+
+    def _admit(self, episodes: int) -> None:
+        """Rank enough envs for so many more episodes."""
+        self._episodes += episodes
+        if len(earlier := self._envs) >= min(self._episodes + 1, len(self._added)):
+            return
+        envs = _emptiest(self._all_live, self._added, 2 * self._episodes + 2)
+        order = np.argsort(self._added[envs], kind="stable")
+        kept, self._envs = np.argsort(order)[np.searchsorted(envs, earlier)], envs[order]
+        held, left = self._all_live[self._envs], np.repeat([[self._rows], [self._frames]], len(envs), 1)
+        self._live = held.tolist()
+        rows, ranks = np.divmod(np.array(self._heap, np.int64), max(len(earlier), 1))
+        held[kept[ranks]], left[:, kept] = rows, self._left
+        self._heap, self._left = np.sort(held * len(envs) + np.arange(len(envs))).tolist(), left
 
     def whole(self, lengths: Integers, frames: Integers) -> Plan:
         """The plan of the episodes before the first that no env can take whole. Older rows make room for them."""
+        self._admit(len(lengths))
         envs, (ranks, heap) = len(self._envs), self._without_limits(lengths)
         left = self._left - np.array([np.bincount(ranks, sizes, envs) for sizes in (lengths, frames)], np.int64)
         if (left >= 0).all():
@@ -87,15 +104,18 @@ class Room:
         Rows go to free room first, then over the buffer's older rows, and last over the source's own. If `total`, the
         source's number of rows, is known, then exactly its newest ones stay. `padding` is the frames that a cut costs.
         """
-        heap, envs, given = self._heap, len(self._envs), self._given
-        full, self._given = self._rows * envs, given + int(lengths.sum())
-        last_lap = max(total or 0, self._given) - full  # The rows from this one on fill every env.
-        ranks, after = self._without_limits(lengths)
+        self._admit(len(lengths))
+        given, self._given = self._given, self._given + int(lengths.sum())
+        # The rows from this one on fill every env.
+        last_lap = max(total or 0, self._given) - self._rows * len(self._added)
+        envs, (ranks, after) = len(self._envs), self._without_limits(lengths)
         frames_left = self._left[1] - np.bincount(ranks, frames, envs).astype(np.int64)
-        fits = max(after) < full + envs and frames_left.min() >= 0 and not given <= last_lap < self._given
+        fits = max(after) // envs <= self._rows and frames_left.min() >= 0 and not given <= last_lap < self._given
         if fits or envs == 1:
             self._heap, self._left[1] = after, frames_left
             return Plan(lengths, self._envs[ranks])
+        self._admit(envs := len(self._added))
+        heap, full = self._heap, self._rows * envs
         counts, chosen = [], []
         for length, cost in zip(lengths.tolist(), frames.tolist(), strict=True):
             left, rank = length, -1
@@ -134,6 +154,20 @@ class Room:
             self._left[1] = self._frames
 
 
+def _emptiest(live: Integers, added: Integers, count: int) -> Integers:
+    """Ascending, the `count` envs that come first by their live rows, then by their added ones, then by number."""
+    chosen, tied = [], np.arange(len(live))
+    for values in (live, added) if count < len(live) else ():
+        values = values if len(tied) == len(values) else values[tied]
+        least = values.min()
+        if np.count_nonzero(values == least) < count:  # Partitioning takes several times as long.
+            least = np.partition(values, count - 1)[count - 1]
+            chosen.append(tied[values < least])
+            count -= len(chosen[-1])
+        tied = tied[values == least]
+    return np.sort(np.concatenate([*chosen, tied[:count]]))
+
+
 def _orders(outline: Outline) -> Iterator[tuple[Integers, Integers]]:
     """Ways to bundle the episodes and to order the bundles: each episode's bundle, and the order."""
     each = np.arange(len(outline.lengths))
@@ -168,7 +202,7 @@ def _rows_needed(outline: Outline, settings: Settings, envs: int, in_order: bool
 
     def needed(chosen: Integers) -> int:
         rows, frames = (int(np.bincount(chosen, sizes).max()) for sizes in outline[:2])
-        if settings.frames is None or not with_frames:
+        if settings.frames is None or settings.frames.spare is None or not with_frames:
             return rows
         return max(rows, math.ceil((frames - 2 * settings.frames.stack) / (1 + settings.frames.spare)))
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpureplay_kernels.contract import NUMPY_DTYPES, Ring, Source
-from gpureplay_kernels.layout import COMPARED, FIRST, FRAME_HEAD, HEAD, JUMP, NEXT_MARK, TAIL, WARNED_OF_SPARE
+from gpureplay_kernels.layout import COMPARED, FIRST, HEAD, JUMP, NEXT_MARK, TAIL, WARNED_OF_SPARE
 
 from .._checkpoint.ring import Integers
 from .._checkpoint.state import ranges
@@ -31,18 +31,18 @@ class _Open(NamedTuple):
 
 
 @locked()
-def cursors_of(store: Store) -> Integers:
-    """A copy of the ring's cursors, or zeros before the first write. It synchronizes."""
+def cursors_of(store: Store, words: int, envs: range) -> Integers:
+    """[words, len(envs)]: the first of these envs' cursors, which are zeros before the first write. It synchronizes."""
     if store.ring is None:
-        return np.zeros((NEXT_MARK + 1, store.settings.envs), np.int64)
-    return np.array(store.ring.cursors.cpu().numpy())
+        return np.zeros((words, len(envs)), np.int64)
+    return np.array(store.ring.cursors[:words, envs.start : envs.stop].cpu().numpy())
 
 
 @locked(write=True)
 def _resume(store: Store, last: _Open) -> bool:
     """Take back the break after the previous block, unless a call has changed that env. Returns whether it did."""
     assert store.ring is not None
-    cursors, words = store.ring.cursors[:, last.env], [HEAD, TAIL, FRAME_HEAD]
+    cursors, words = store.ring.cursors[:, last.env], [HEAD, TAIL]
     if not np.array_equal(cursors.cpu().numpy()[words], last.cursors[words]):
         return False
     cursors[NEXT_MARK].fill_(int(last.cursors[NEXT_MARK]))
@@ -64,7 +64,7 @@ class EpisodeWriter:
     def __init__(self, store: Store, destination: Destination) -> None:
         self._store, self._destination = store, destination
         self.given = self.kept = 0  # the rows written, and those of them that were live after the latest block
-        self._given_to = np.zeros(destination.layout.envs, np.int64)
+        self._kept_in = np.zeros(destination.layout.envs, np.int64)
         self._open: _Open | None = None
 
     def write(self, episodes: Episodes, plan: Plan) -> Iterator[int]:
@@ -94,13 +94,12 @@ class EpisodeWriter:
         if store.leaves != tuple(schema.leaves):
             raise RuntimeError("another write gave the buffer its fields while extend_episodes began; call it again")
         assert store.ring is not None
-        counts = np.bincount(plan.envs, plan.counts, len(self._given_to)).astype(np.int64)
-        touched = np.flatnonzero(counts)
-        span = range(touched[0], touched[-1] + 1)
+        span = range(plan.envs.min(), plan.envs.max() + 1)
+        counts = np.bincount(plan.envs - span.start, plan.counts).astype(np.int64)
         warned = _set_warned_of_spare(store, 1)  # The caller counts the rows that too few frames cost.
 
         def finish() -> None:
-            store.end_episodes(counts[span.start : span.stop] > 0, span)
+            store.end_episodes(counts > 0, span)
             _set_warned_of_spare(store, warned)
 
         try:
@@ -109,35 +108,39 @@ class EpisodeWriter:
             for envs, rows, mask in self._writes(plan, counts, span):
                 chunk = self._chunk(store.ring, block, rows, mask, stacks)
                 store.write(chunk, envs, _on(store.device, breaks[rows]), None, stacks)
-            cursors = cursors_of(store)
+            cursors = cursors_of(store, NEXT_MARK + 1, span)
             finish()
         except BaseException:  # Ctrl-C, even within `finish`, must not join these rows to the next ones.
             finish()
             raise
-        self._open = _Open(int(plan.envs[-1]), cursors[:, plan.envs[-1]])
-        self._given_to += counts
-        self.given += len(breaks)
-        self.kept = int(np.minimum(self._given_to, cursors[HEAD] - cursors[TAIL]).sum())
+        self._open = _Open(int(plan.envs[-1]), cursors[:, plan.envs[-1] - span.start])
+        kept = self._kept_in[span.start : span.stop]
+        change = np.minimum(counts, cursors[HEAD] - cursors[TAIL] - kept) * (counts > 0)
+        kept += change
+        self.given, self.kept = self.given + len(breaks), self.kept + int(change.sum())
 
     def _writes(self, plan: Plan, counts: Integers, span: range) -> Iterator[tuple[range, Rows, Tensor | None]]:
-        """The envs, the block's rows and the mask of each write: one env at a time, or [T, E] if that costs less."""
+        """The envs, the block's rows and the mask of each write: one env at a time, or [T, E] if that costs less.
+
+        `counts` has the rows of each env of the span.
+        """
         order, starts = np.argsort(plan.envs, kind="stable"), np.cumsum(plan.counts) - plan.counts
         rows, firsts = ranges(starts[order], plan.counts[order]), np.cumsum(counts) - counts  # env by env
         touched, longest = np.flatnonzero(counts), int(counts.max())
         # An env's rows need no copy if they are one run, and the [T, E] form also copies its masked rows.
         further_rows = longest * len(span) - (len(rows) if len(plan.envs) > len(touched) else 0)
         if (len(touched) - 1) * _BYTES_A_WRITE <= further_rows * self._destination.row_bytes:
-            for env in touched.tolist():
-                own = rows[firsts[env] : firsts[env] + counts[env]]
+            for at in touched.tolist():
+                own = rows[firsts[at] : firsts[at] + counts[at]]
                 is_one_run = own[-1] - own[0] + 1 == len(own)
-                yield range(env, env + 1), slice(own[0], own[-1] + 1) if is_one_run else own, None
+                yield span[at : at + 1], slice(own[0], own[-1] + 1) if is_one_run else own, None
             return
         size = max(1, self._destination.most_rows // len(span))
         for start in range(0, longest, size):
             t = np.arange(start, min(start + size, longest))[:, None]
-            present = t < counts[span.start : span.stop]
+            present = t < counts
             mask = None if present.all() else _on(self._store.device, present)
-            yield span, rows.take(firsts[span.start : span.stop] + t, mode="clip"), mask
+            yield span, rows.take(firsts + t, mode="clip"), mask
 
     def _chunk(self, ring: Ring, block: Block, rows: Rows, mask: Tensor | None, stacks: bool) -> Chunk:
         sources: list[Source] = []

@@ -109,7 +109,7 @@ def _restore(store: Store, description: Description, chunks: Iterable[StateChunk
         schema = Schema(description.nest, description.leaves, store.device)
         ring = store.allocate(schema)
     if ring is not None and schema is not None:
-        store.known_drawable = 0
+        store.forget_rows()
         fill(ring, schema.leaves, description, chunks)
         if store.ring is None:
             store.attach(schema, ring)
@@ -139,6 +139,8 @@ def require_kind(description: Description, kind: str) -> None:
 def _require_fit(store: Store, description: Description) -> None:
     require_kind(description, kind_of(store.settings))
     theirs, ours = _comparable_options(description.settings), _comparable_options(store.settings)
+    if theirs["frames"] and ours["frames"] and ours["frames"]["spare"] is None:  # Such frames fit any spare.
+        theirs["frames"]["spare"] = None
     for name in ours:
         if theirs[name] != ours[name]:
             raise CheckpointError(f"it has {name}={theirs[name]!r}, and this buffer has {ours[name]!r}")

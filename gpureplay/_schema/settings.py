@@ -11,7 +11,17 @@ from typing import Any
 
 import torch
 
-from gpureplay_kernels.layout import FIRST_ROW, LAST_ROW, NEXT_FRAMES, NO_WINDOWS, OBS_FRAMES, Column, FrameRing, Layout
+from gpureplay_kernels.layout import (
+    FIRST_ROW,
+    LAST_ROW,
+    LEAST_SPARE,
+    NEXT_FRAMES,
+    NO_WINDOWS,
+    OBS_FRAMES,
+    Column,
+    FrameRing,
+    Layout,
+)
 
 from .._inputs.arguments import whole_number
 from .._inputs.arrays import as_array, dtype_of
@@ -379,10 +389,14 @@ class Settings:
                     "Write it with each step, name yours with Keys(next_obs=...), or pass Keys(next_obs=None) to stack "
                     "obs alone"
                 )
-        # In decimal, as the user wrote it: 1.1 * 100 is above 110 in floating point.
-        length = math.ceil((1 + Fraction(str(frames.spare))) * self.rows) + 2 * frames.stack
         zero_padding = frames.padding == "zero" and not frames.stacked
-        return FrameRing(length, frames.stack, bool(frames.stacked), zero_padding, has_next)
+        ring = FrameRing(0, frames.stack, bool(frames.stacked), zero_padding, has_next, grows=frames.spare is None)
+        # In decimal, as the user wrote it: 1.1 * 100 is above 110 in floating point.
+        spare = Fraction(str(LEAST_SPARE if frames.spare is None else frames.spare))
+        length = math.ceil((1 + spare) * self.rows) + 2 * frames.stack
+        if ring.grows:  # It need not grow at once for one long episode.
+            length = max(length, self.rows + frames.stack + 2 * ring.most_a_row)
+        return dataclasses.replace(ring, length=length)
 
 
 def check_settings(

@@ -60,6 +60,7 @@ def inspecting(function: Call) -> Call:
             if not store.in_call.locked():
                 return alone(store, *arguments)
             if store.ring is not None:  # What `enter` would repair is the other call's work in progress.
+                store.ring.finish_resize()
                 store.ring.table.streams.follow()
             return function(store, *arguments)
 

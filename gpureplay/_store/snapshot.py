@@ -1,5 +1,6 @@
 """A buffer's state at one moment, which can be read bit by bit with no lock held in between."""
 
+import contextlib
 import threading
 
 from gpureplay_kernels.contract import Ring
@@ -28,7 +29,8 @@ class Snapshot(State):
             while not isinstance(source := self._source, str):
                 if (ring := self._ring) is not None:
                     ring.table.streams.follow()
-                items = source.read(part, start, stop)
+                with contextlib.nullcontext() if ring is None or ring.frames_held.locked() else ring.frames_held:
+                    items = source.read(part, start, stop)
                 if source is self._source:  # or a signal handler has written meanwhile
                     return items
         raise MemoryError(f"the buffer was written while it was pickled or copied, and {source}")

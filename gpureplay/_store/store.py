@@ -16,6 +16,7 @@ from gpureplay_kernels.compat.torch import keep_with_graph
 from gpureplay_kernels.contract import Form, Read, Ring, Scalar
 from gpureplay_kernels.layout import (
     AMONG,
+    DRAW,
     DRAWS,
     FAULTS,
     FRAMES_SHORT,
@@ -48,6 +49,7 @@ from .allocation import allocate
 from .boundaries import StreamCheck
 from .faults import describe_faults, record_misfit, warn_of_faults
 from .forks import LOST_WRITE, ForkState
+from .growth import FrameGrowth
 from .guard import inspecting, locked, refusal
 from .identity import Kind, kind_of, new_token
 from .locks import fork_safe_lock
@@ -66,7 +68,7 @@ class Store:
     __slots__ = (
         *("settings", "device", "backend", "seed", "offload", "lock", "in_call", "restoring", "snapshots", "fork"),
         *("ring", "schema", "encoder", "kind", "owner", "token", "plans", "known_drawable", "unchecked_faults"),
-        *("checks_roles", "stream_check", "_ring_type", "_every_env", "_fitting_bytes", "__weakref__"),
+        *("checks_roles", "stream_check", "growth", "_ring_type", "_every_env", "_fitting_bytes", "__weakref__"),
     )
 
     def __init__(
@@ -90,6 +92,7 @@ class Store:
         self.ring: Ring | None = None
         self.schema: Schema | None = None
         self.kind: Kind | None = None
+        self.growth: FrameGrowth | None = None  # There is one for frames without a fixed `spare`.
         self.owner, self.token = BatchOwner(settings, weakref.ref(self)), new_token(self)
         self.plans: dict[Any, Any] = {}  # It has what has been checked and worked out, under all the arguments.
         self.known_drawable: float = 0  # A sample that needs more entries than this asks the device first.
@@ -125,7 +128,15 @@ class Store:
         record = functools.partial(record_misfit, ring, schema.leaves) if ring.defers_faults else None
         self.encoder.adopt(schema, ring, record)
         self.kind = kind_of(schema, ring.layout)
+        self.growth = FrameGrowth(ring, self.plans.clear) if ring.layout.frames and ring.layout.frames.grows else None
         self.schema, self.ring = schema, ring
+
+    def forget_rows(self) -> None:
+        """Call before a state is copied in."""
+        self.known_drawable = 0
+        if self.growth is not None:
+            self.growth.restart()
+            self.plans.clear()
 
     def change_settings(self, settings: Settings) -> None:
         """Once there are rows, they may differ only in keys that settle roles which no field has."""
@@ -157,7 +168,13 @@ class Store:
         if (ring := self.ring) is None:
             schema = self.encoder.first_schema(step, timed, env_axis, mask, priorities)
             self.attach(schema, self.allocate(schema))
-        elif not (timed or return_ids) and mask is None and priorities is None and breaks is None:
+        elif (
+            not (timed or return_ids)
+            and mask is None
+            and priorities is None
+            and breaks is None
+            and (self.growth is None or self.growth.passes(1, envs))
+        ):
             # A plain add has only leaves to encode and nothing to split, and a chunk would be a sixth of its time.
             if ring.write(self.encoder.leaves.sources(step, env_axis), 1, None, None, None, envs):
                 self.report_faults()
@@ -182,16 +199,19 @@ class Store:
         assert ring is not None
         if breaks is not None:
             ring.may_jump = True
-        write = ring.write_stacks if stacks else ring.write
-        if steps == 1 or 0 < steps <= ring.layout.most_steps(len(envs)):  # One step may have no time axis to slice.
+        write, growth = ring.write_stacks if stacks else ring.write, self.growth
+        fits = steps == 1 or 0 < steps <= ring.layout.most_steps(len(envs))
+        if fits and (growth is None or growth.passes(steps, envs)):
             return write(sources, steps, mask, priorities, ids, envs, breaks) != 0
         size, faults = ring.layout.most_steps(len(envs)), 0
-        whole: list[Any] = [*sources, mask, priorities, ids, breaks]
-        for start in range(0, steps, size):
-            parts: list[Any] = [x[start : start + size] if isinstance(x, Tensor | np.ndarray) else x for x in whole]
-            *columns, mask, priorities, ids, breaks = parts
-            faults |= write(columns, min(size, steps - start), mask, priorities, ids, envs, breaks)
-        return faults != 0
+        pieces = growth.pieces(steps, envs) if growth else ((at, min(at + size, steps)) for at in range(0, steps, size))
+        for start, stop in pieces:
+            parts: list[Any] = [*sources, mask, priorities, ids, breaks]
+            if steps > 1:  # One step may have no time axis to slice.
+                parts = [x[start:stop] if isinstance(x, Tensor | np.ndarray) else x for x in parts]
+            *columns, some_mask, some_priorities, some_ids, some_breaks = parts
+            faults |= write(columns, stop - start, some_mask, some_priorities, some_ids, envs, some_breaks)
+        return faults != 0 or (growth is not None and growth.is_short)
 
     write = locked(write=True)(_write)
 
@@ -273,6 +293,9 @@ class Store:
         if needed > self._fitting_bytes and not capturing(self.device):
             _memory.require_memory(f"a batch of {entries:,}", needed, self.device, f"lower {name}")
             self._fitting_bytes = needed
+        waits = ring.defers_faults and read.mode == DRAW and not self.known_drawable
+        if self.growth and waits and not (ring.table.streams.was_captured or self.snapshots):
+            self.growth.estimate_now()  # This may be the last call before a capture, after which frames cannot grow.
         if len(self.plans) >= KEPT_PLANS:
             self.plans.clear()
         attributes = attribute_names(settings, read.discounted)
@@ -341,7 +364,10 @@ class Store:
         if faults:
             self.unchecked_faults |= faults  # This comes first, so that Ctrl-C cannot lose them.
             ring.header[FAULTS].zero_()
-        return faults
+        if self.growth is None:
+            return faults
+        self.growth.warn_of_lost_rows(bool(faults & FRAMES_SHORT))
+        return faults & ~FRAMES_SHORT
 
     def report_faults(self) -> None:
         """Warn of what the kernels have recorded. It synchronizes."""

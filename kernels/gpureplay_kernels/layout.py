@@ -1,6 +1,7 @@
 """What every backend agrees on: the description of a buffer, and the meaning of each number in its state."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -49,6 +50,8 @@ GOALS_AT = -1073741824  # the word of a call's key that is the key of its goals
 # Column.decode: what a stored element is, if it is not the output. Floats widen to float32 or float64.
 VERBATIM, LOOKUP, FLOAT16, BFLOAT16, FLOAT32, SIGNED, UNSIGNED = range(7)
 INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+LEAST_SPARE = 0.03  # A ring of frames that grows begins with this share of its rows as extra room.
 
 MAX_LOG2_MASS = 900.0  # masses are clamped to 2 ** +-this, so that sums stay finite and nonzero
 
@@ -116,6 +119,11 @@ class Column:
         return torch.arange(256**size, device="cpu").to(INT_OF_SIZE[size]).view(self.stored).to(self.dtype)
 
 
+def frame_bytes(columns: Iterable[Column]) -> int:
+    """The bytes of one frame slot, in all of these columns together."""
+    return sum(column.slot_bytes for column in columns if column.lane == OBS_FRAMES)
+
+
 @dataclass(frozen=True)
 class FrameRing:
     """Frame `position` of an env is in slot `position % length * envs + env`."""
@@ -125,6 +133,12 @@ class FrameRing:
     stacked: bool
     zero_padding: bool
     has_next: bool
+    grows: bool = False  # The length follows the need, so that no row is evicted early.
+
+    @property
+    def most_a_row(self) -> int:
+        """The most frames that one row can append."""
+        return self.stack + self.has_next * (self.stack if self.stacked else 1)
 
     @property
     def overlap(self) -> int:
@@ -134,7 +148,7 @@ class FrameRing:
 
 @dataclass(frozen=True)
 class Layout:
-    """Everything about a buffer that never changes. Roles are indices into `columns`, or -1."""
+    """Only the length of its frame ring can change in a buffer's life. Roles are indices into `columns`, or -1."""
 
     columns: tuple[Column, ...]
     envs: int
@@ -189,6 +203,12 @@ class Layout:
     @cached_property
     def frame_slots(self) -> int:
         return self.envs * self.frames.length if self.frames else 0
+
+    @cached_property
+    def most_frames(self) -> int:
+        """The most frames that one env can ever hold."""
+        frames = self.frames
+        return 0 if frames is None else self.rows * frames.most_a_row + frames.stack if frames.grows else frames.length
 
     def most_steps(self, envs: int) -> int:
         """The steps that one write to so many envs takes: no slot twice, and bounded scratch and staging memory."""

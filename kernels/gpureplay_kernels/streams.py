@@ -35,7 +35,7 @@ class StreamOrder:
     """
 
     def __init__(self, device: torch.device, held: list[Tensor], offloaded: list[Tensor]) -> None:
-        self.device, self.held, self._offloaded = device, held, offloaded
+        self.device, self.held, self.offloaded = device, held, offloaded
         self.is_captured = False  # This says whether the latest call went into a graph.
         self.was_captured = False  # This says whether any call has, after which rows can change unseen by the host.
         self._latest = torch.cuda.current_stream(device) if device.type == "cuda" else None

@@ -282,6 +282,8 @@ class Model:
         if next_obs is not None:
             stream.frames_added += self._cost(obs, next_obs)
 
+        if self.frames.spare is None:
+            return
         spare = Fraction(str(self.frames.spare))
         room = math.ceil((1 + spare) * self.rows_per_env) + 2 * self.frames.stack
         stream.rows = [kept for kept in stream.rows if stream.frames_added - kept.first_frame <= room]

@@ -33,7 +33,7 @@ def test_a_truncated_row_keeps_its_own_next_obs(target):
 
 @short_of_frames
 def test_one_step_episodes_survive_three_laps_of_the_ring(target):
-    buffer = target.replay(4, frames=Frames(1))
+    buffer = target.replay(4, frames=Frames(1, spare=0.03))
     for t in range(12):
         buffer.add(transitions(10 * t, truncated=True))
         kept = list(range(t + 1))[-3:]  # room for 7 frames, at 2 a row
@@ -126,7 +126,7 @@ def test_the_newest_row_is_live_in_the_smallest_buffer(target):
 
 
 def test_losing_a_tenth_of_the_capacity_warns_once(target):
-    buffer = target.replay(20, frames=Frames(4))
+    buffer = target.replay(20, frames=Frames(4, spare=0.03))
     with pytest.warns(RuntimeWarning, match="spare") as caught:
         for _ in range(2):
             buffer.extend(episodes([1] * 21, stack=4))
@@ -157,8 +157,9 @@ def stacked_steps(frame, axis, count=8, newest_first=False, start=0):
 
 @not_interpreted
 @pytest.mark.parametrize("layout", [{"axis": 2}, {"axis": 0, "newest_first": True}], ids=["last axis", "newest first"])
-def test_stacks_that_do_not_slide_on_the_leading_axis_come_back_whole_and_warn(target, layout):
-    steps, buffer = stacked_steps((8, 8, 1), count=32, **layout), target.replay(32, frames=Frames(4))
+def test_stacks_that_do_not_slide_on_the_leading_axis_come_back_whole(target, layout):
+    steps, buffer = stacked_steps((8, 8, 1), count=32, **layout), target.replay(32, frames=Frames(4, spare=0.03))
+    assert_same(everything(filled(target.replay(32, frames=Frames(4)), steps)), steps)
     with warns_once("oldest first on the leading axis"):
         buffer.extend(steps)
         kept = len(buffer)

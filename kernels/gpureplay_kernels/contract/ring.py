@@ -6,6 +6,7 @@ Callers validate every argument but ids, which kernels check, and serialize call
 import copy
 import dataclasses
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -25,6 +26,7 @@ from ..layout import (
     FIRST,
     FLOOR,
     FOLLOWS,
+    FRAME_HEAD,
     HEAD,
     HEADER_WORDS,
     INSIDE,
@@ -37,10 +39,12 @@ from ..layout import (
     SEED,
     TAIL,
     Layout,
+    frame_bytes,
     level_sizes,
 )
 from ..streams import capturing
 from .read import PreparedRead, Read
+from .resizing import LiveFrames, Resize
 from .table import Table
 from .values import Scalar, Source
 
@@ -98,6 +102,8 @@ class Ring(ABC):
         self._takes_stacks: Ring | None = None
         self._counts_windows = layout.prioritized and layout.boundary != NO_WINDOWS  # in a second tree, once it is made
         self._changed_in_a_graph = False
+        self.frames_held = threading.Lock()  # The frames keep their memory for as long as it is held.
+        self._resize: Resize | None = None  # This one has been begun, and may not have ended.
         self._bind()
 
     @classmethod
@@ -135,7 +141,8 @@ class Ring(ABC):
     @classmethod
     def bytes_offloaded(cls, layout: Layout) -> int:
         """The part of `bytes_needed` that is in host memory."""
-        return cls.table_type.arrange(layout.columns, layout.table_slots, layout.frame_slots)[2]
+        frames = layout.frame_slots * frame_bytes(column for column in layout.columns if column.offloaded)
+        return cls.table_type.arrange(layout.columns, layout.table_slots)[2] + frames
 
     def numbers(self) -> dict[str, Any]:
         """The sizes and options that kernels read from a record, by name. Those of frames are 0 without them."""
@@ -248,6 +255,60 @@ class Ring(ABC):
         """Call before any other method. It repairs what an interrupted call left."""
         if self.needs_rebuild:
             self.rebuild()
+
+    def frame_cursors(self) -> Tensor:
+        """int64 [NEXT_MARK + 2, envs]: the cursors up to NEXT_MARK, and the first frame of each env's oldest row."""
+        oldest = self._stacks_by_time()[..., 0].gather(0, self.cursors[TAIL : TAIL + 1] % self.layout.rows)
+        return torch.cat([self.cursors[: NEXT_MARK + 1], oldest])
+
+    def frames_in_use(self) -> int | None:
+        """The most frames that the live rows of one env need, or None if finding out would wait for the device."""
+        return None
+
+    def _stacks_by_time(self) -> Tensor:
+        layout = self.layout
+        return self.stacks.as_strided((layout.rows, layout.envs, 2), (2 * layout.strides[1], 2 * layout.strides[0], 1))
+
+    def resize_frames(self, length: int) -> None:
+        """Give each env room for so many frames, which must hold its live ones. Without the memory, the length stays.
+
+        It waits for the device. No call may have been captured, and earlier prepared reads and twins of single steps
+        must not be used again.
+        """
+        assert self.layout.frames is not None
+        if self.frames_held.locked():
+            return
+        live = LiveFrames.of(self.frame_cursors().cpu().numpy(), self.layout.frames.length)
+        self.needs_rebuild = True
+        self._resize = Resize(self.table, live, length, self._renumber_frames, self._rebind_frames)
+        self.finish_resize()
+        self.needs_rebuild = False
+
+    def finish_resize(self) -> None:
+        if (resize := self._resize) is not None:
+            resize.finish()
+            self._resize = None
+
+    def _renumber_frames(self, new: LiveFrames) -> None:
+        """Positions only ever grow, so that those of evicted rows stay valid too."""
+        heads = self.cursors[FRAME_HEAD].cpu().numpy()
+        shifts = torch.from_numpy((new.starts + new.counts - heads) % new.length).to(self.device)
+        self._stacks_by_time().add_(shifts[:, None])
+        self.cursors[FRAME_HEAD].add_(shifts)
+        for ring in filter(None, (self, self._unprioritized)):
+            assert ring.layout.frames is not None
+            frames = dataclasses.replace(ring.layout.frames, length=new.length)
+            ring.layout = dataclasses.replace(ring.layout, frames=frames)
+
+    def _rebind_frames(self) -> None:
+        self.table.rebind(self.layout.frame_slots)
+        self._takes_stacks = None
+        for ring in filter(None, (self, self._unprioritized)):
+            ring._rebind()
+
+    def _rebind(self) -> None:
+        """As `_bind`, for a ring that has been in use."""
+        self._bind()
 
     def record_fault(self, bits: int, happened: Tensor) -> None:
         """Set these bits of header[FAULTS] if the 0-d `happened` is true, without waiting to know."""
@@ -404,6 +465,7 @@ class Ring(ABC):
     def rebuild(self) -> None:
         """Recompute all derived state: LIVE_SUM, EVEN_ROWS, the trees, the votes and the index of episodes."""
         self.needs_rebuild = True
+        self.finish_resize()
         for derived in (self.state["votes"], self.state["link_cursors"], self.header[JUMPS : FOLLOWS + 1]):
             derived.zero_()
         self.recount()

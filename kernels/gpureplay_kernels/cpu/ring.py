@@ -9,7 +9,7 @@ from torch import Tensor
 from ..contract import Read, Ring, Scalar, Source
 from ..forks import cached_property
 from ..layout import GET
-from . import encode, episodes, link, place, records, rows, tree
+from . import encode, episodes, frames, link, place, records, rows, tree
 from .native import direct
 from .read import CpuRead
 from .recycler import Recycler
@@ -37,6 +37,9 @@ class CpuRing(Ring):
         self._staged_addresses = np.array(addresses + [0] * len(addresses), np.int64).data
         self.reserve(self._refresh_words(1, layout.envs))
 
+    def _rebind(self) -> None:
+        self._record["frame_length"] = self.numbers()["frame_length"]
+
     @cached_property
     def _write(self) -> Callable[..., int]:
         if self.layout.compares_early:
@@ -54,6 +57,13 @@ class CpuRing(Ring):
     @cached_property
     def _set_priorities(self) -> Callable[..., int]:
         return direct(tree.set_priorities, *[int] * 4)
+
+    @cached_property
+    def _most_in_use(self) -> Callable[..., int]:
+        return direct(frames.most_in_use, int)
+
+    def frames_in_use(self) -> int:
+        return self._most_in_use(self.address)
 
     def _describe(self) -> dict[str, int]:
         layout = self.layout

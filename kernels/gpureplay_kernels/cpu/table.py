@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..contract import NUMPY_DTYPES, Source, Table
+from ..contract.frame_memory import HostBytes
 from ..layout import INT_OF_SIZE, LAST_ROW, LOOKUP, VERBATIM, Column
 from . import copy, records
 from .packed import Part, record_copy
@@ -51,12 +52,16 @@ class CpuTable(Table):
             "row_bytes": self.row_bytes,
             "may_stream": MAY_STREAM,
             "share": 1,
-            "frame_slots": frame_slots,
             "job": self._job.ctypes.data,
             "copy": copy.copy.address,
         } | self._generate_loops()
         self.record = records.make_records(records.TABLE, [description])
         self.address = self.record.ctypes.data
+        self._bind(frame_slots)
+
+    def _bind(self, frame_slots: int) -> None:
+        self._columns["store"] = [store.data_ptr() for store in self.stores]
+        self.record["frame_slots"] = frame_slots
 
     def _generate_loops(self) -> dict[str, int]:
         parts: list[Part] = []
@@ -78,7 +83,6 @@ class CpuTable(Table):
     def _describe(self, index: int) -> dict[str, int]:
         column, store, lookup = self.columns[index], self.stores[index], self._lookups[index]
         return {
-            "store": store.data_ptr(),
             "pitch": store.stride(0),
             "lane": column.lane,
             "pieces": column.pieces,
@@ -98,10 +102,7 @@ class CpuTable(Table):
 
     @staticmethod
     def allocate(size: int, device: torch.device) -> Tensor:
-        # NumPy asks the kernel for huge pages, which spare random reads most of their TLB misses.
-        block = np.empty(size + 64, np.uint8)
-        start = -block.ctypes.data % 64
-        return torch.from_numpy(block[start : start + size])
+        return torch.from_numpy(HostBytes(size).array)
 
     def staging(self, rows: int) -> list[NDArray[Any] | None]:
         """For each column, room to copy `rows` rows of host values into, unless that would be large."""

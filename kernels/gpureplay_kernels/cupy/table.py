@@ -86,19 +86,23 @@ class CupyTable(GpuTable):
     ) -> None:
         super().__init__(columns, slots, frame_slots, device, memory)
         self.tilings = [_tiling(index, columns) for index in range(len(columns))]
-        lookups = [self.keep(c.lookup()).data_ptr() if c.decode == LOOKUP else 0 for c in columns]
-        records = b"".join(
-            pack(members("Column"), {"store": store, "lookup": lookup, **tiling._asdict()})
-            for store, lookup, tiling in zip(self.stores, lookups, self.tilings, strict=True)
-        )
+        self._lookups = [self.keep(c.lookup()).data_ptr() if c.decode == LOOKUP else 0 for c in columns]
         carried = FEW_COLUMNS if len(columns) <= FEW_COLUMNS else MANY_COLUMNS
-        self._records, self._cuts = self.keep_bytes(records), self.keep_bytes(self._packed_cuts(()))
+        self._cuts = self.keep_bytes(self._packed_cuts(()))
         self.copy = Copy(
             carried, self.keep(torch.zeros(max(len(columns) - carried, 1), dtype=torch.int64, device="cpu"))
         )
+        self._bind(frame_slots)
+
+    def _bind(self, frame_slots: int) -> None:
+        records = b"".join(
+            pack(members("Column"), {"store": store, "lookup": lookup, **tiling._asdict()})
+            for store, lookup, tiling in zip(self.stores, self._lookups, self.tilings, strict=True)
+        )
+        self._records = self.keep_bytes(records)
         self.arguments = {"table": self._packed_table(self._cuts, ())}
-        self._scatter = CupyLauncher("scatter_slots", device, self.arguments, self.copy)
-        self._gather = CupyLauncher("gather_slots", device, self.arguments, self.copy)
+        self._scatter = CupyLauncher("scatter_slots", self.device, self.arguments, self.copy)
+        self._gather = CupyLauncher("gather_slots", self.device, self.arguments, self.copy)
 
     def _packed_cuts(self, untiled: Sequence[int]) -> bytes:
         cuts = [0 if index in untiled else tiling.cut for index, tiling in enumerate(self.tilings)]

@@ -34,10 +34,14 @@ def _check(status: int, name: str) -> None:
         raise RuntimeError(f"CUDA error {status} in {name}: {(text.value or b'unknown').decode()}")
 
 
+def call(name: str, *arguments: Any) -> None:
+    _check(getattr(library(), name)(*arguments), name)
+
+
 def ask(name: str, *arguments: Any, kind: Any = ctypes.c_void_p) -> Any:
     """Calls a function whose first argument receives its result."""
     result = kind()
-    _check(getattr(library(), name)(ctypes.pointer(result), *arguments), name)
+    call(name, ctypes.pointer(result), *arguments)
     return result
 
 
@@ -51,7 +55,7 @@ def _context(device: torch.device) -> ctypes.c_void_p:
 @contextlib.contextmanager
 def selected(device: torch.device) -> Iterator[None]:
     """Makes the GPU current for the driver. On a new thread none is."""
-    _check(library().cuCtxPushCurrent_v2(_context(device)), "cuCtxPushCurrent")
+    call("cuCtxPushCurrent_v2", _context(device))
     try:
         yield
     finally:

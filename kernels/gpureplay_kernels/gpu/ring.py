@@ -69,6 +69,12 @@ class GpuRing(Ring):
         self._set_few_priorities = self.launcher("set_priorities", claims=True, settles=True, repairs=True)
         self._refresh_few, self._repair = self.launcher("refresh", repairs=True), self.launcher("repair")
 
+    def _rebind(self) -> None:
+        used = [*self._launchers]
+        self._bind()
+        for kernel, *fixed in used:  # A call that was warmed up can still be captured.
+            self.launcher(kernel, **dict(fixed))
+
     @classmethod
     def _state_shapes(cls, layout: Layout) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
         # It is 0 between calls. Within one, it says which duplicate of an id came last.

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..contract import Source, Table
+from ..contract.frame_memory import FrameMemory
 from ..images import ImageCopy
 from ..layout import Column
-from .host_memory import allocate_on_host, release_dropped
+from .frame_memory import DeviceFrames, DriverFrames, LockedFrames
+from .host_memory import LockedBlock, can_lock_in_place, release_dropped
 from .upload import Uploader
 
 KEPT_SCRATCH_WORDS = 1 << 20  # a larger call can afford to allocate its own
@@ -51,7 +53,14 @@ class GpuTable(Table):
 
     @classmethod
     def allocate_offloaded(cls, size: int, device: torch.device) -> Tensor:
-        return allocate_on_host(size, device) if device.type == "cuda" and size else cls.allocate(size, device)
+        return LockedBlock(size, device).tensor() if device.type == "cuda" and size else cls.allocate(size, device)
+
+    def _allocate_frames(self, size: int, offloaded: bool) -> FrameMemory:
+        if self.device.type != "cuda":
+            return FrameMemory(size)
+        if not (offloaded and size):
+            return DeviceFrames(size, self.device)
+        return (LockedFrames if can_lock_in_place(self.device) else DriverFrames)(size, self.device)
 
     @staticmethod
     def release_offloaded() -> None:

@@ -49,6 +49,10 @@ class TritonRing(GpuRing):
     def _write_sizes(self) -> None:
         self.state["sizes"].copy_(torch.tensor([self.numbers()[name] for name in SIZES], device="cpu"))
 
+    def _rebind(self) -> None:
+        self._write_sizes()
+        super()._rebind()
+
     def _own_sizes(self) -> None:
         self.state = self.state | {"sizes": self.allocate_late("read of single rows", len(SIZES), torch.int64)}
         self._write_sizes()

@@ -86,18 +86,19 @@ class TritonTable(GpuTable):
         super().__init__(columns, slots, frame_slots, device, memory)
         self.tilings = tuple(_tiling(index, columns) for index in range(len(columns)))
         self.wide = _wide(self.tilings)
+        self._decoded = {i: as_words(c.lookup()).to(device) for i, c in enumerate(columns) if c.decode == LOOKUP}
+        self.streams.held += self._decoded.values()
+        self._bind(frame_slots)
+
+    def _bind(self, frame_slots: int) -> None:
         self.words = tuple(
             store.view(-1).view(INT_OF_SIZE[min(column.stored.itemsize, 8)])
-            for store, column in zip(self.stores, columns, strict=True)
+            for store, column in zip(self.stores, self.columns, strict=True)
         )
         # A column that is not looked up repeats its store, since a tuple of pointers can have no gaps.
-        self.lookups = tuple(
-            as_words(column.lookup()).to(device) if column.decode == LOOKUP else words
-            for column, words in zip(columns, self.words, strict=True)
-        )
-        self.streams.held += [lookup for lookup, c in zip(self.lookups, columns, strict=True) if c.decode == LOOKUP]
-        self.arguments = {"stores": self.words, "lookups": self.lookups, "columns": self.tilings}  # of its kernels
-        self._gather = TritonLauncher(copy.gather_slots, device, self.arguments, self.wide)
+        lookups = tuple(self._decoded.get(index, words) for index, words in enumerate(self.words))
+        self.arguments = {"stores": self.words, "lookups": lookups, "columns": self.tilings}  # of its kernels
+        self._gather = TritonLauncher(copy.gather_slots, self.device, self.arguments, self.wide)
         self._scatters: dict[tuple[Tiling, ...], TritonLauncher] = {}
 
     def count_tiles(self, rows: int, skipped: tuple[int, ...] = ()) -> int:

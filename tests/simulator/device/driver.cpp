@@ -129,6 +129,15 @@ CUresult cuMemFreeHost(void* start) {
     });
 }
 
+CUresult cuMemHostRegister(void* start, size_t size, unsigned) {
+    return checked([&] {
+        streams::refuse_during_capture("pinning memory");
+        memory::pin(Address(start), size, current_device());
+    });
+}
+
+CUresult cuMemHostUnregister(void* start) { return cuMemFreeHost(start); }
+
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
     return checked([&] {
         if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_POINTER) throw Error(NOT_SUPPORTED, "unknown pointer attribute");
