@@ -8,7 +8,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from . import _episodes, _moving, _saving
 from ._batch import Batch
 from ._checkpoint.replace import replacing
 from ._checkpoint.state import DictState, State
-from ._epochs import Epochs, iter_epochs
+from ._epochs import Epochs, iter_epochs, live_among
 from ._errors import BufferFault, EmptyBufferError, refusing
 from ._inputs.arguments import as_seed, whole_number
 from ._inputs.ids import ids_and_priorities, shaped_ids
@@ -39,6 +39,22 @@ from ._tracing import route
 from ._types import BatchSize, Device, Envs, Ids, Names, Values
 from ._update import update
 
+if TYPE_CHECKING:
+    _only_on_the_class = classmethod
+else:
+
+    class _only_on_the_class(classmethod):
+        """For `load`, whose call on a buffer would seem to fill that buffer."""
+
+        def __get__(self, buffer: Any, owner: type | None = None) -> Any:
+            def refuse(*arguments: Any, **options: Any) -> None:
+                raise TypeError(
+                    "load makes a new buffer, and would leave this one as it is: write "
+                    f"buffer = {type(buffer).__name__}.load(path), or buffer.extend_episodes(path) to add the rows"
+                )
+
+            return super().__get__(None, owner) if buffer is None else refuse
+
 
 class Buffer:
     """Each call is atomic among threads. One that is said to synchronize makes the host wait for the GPU."""
@@ -49,6 +65,12 @@ class Buffer:
     _kind: ClassVar[str]  # Checkpoints name the class by this.
     sample: Callable[..., Batch]  # Each kind of buffer has options of its own for these two.
     get: Callable[..., Batch]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """An override of `load` reaches ours through its class, so it must refuse a buffer itself."""
+        super().__init_subclass__(**options)
+        if type(load := vars(cls).get("load")) is classmethod:
+            cls.load = _only_on_the_class(load.__func__)  # type: ignore[assignment, method-assign]
 
     def _hold(self, store: Store) -> None:
         store.owner, self._store = store.owner._replace(buffer=weakref.ref(self)), store
@@ -263,7 +285,7 @@ class Buffer:
         Args:
             source: One of three kinds.
                 An iterable of episodes, each a mapping of [T, ...] leaves. An episode without `next_obs` whose `obs`
-                is [T + 1, ...] gets both from that.
+                is [T + 1, ...] gets both from that. HDF5 and zarr groups are mappings, and are read block by block.
                 One mapping of [N, ...] leaves, which is cut at `ends`, at its flags, at its episode ids, and wherever
                 `obs` is not the previous `next_obs`.
                 A buffer, its `state_dict()` or its checkpoint's path. Its priorities and its breaks carry over, and
@@ -276,7 +298,8 @@ class Buffer:
         Raises:
             ValueError: The source does not fit, and the message names the `capacity` or `num_envs` that would hold
                 it. Nothing is added then, except that an iterable which cannot be indexed keeps its earlier episodes.
-                It is also raised for one mapping with no flag, no `obs` and `next_obs`, no episode id and no `ends`.
+                It is also raised for one mapping with no flag, no `obs` and `next_obs`, no episode id and no `ends`,
+                for one of [episodes, T, ...] leaves, and for items that are single transitions.
             ValueError, TypeError, OSError: An episode does not fit the schema, or cannot be read. Those before it
                 stay, and no part of it does.
             CheckpointError: The checkpoint is damaged. Nothing is added.
@@ -435,26 +458,29 @@ class Buffer:
         among: Ids | None = None,
         **options: Any,
     ) -> Epochs:
-        """Pass over the ids that are live now, in a new order each time. This call synchronizes, and `next` does not.
+        """Pass over the ids that are live now, in a new order each time. It synchronizes.
 
-        An id that has been evicted by its turn reads as zeros, with `mask` false.
+        Ids that have been evicted by their turn are left out, and later ones fill the batch. So `next` and `len`
+        synchronize too, but only if rows were added or evicted meanwhile, or a graph has captured a call of the buffer.
 
         Args:
             batch_size: As for `sample`.
             count: The number of passes.
-            drop_last: Leave out the smaller batch with which a pass would end.
-            among: Pass over these ids instead, each once.
+            drop_last: Leave out the smaller batch with which a pass would end. Where evictions leave one of N rows
+                among batches of several axes, it is [1, ..., N].
+            among: Pass over the live ones of these ids instead, each once.
             **options: Those of `get`. `out` is refilled by every batch of the full size.
 
         Returns:
-            An iterator of batches, whose `len` is their number.
+            An iterator of batches, whose `len` is their number in all, if no more rows are evicted.
 
         Raises:
             ValueError, TypeError: `get` would refuse the options, or a batch of several axes would be cut short.
         """
         axes, count = batch_axes(self._store.settings, batch_size), whole_number("count", count, 0, 2**31)
+        chosen = None if among is None else torch.unique(shaped_ids("among", among, self.device)[0])
         with self._store.lock:
-            ids = self.ids() if among is None else torch.unique(shaped_ids("among", among, self.device)[0])
+            ids = self.ids() if chosen is None else live_among(self._store, chosen)
             return iter_epochs(self._store, self.get, ids, axes, count, bool(drop_last), with_reusable_fields(options))
 
     # Episodes.
@@ -537,7 +563,7 @@ class Buffer:
         with refusing(f"cannot save {os.fspath(path)!r}"), replacing(path) as file:
             _saving.write_file(self._store, file)
 
-    @classmethod
+    @_only_on_the_class
     def load(
         cls,
         path: str | os.PathLike[str],
@@ -561,6 +587,7 @@ class Buffer:
         Raises:
             CheckpointError: The file is damaged, is not a checkpoint of this class, or is from a newer release.
             ValueError, TypeError: The keys do not fit the saved fields.
+            TypeError: It is called on a buffer, which it would leave as it was, rather than on the class.
         """
         if not isinstance(keys, Keys | None):
             raise TypeError(f"keys must be Keys(...) or None, got {keys!r}")

@@ -1,5 +1,6 @@
 """Looks up the episodes of rows, and reads whole episodes."""
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,12 +16,15 @@ from . import _reads
 from ._batch import TRANSITION, Batch
 from ._checkpoint.checks import CHUNK_BYTES, CHUNK_ITEMS
 from ._checkpoint.ring import row_slots, take
+from ._epochs import may_change_unseen
 from ._inputs.arguments import scalar
 from ._read_options import STRATEGIES
 from ._schema import nesting
 from ._schema.selection import Choice
 from ._single_rows import SingleRows
 from ._store import Store, locked
+
+_MOST_AHEAD = 256  # Each episode that is read ahead takes a tensor for every leaf.
 
 
 @locked()
@@ -76,31 +80,42 @@ def _heads(store: Store) -> list[int]:
 
 
 def _read_up_to(heads: list[int], store: Store, get: Callable[[Tensor], Batch]) -> Iterator[Batch]:
+    """Short episodes are read ahead: ever more at a time, until a change of the buffer makes those stale."""
+    ahead = 1
     for env, head in enumerate(heads):
         t = 0
         while t < head:
-            with store.lock:  # Short episodes are read many at a time.
-                bounds = _next_bounds(store, env, t, head)
+            with store.lock:
+                if len(bounds := _next_bounds(store, env, t, head, ahead)) == 1:
+                    break
                 rows = get(torch.arange(bounds[0], bounds[-1], device=store.device) * len(heads) + env)
-            yield from _cut(store, rows, bounds)
-            t = bounds[-1] if len(bounds) > 1 else head
+                changes = store.writes + store.updates
+            ahead = min(2 * ahead, _MOST_AHEAD)
+            for episode, stop in zip(_cut(store, rows, bounds), bounds[1:], strict=True):
+                yield episode
+                t = stop
+                if store.writes + store.updates != changes or may_change_unseen(store):
+                    ahead = 1
+                    break
 
 
 @locked()
-def _next_bounds(store: Store, env: int, start: int, head: int) -> list[int]:
-    """The bounds of the env's next whole episodes from `start` on: one, or as many as make a few megabytes."""
+def _next_bounds(store: Store, env: int, start: int, head: int, count: int) -> list[int]:
+    """The bounds of the env's next live episodes from `start` on: one, or up to `count` within a few megabytes."""
     ring = store.ring
     assert ring is not None
-    most = max(1, min(CHUNK_ITEMS, CHUNK_BYTES // max(ring.layout.row_bytes, 1)))
-    head = min(head, int(ring.cursors[HEAD, env]))  # `load_state_dict` can move it back.
-    bounds = [min(head, max(start, int(ring.cursors[TAIL, env])))]
-    for at in range(bounds[0] + 1, head, most):
-        t = np.arange(at, min(at + most, head))
+    cursors = ring.cursors[:, env].tolist()
+    head = min(head, cursors[HEAD])  # `load_state_dict` can move it back.
+    bounds, size = [min(head, max(start, cursors[TAIL]))], 256 + 16 * count
+    at = bounds[0] + 1
+    while at < head and len(bounds) == 1:
+        t = np.arange(at, min(at + size, head))
         marks = take(ring.marks, row_slots(ring, np.full_like(t, env), t)).view(np.int64)[:, 0]
         bounds += t[marks & FIRST != 0].tolist()
-        if len(bounds) > 1 and at + most < head:
-            return bounds
-    return [*bounds, head] if bounds[0] < head else bounds
+        at, size = at + size, min(2 * size, CHUNK_ITEMS)
+    bounds += [head] * (bounds[0] < head <= at)
+    within = bisect.bisect(bounds, bounds[0] + CHUNK_BYTES // max(ring.layout.row_bytes, 1))
+    return bounds[: max(2, min(count + 1, within))]
 
 
 def _cut(store: Store, rows: Batch, bounds: list[int]) -> Iterator[Batch]:

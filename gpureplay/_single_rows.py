@@ -52,6 +52,7 @@ def _get(store: Store, twin: Store, ids: Tensor, choice: Choice | None) -> Batch
 
 @locked(write=True)
 def _update(store: Store, twin: Store, ids: Tensor, values: Mapping[Any, Any]) -> None:
+    store.updates += 1
     update(_following(store, twin), ids, (len(ids),), values, 0)
 
 

@@ -77,3 +77,20 @@ def test_a_subclass_keeps_its_own_attributes(buffer):
     buffer.note, buffer._count = "mine", 3
     buffer.add({"x": 2.0})
     assert vars(pickle.loads(pickle.dumps(buffer))) == {"note": "mine", "_count": 3}
+
+
+class Loads(ReplayBuffer):
+    @classmethod
+    def load(cls, path):
+        return super().load(path, "cpu")
+
+
+def test_load_is_refused_on_a_buffer_whether_or_not_it_is_overridden(buffer, tmp_path):
+    for each in (buffer, Loads(4, device="cpu")):
+        each.add({"x": 2.0})
+        each.save(path := tmp_path / "saved")
+        kind = type(each)
+        with pytest.raises(TypeError, match=rf"buffer = {kind.__name__}\.load\(path\)"):
+            each.load(path)
+        loaded = kind.load(path)
+        assert type(loaded) is kind and len(loaded) == len(each)

@@ -101,3 +101,13 @@ def test_recipe(target, title, tmp_path):
     script.write_text(RECIPES[title])
     torch.manual_seed(0)
     CHECKS[title](**runpy.run_path(str(script), run_name="__main__"))
+
+
+def test_the_ppo_recipe_runs_with_one_env(target):
+    if target.is_slow:
+        pytest.skip("recipes take the default backend")
+    names = {}
+    exec(RECIPES["PPO: advantages, then minibatch epochs"].replace("= 16, 8, ", "= 16, 1, "), names)
+    assert names["advantages"].shape == (16, 1) and len(names["minibatches"]) == 4
+    for batch in names["minibatches"]:
+        assert torch.equal(batch["advantage"], names["advantages"][batch.ids - 16, 0])
