@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gpureplay_kernels.contract import Output
+from gpureplay_kernels.layout import GET
 
 from ._batch import Batch, BatchOwner
 from ._options import Path
@@ -27,6 +28,7 @@ class Assembly:
         self.axes, self._owner, self._out = axes, owner, out
         self._fields: dict[Path, Tensor] = {}
         self._time_axes: tuple[slice, ...] | None = None  # These come ahead of the batch axes.
+        self.sampled: list[Store] = []  # It has a store once for each step that its random counter has moved on.
 
     def views(self, store: Store, plan: ReadPlan, index: Index) -> list[Tensor]:
         """For each leaf that the read gives, its section of the whole batch."""
@@ -72,15 +74,18 @@ class Section(ReadInto):
     def __init__(self, assembly: Assembly, store: Store, index: Index) -> None:
         self._assembly, self._store, self._index = assembly, store, index
         self._copies: list[tuple[Tensor, Tensor]] = []
+        self._is_random = False
 
     def output_for(self, plan: ReadPlan) -> Output:
         views = self._assembly.views(self._store, plan, self._index)
         direct = {at: view for at, view in enumerate(views) if _is_one_run(view)}
         output = plan.prepared.allocate_around(direct)
+        self._is_random = plan.read.mode != GET or bool(plan.prepared.advance)
         self._copies = [(view, output.tensors[at]) for at, view in enumerate(views) if at not in direct]
         return output
 
     def finish(self) -> None:
+        self._assembly.sampled += [self._store] * self._is_random
         for view, values in self._copies:
             with torch.inference_mode():
                 view.copy_(values)

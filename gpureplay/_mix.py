@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from gpureplay_kernels.compat.torch import between_graphs
+from gpureplay_kernels.layout import DRAWS
+from gpureplay_kernels.streams import capturing
 from gpureplay_kernels.warn import Warned
 
 from ._assembly import Assembly, Section
@@ -26,7 +28,7 @@ from ._replay import ReplayBuffer
 from ._schema.names import with_reusable_fields
 from ._schema.nesting import label
 from ._sequence import SequenceBuffer
-from ._store import Store, store_of
+from ._store import Store, locked, store_of
 from ._tracing import read_in_full
 from ._types import BatchSize, Values
 
@@ -61,6 +63,7 @@ def _sample_into(assembly: Assembly, buffer: Buffer, span: slice, source: int, o
         of_get = {name: options[name] for name in ("fields", "images", "n_step", "gamma") if name in options}
         with store.lock:
             drawn = buffer.sample((*outer, count), **options | {"fields": [], "images": None})
+            assembly.sampled.append(store)
             for place in itertools.product(*map(range, outer)):
                 section = Section(assembly, store, (*place, span))
                 buffer.get(drawn.ids[place], out=section, **of_get)
@@ -68,14 +71,45 @@ def _sample_into(assembly: Assembly, buffer: Buffer, span: slice, source: int, o
     assembly.take_attributes(drawn, index, source)
 
 
+@locked()
+def _take_back_a_sample(store: Store) -> None:
+    assert store.ring is not None
+    store.ring.header[DRAWS].sub_(1)
+
+
 @functools.lru_cache(256)
-def _row_counts(shares: tuple[float, ...], rows: int) -> list[int]:
-    """By largest remainder. Of equal remainders, the earlier buffer's comes first."""
+def _quotas(shares: tuple[float, ...], rows: int) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    """Each buffer's whole rows, and the fraction of a row that remains."""
     parts = [Fraction(str(share)) for share in shares]  # in decimal, as the user wrote them
     exact = [part * rows / sum(parts) for part in parts]
-    counts = [math.floor(each) for each in exact]
-    for index in sorted(range(len(exact)), key=lambda index: counts[index] - exact[index])[: rows - sum(counts)]:
-        counts[index] += 1
+    return tuple(map(math.floor, exact)), tuple(float(each % 1) for each in exact)
+
+
+def _row_counts(shares: tuple[float, ...], axes: tuple[int, ...], owed: list[float]) -> tuple[list[int], list[float]]:
+    """Each buffer's rows in a slice, and the rows that it is owed afterwards.
+
+    A count is the exact one rounded down, or up for the buffers that are owed most. Of equals, the earlier goes first.
+    """
+    whole, remainders = _quotas(shares, axes[-1])
+    counts, slices = list(whole), math.prod(axes[:-1])
+    if spare := axes[-1] - sum(counts):
+        owed = [rows + slices * remainder for rows, remainder in zip(owed, remainders, strict=True)]
+        for index in sorted(range(len(owed)), key=lambda index: (not remainders[index], -owed[index]))[:spare]:
+            counts[index] += 1
+            owed[index] -= slices
+    return counts, owed
+
+
+def _frozen_counts(shares: tuple[float, ...], axes: tuple[int, ...]) -> list[int]:
+    """Those of a graph, whose replays all take the same."""
+    counts, _ = _row_counts(shares, axes, [0.0] * len(shares))
+    for index, share in enumerate(shares):
+        if share and not counts[index]:
+            raise ValueError(
+                f"a CUDA graph freezes each buffer's rows, and buffers[{index}] would never give one of the "
+                f"{axes[-1]}: write a last batch axis of at least {math.ceil(sum(shares) / share):,}, set its share to "
+                "0, or call sample(..., out=batch) outside the graph"
+            )
     return counts
 
 
@@ -85,6 +119,7 @@ class Mix:
     Args:
         buffers: All `ReplayBuffer`s, or all `SequenceBuffer`s of one length. Their other options may differ.
         shares: For each buffer, its part of a batch, in any unit. It can be set later, and 0 leaves a buffer out.
+            Fractions of a row are carried from sample to sample, so that the shares hold in the long run.
 
     >>> online, demonstrations = ReplayBuffer(100), ReplayBuffer(100)
     >>> online.add({"obs": 1.0})
@@ -104,6 +139,7 @@ class Mix:
                 if (other := _shared_options(store)[what]) != own:
                     raise ValueError(f"buffers must have one {what}, got {own} at 0, and {other} at {index}")
         self.shares = shares
+        self._owed = [0.0] * len(self._buffers)  # These are the rows by which each has fallen short of its share.
         self._owner = BatchOwner(self._stores[0].settings, weakref.ref(self), "Mix")
         self._warned, self._compared = Warned(), False
         self._compare_fields()
@@ -141,7 +177,7 @@ class Mix:
 
         Raises:
             EmptyBufferError: A buffer that is to give rows has none to sample.
-            ValueError: The buffers' fields differ.
+            ValueError: The buffers' fields differ, or a CUDA graph would freeze a share at no rows.
         """
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self._sample, batch_size, options)
@@ -153,8 +189,23 @@ class Mix:
             self._compare_fields()
         axes = batch_axes(self._stores[0].settings, batch_size)
         assembly, among = Assembly(axes, self._owner, options.pop("out", None)), self._among(options.pop("among", None))
-        options, start = with_reusable_fields(options), 0
-        for source, count in enumerate(_row_counts(self._shares, axes[-1])):
+        owed = self._owed
+        if capturing(self._stores[0].device):
+            counts = _frozen_counts(self._shares, axes)
+        else:
+            counts, self._owed = _row_counts(self._shares, axes, owed)
+        try:
+            self._fill(assembly, counts, among, with_reusable_fields(options))
+        except Exception:  # One buffer may refuse what those before it took.
+            self._owed = owed
+            for store in assembly.sampled:
+                _take_back_a_sample(store)
+            raise
+        return assembly.batch
+
+    def _fill(self, assembly: Assembly, counts: list[int], among: Any, options: dict[str, Any]) -> None:
+        start = 0
+        for source, count in enumerate(counts):
             if not count:
                 continue
             own = options if among[source] is None else options | {"among": among[source]}
@@ -163,7 +214,6 @@ class Mix:
             except EmptyBufferError as error:
                 raise EmptyBufferError(f"in buffers[{source}], {error}; a share of 0 leaves a buffer out") from None
             start += count
-        return assembly.batch
 
     def _among(self, among: Any) -> Any:
         count = len(self._buffers)
@@ -220,7 +270,7 @@ class Mix:
                 buffer.update_priorities(ids.where(own, -1), values.view(-1).where(own, 0))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._buffers, self._shares)
+        return type(self), (self._buffers, self._shares), {"_owed": self._owed}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list(self._buffers)!r}, {list(self._shares)!r})"

@@ -223,3 +223,79 @@ def test_a_batch_is_refilled_in_any_mode_of_autograd(target):
         mix.shares = [3, 1]
         assert mix.sample((2, 4), out=batch)["x"][..., 0].tolist() == [[0, 0, 0, 1]] * 2
         mix.shares = [1, 1]
+
+
+def counts_of(batch, buffers):
+    return batch.source.view(-1).bincount(minlength=buffers).cpu().numpy()
+
+
+@not_interpreted
+def test_a_share_below_one_row_is_met_in_the_long_run(target):
+    mix = Mix(counting_buffers(target), [255, 1])
+    assert [counts_of(mix.sample(32), 2)[1] for _ in range(16)] == [0, 0, 0, 0, 1, 0, 0, 0] * 2
+
+
+@pytest.mark.needs("cpu")
+def test_shares_hold_while_they_and_the_batch_size_change(target):
+    rng, mix, owed = np.random.default_rng(0), Mix(counting_buffers(target, 5), [1] * 5), np.zeros(5)
+    for _ in range(300):
+        mix.shares = shares = np.append(rng.random(4) ** 4 * (rng.random(4) < 0.8), 0.1)
+        slices, size = rng.integers(1, [3, 9]).tolist()
+        exact, counts = size * shares / shares.sum(), counts_of(mix.sample((slices, size)), 5)
+        assert (abs(counts / slices - exact) < 1).all()
+        owed += slices * exact - counts
+        assert abs(owed).max() < 4
+
+
+@not_interpreted
+def test_a_pickle_keeps_the_remainders(target):
+    mix = Mix(counting_buffers(target), [1, 1])
+    assert mix.sample(1).source.item() == 0
+    assert pickle.loads(pickle.dumps(mix)).sample(1).source.item() == mix.sample(1).source.item() == 1
+
+
+@not_interpreted
+@pytest.mark.parametrize("wide", [False, True], ids=["narrow", "wide"])
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"among": [None, None, []]}, EmptyBufferError),
+        ({"among": [[1], None, [0.5]]}, TypeError),
+        ({"replace": False}, ValueError),
+    ],
+    ids=["nothing to draw", "bad ids", "priorities"],
+)
+def test_a_sample_that_a_later_buffer_refuses_changes_nothing(target, monkeypatch, wide, options, error):
+    def make():
+        steps = {"x": np.arange(81, dtype=np.uint8).reshape(9, 3, 3)}
+        first, last = filled(target.replay(9), steps), filled(target.replay(9, priority=PROPORTIONAL), steps)
+        return Mix([first, first, last], [1, 1, 1])
+
+    monkeypatch.setattr(_mix, "_GATHERED_BYTES", 0 if wide else 1 << 30)
+    mix, twin, images = make(), make(), {"x": Image(shift=1)}
+    with pytest.raises(error):
+        mix.sample((2, 7), images=images, **options)
+    batch, expected = (each.sample((2, 7), images=images) for each in (mix, twin))
+    assert_same((batch["x"], batch.ids, batch.source), (expected["x"], expected.ids, expected.source))
+
+
+@pytest.mark.needs("cpu")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_function_carries_the_remainders_too(target):
+    mix = Mix(counting_buffers(target), [7, 1])
+    step = torch.compile(lambda: mix.sample(2).source.sum(), backend="eager")
+    assert sum(int(step()) for _ in range(8)) == 2
+
+
+@pytest.mark.needs("gpu")
+@pytest.mark.tour
+def test_a_graph_may_not_freeze_a_share_at_no_rows(target):
+    mix = Mix(counting_buffers(target), [255, 1])
+    small, large = mix.sample(32), mix.sample(256)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with pytest.raises(ValueError, match=r"buffers\[1\] would never give one.*at least 256"):
+            mix.sample(32, out=small)
+        mix.sample(256, out=large)
+    large.source.zero_()
+    graph.replay()
+    assert counts_of(large, 2).tolist() == [255, 1]
