@@ -21,10 +21,12 @@ class Image:
     """Prepares an image for the network as it is sampled: a random shift, and then `scale * x + offset` as `dtype`.
 
     Args:
-        shift: Each image is moved by up to this many pixels each way, with its edges repeated, as in DrQ.
+        shift: Each image is moved by up to this many pixels each way, with its edges repeated, as in DrQ. It must be
+            less than the height and the width.
         dtype: float16, bfloat16 or float32. None keeps the leaf's own.
         scale, offset: They are applied after the shift, and need a floating-point result.
-        channels_last: The leaf is [..., H, W, C], and not [..., H, W]. It keeps its shape either way.
+        channels_last: The leaf is [..., H, W, C], and not [..., H, W]. It keeps its shape either way. A shift of a
+            leaf whose last axis is shorter than its third from last needs this, as true or false.
         shared: The leaves that set this get one shift for each transition, or for all the steps of a window.
 
     Raises:
@@ -37,7 +39,7 @@ class Image:
     dtype: torch.dtype | None = None
     scale: float = 1.0
     offset: float = 0.0
-    channels_last: bool = False
+    channels_last: bool | None = None
     shared: bool = False
 
     def __post_init__(self) -> None:
@@ -46,11 +48,20 @@ class Image:
         if self.dtype not in (None, torch.float16, torch.bfloat16, torch.float32):
             raise ValueError(f"Image.dtype must be float16, bfloat16, float32 or None, got {self.dtype}")
         for name in ("channels_last", "shared"):
-            if getattr(self, name) not in (True, False):
+            if getattr(self, name) not in (True, False, getattr(Image, name)):
                 raise ValueError(f"Image.{name} must be True or False, got {getattr(self, name)!r}")
         object.__setattr__(self, "shift", whole_number("Image.shift", self.shift, 0, MOST_SHIFT))
         object.__setattr__(self, "scale", real_number("Image.scale", self.scale))
         object.__setattr__(self, "offset", real_number("Image.offset", self.offset))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"format": 2}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Up to 0.2.0 there was no format, and the default of `channels_last` was false."""
+        vars(self).update(state)
+        if vars(self).pop("format", None) is None:
+            vars(self).update(channels_last=self.channels_last or None)
 
 
 def check_strategy(strategy: Any, gamma: Any) -> None:

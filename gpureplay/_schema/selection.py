@@ -120,11 +120,23 @@ def _plane(image: Image, leaf: Leaf, column: Column) -> tuple[int, int, int]:
         )
     if not math.prod(column.out_shape):
         raise ValueError(f"{leaf.name} has no pixels for an Image: its rows have shape {column.out_shape}")
+    if image.shift and image.channels_last is None and len(shape) > 2 and shape[-1] < shape[-3]:
+        raise ValueError(
+            f"{leaf.name} has rows of shape {column.out_shape}, whose last axis may be channels, which a shift would "
+            "mix: write Image(..., channels_last=True) for [..., H, W, C], or channels_last=False for [..., H, W]"
+        )
     height, width, channels = (*shape[-count:], 1)[:3] if image.shift else (1, column.piece_elements, 1)
     if column.piece_elements % (height * width * channels):
         raise ValueError(
             f"{leaf.name} stacks its frames along the first axis of {shape}, which an Image would shift as H; "
             "give the stack an axis of its own, in front"
+        )
+    if image.shift >= min(height, width):
+        raise ValueError(
+            f"Image(shift={image.shift}) could move all of {leaf.name} out of view: as {axes}, its rows of shape "
+            f"{column.out_shape} are {height} x {width} pixels. Write a shift below {min(height, width)}"
+            + ", or channels_last=True if the last axis is channels"
+            * (len(shape) > 2 and not image.channels_last)
         )
     if height * width * channels > MOST_PLANE:
         raise ValueError(f"{leaf.name} has more than the {MOST_PLANE:,} elements in a plane that an Image takes")

@@ -1,6 +1,7 @@
 """`Image`: the shift, the arithmetic and the random numbers, against the formula."""
 
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -37,12 +38,14 @@ def test_a_shift_repeats_the_edges(target):
 @pytest.mark.parametrize(
     ("shape", "channels_last", "shift"),
     [
-        ((1, 1), False, 2),
-        ((5, 7), False, 9),
+        ((2, 2), False, 1),
+        ((5, 7), False, 4),
+        ((1, 1), False, 0),
+        ((9, 5, 4), False, 3),
         ((3, 8, 16), False, 3),
         ((2, 13, 5, 3), False, 1),
         ((5, 7, 3), True, 2),
-        ((2, 4, 8, 4), True, 5),
+        ((2, 4, 8, 4), True, 3),
         ((2, 37, 61), False, 4),
         ((3, 5, 7), False, 0),
     ],
@@ -54,7 +57,7 @@ def test_every_geometry(target, shape, channels_last, shift, dtype):
     assert_follows_the_formula(buffer, Image(shift=shift, dtype=dtype, channels_last=channels_last))
 
 
-@pytest.mark.parametrize("shape", [(9, 84, 84), (300, 200), (3, 20_000)], ids=str)
+@pytest.mark.parametrize("shape", [(9, 84, 84), (300, 200), (5, 20_000)], ids=str)
 def test_planes_of_several_bands_in_batches_for_several_threads(target, shape):
     if target.is_slow:
         pytest.skip("too large for this target")
@@ -117,7 +120,7 @@ def test_float_leaves_are_decoded_first(target, dtype, field, out):
 
 
 def test_a_leaf_with_batch_dim_keeps_its_axes(target):
-    buffer = filled(target.replay(3, fields={"x": Field(batch_dim=1)}), {"x": pixels(2, 3, 4, 5)})
+    buffer = filled(target.replay(3, fields={"x": Field(batch_dim=1)}), {"x": pixels(2, 3, 5, 6)})
     plain, batch = buffer.get([2, 7, 0]).to("cpu"), buffer.get([2, 7, 0], images={"x": DRQ})
     assert_same_numbers(batch["x"].movedim(1, 0), expected_images(plain["x"].movedim(1, 0), plain.mask, DRQ, reads=1))
 
@@ -215,7 +218,7 @@ def test_a_refill_follows_every_change_of_the_image(target):
 
 
 def test_batches_take_images(target):
-    buffer, twin = (filled(target.replay(3), {"x": pixels(3, 4, 4), "y": [1, 2, 3]}) for _ in range(2))
+    buffer, twin = (filled(target.replay(3), {"x": pixels(3, 5, 5), "y": [1, 2, 3]}) for _ in range(2))
     # First, since Triton's interpreter cannot run on two threads at once.
     expected = [twin.sample((2, 2), images={"x": DRQ}, fields=["x"]) for _ in range(2)]
     with buffer.batches((2, 2), prefetch=1, images={"x": DRQ}, fields=iter(["x"])) as batches:
@@ -237,6 +240,11 @@ def test_batches_take_images(target):
         ({"reward": Image()}, ValueError, "is the reward"),
         ({"none": Image(shift=1)}, ValueError, "no pixels"),
         ({"obs": Image(shift=1)}, ValueError, "stacks its frames along"),
+        ({"x": Image(shift=4)}, ValueError, "4 x 4 pixels. Write a shift below 4$"),
+        ({"wide": Image(shift=2)}, ValueError, "2 x 9 pixels"),
+        ({"rgb": Image(shift=1)}, ValueError, r"shape \(6, 6, 3\).*channels_last=True"),
+        ({"rgb": Image(shift=3, channels_last=False)}, ValueError, "6 x 3 pixels.*or channels_last=True"),
+        ({"rgb": Image(shift=6, channels_last=True)}, ValueError, "6 x 6 pixels"),
         ({"x": Image(shift=1, shared=True), "y": Image(shift=2, shared=True)}, ValueError, "need one shift"),
         ({"x": {"shift": 1}}, TypeError, r"images\['x'\] must be Image"),
         ({3.5: Image()}, TypeError, "a key of images"),
@@ -247,6 +255,8 @@ def test_bad_images_are_refused_and_change_nothing(target, images, error, messag
     step = dict.fromkeys(["x", "y", "obs", "next_obs", "layers"], pixels(4, 4)) | {
         "line": pixels(4),
         "none": pixels(0, 3),
+        "wide": pixels(2, 9),
+        "rgb": pixels(6, 6, 3),
     }
     step |= {"ints": torch.zeros(2, 2).long(), "reward": torch.zeros(2, 2)}
     buffer, twin = (target.replay(4, frames=Frames(2), fields={"layers": Field(batch_dim=1)}) for _ in range(2))
@@ -269,12 +279,23 @@ def test_bad_images_are_refused_and_change_nothing(target, images, error, messag
         ({"scale": float("nan")}, ValueError),
         ({"offset": "1"}, TypeError),
         ({"shared": "yes"}, ValueError),
+        ({"shared": None}, ValueError),
     ],
     ids=str,
 )
 def test_an_image_checks_itself(options, error):
     with pytest.raises(error, match=f"Image.{next(iter(options))}"):
         Image(**options)
+
+
+def test_a_last_axis_that_may_be_channels_must_be_declared_for_a_shift(target):
+    red = np.broadcast_to(np.uint8([255, 0, 0]), (1, 2, 8, 8, 3))
+    buffer = filled(target.replay(1), {"x": red})
+    for image in (Image(), Image(shift=2, channels_last=True)):
+        assert (buffer.sample(16, images={"x": image})["x"].cpu().numpy() == red).all()
+    buffer.sample(16, images={"x": pickle.loads(pickle.dumps(Image(shift=2, channels_last=False)))})
+    with pytest.raises(ValueError, match="channels_last=True"):
+        buffer.sample(16, images={"x": pickle.loads(pickle.dumps(Image(shift=2)))})
 
 
 def test_the_models_shift_is_padding_and_a_crop():
