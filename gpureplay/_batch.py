@@ -12,6 +12,7 @@ from gpureplay_kernels.contract import Output
 from gpureplay_kernels.layout import NO_WINDOWS
 
 from ._inputs import cupy_arrays
+from ._inputs.arrays import as_array, from_tensor, on_host
 from ._options import Path, as_path
 from ._schema import nesting
 from ._schema.schema import Schema
@@ -37,6 +38,20 @@ def attribute_names(settings: Settings, discounted: bool) -> tuple[str, ...]:
     return WINDOW if settings.boundary != NO_WINDOWS else DISCOUNTED if discounted else TRANSITION
 
 
+def _hint(batch: "Batch", name: str) -> str:
+    """How to get an attribute that the batch lacks. Only the reads of a `ReplayBuffer` take gamma and hindsight."""
+    settings = batch._owner and batch._owner.settings
+    if "lengths" not in batch._names and (not settings or settings.boundary == NO_WINDOWS):
+        hints = {"discounts": "pass gamma= to sample or get", "goal_ids": "pass hindsight= to sample"}
+    else:
+        flag = (settings and settings.keys.terminated) or "terminated"
+        hints = {
+            "discounts": f"each step has its own, so compute them, as in gamma * (batch[{flag!r}] == 0)",
+            "goal_ids": "call the buffer's goal_ids(batch.ids)",
+        }
+    return f": {hints[name]}" if name in hints else ""
+
+
 class _Attribute:
     """An attribute that a batch fetches from its output on first use, and then holds itself."""
 
@@ -49,9 +64,7 @@ class _Attribute:
     def __get__(self, batch: "Batch | None", owner: type) -> Tensor:
         name = self._name
         if batch is None or name not in batch._names or batch._output is None:
-            option = {"discounts": "gamma", "goal_ids": "hindsight"}.get(name)
-            hint = f": pass {option}= to the call that reads it" if option else ""
-            raise AttributeError(f"this batch has no attribute {name!r}{hint}")
+            raise AttributeError(f"this batch has no attribute {name!r}{'' if batch is None else _hint(batch, name)}")
         if torch.compiler.is_dynamo_compiling():
             return batch._output.traced_attribute(self._source)
         tensor = batch.__dict__[name] = batch._output.attribute(self._source)
@@ -202,13 +215,31 @@ class Batch(Mapping[Any, Any]):
         """
         return self._map(cupy_arrays.viewer(self.mask.device))
 
-    def _map(self, function: Callable[[Tensor], Any]) -> "Batch":
-        def apply(node: Any) -> Any:
-            if (items := nesting.children(node)) is None:
-                return function(node) if _is_array(node) else node
-            return nesting.like(node, {key: apply(item) for key, item in items.items()})
+    def to_numpy(self, attributes: bool = False) -> dict[Any, Any]:
+        """Give the fields as NumPy arrays, for NumPy and JAX learners. On a GPU it copies them, and synchronizes.
 
-        mapped = assemble(apply(self._fields), {name: function(getattr(self, name)) for name in self._names})
+        Args:
+            attributes: Add the batch's attributes, such as "ids" and "weights", under their names.
+
+        Returns:
+            A dict, nested as the fields are, tuples included. On a CPU its arrays are views, so a refill with `out=`
+            changes them too. A dtype that NumPy lacks, such as bfloat16, is copied exactly to float32 or complex64.
+
+        Raises:
+            ValueError: With `attributes`, a field has the name of one.
+        """
+        names = self._names if attributes else ()
+        if taken := [name for name in names if name in self._fields]:
+            raise ValueError(
+                f"field {taken[0]!r} has the name of an attribute, which would replace it: rename it first, as in "
+                f"batch['own_{taken[0]}'] = batch.pop({taken[0]!r})"
+            )
+        arrays: dict[Any, Any] = _mapped(_as_numpy, {**self._fields, **{name: getattr(self, name) for name in names}})
+        return arrays
+
+    def _map(self, function: Callable[[Tensor], Any]) -> "Batch":
+        attributes = {name: function(getattr(self, name)) for name in self._names}
+        mapped = assemble(_mapped(function, self._fields), attributes)
         mapped.__dict__["_owner"] = self._owner
         return mapped
 
@@ -239,6 +270,19 @@ def assemble(fields: Mapping[Any, Any], attributes: dict[str, Tensor]) -> Batch:
 def _is_array(leaf: Any) -> bool:
     """Users may keep anything else in a batch, and it is passed on as it is."""
     return hasattr(leaf, "to") or cupy_arrays.is_array(leaf)
+
+
+def _mapped(function: Callable[[Any], Any], node: Any) -> Any:
+    if (items := nesting.children(node)) is None:
+        return function(node) if _is_array(node) else node
+    return nesting.like(node, {key: _mapped(function, item) for key, item in items.items()})
+
+
+def _as_numpy(leaf: Any) -> Any:
+    if not (isinstance(leaf, Tensor) or cupy_arrays.is_array(leaf)):
+        return leaf
+    array = as_array("a field", leaf)
+    return on_host(from_tensor(array.cpu()) if isinstance(array, Tensor) else array)
 
 
 def _edited(node: Any, path: Path, depth: int, value: Any) -> Any:

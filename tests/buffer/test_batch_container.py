@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils.data import default_collate, default_convert
 
-from gpureplay import Batch
+from gpureplay import Batch, Keys
 from tests.behaviour.helpers import PROPORTIONAL, assert_same, filled
 
 State = namedtuple("State", ["h", "c"])
@@ -133,3 +133,51 @@ def test_repr_shows_a_value_that_moves_but_is_no_array(buffer):
     batch = buffer.get([1])
     batch["model"] = torch.nn.Identity()
     assert "model: Identity()" in repr(batch)
+
+
+def test_to_numpy_keeps_the_nesting_and_shares_memory_on_a_cpu(target, buffer):
+    batch = buffer.get([[2], [0]], gamma=0.5)
+    batch["obs"].requires_grad_()
+    batch["note"] = "mine"
+    arrays = batch.to_numpy()
+    assert type(arrays) is type(arrays["next"]) is dict and list(arrays) == list(batch) and arrays["note"] == "mine"
+    state = arrays["next"]["state"]
+    assert type(state) is State and type(state.c) is np.ndarray and state.c.tolist() == [[5], [3]]
+    assert (arrays["obs"].dtype, arrays["terminated"].dtype) == (np.float32, bool)
+    buffer.get([[1], [3]], gamma=0.5, out=batch)
+    assert arrays["obs"].tolist() == ([[1], [3]] if target.device == "cpu" else [[2], [0]])
+
+
+def test_to_numpy_adds_the_attributes_unless_a_field_has_the_name_of_one(buffer):
+    batch = buffer.get([3, 9], fields=["obs"], gamma=0.5)
+    arrays = {name: array.tolist() for name, array in batch.to_numpy(attributes=True).items()}
+    expected = {"obs": [3, 0], "ids": [3, 9], "weights": [1, 0], "mask": [True, False], "steps": [1, 0]}
+    assert arrays == expected | {"discounts": [0, 0]}
+    batch["mask"] = batch["obs"]
+    assert batch.to_numpy()["mask"].tolist() == [3, 0]
+    with pytest.raises(ValueError, match=r"batch\['own_mask'\] = batch.pop\('mask'\)"):
+        batch.to_numpy(attributes=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e5m2], ids=str)
+def test_to_numpy_widens_a_dtype_that_numpy_lacks(target, dtype):
+    array = filled(target.replay(2), {"x": torch.tensor([1.5, -4096]).to(dtype)}).get([0, 1]).to_numpy()["x"]
+    assert array.dtype == np.float32 and array.tolist() == [1.5, -4096]
+
+
+@pytest.mark.needs("cpu")
+def test_arrays_outlive_their_batch(target):
+    buffer = filled(target.replay(2), {"x": np.arange(2, dtype=np.uint8).repeat(1 << 20).reshape(2, -1)})
+    kept = buffer.get([0]).to_numpy()["x"]
+    assert buffer.get([1])["x"].all() and not kept.any()
+
+
+def test_the_advice_for_an_attribute_that_windows_lack_works(target):
+    buffer = filled(target.sequences(2, 2, boundary="inside", keys=Keys(terminated="dead")), {"dead": [0.0, 1.0]})
+    for batch in (buffer.get([0]), next(buffer.episodes())):
+        with pytest.raises(AttributeError) as caught:
+            _ = batch.discounts
+        line = str(caught.value).split("as in ")[1]
+        assert eval(line, {"batch": batch, "gamma": 0.5}).view(-1).tolist() == [0.5, 0]
+        with pytest.raises(AttributeError, match=r"goal_ids\(batch.ids\)"):
+            _ = batch.goal_ids
