@@ -76,3 +76,33 @@ def test_other_integer_dtypes_find_only_the_live_id(target, ids):
 def test_an_id_beyond_64_bits_is_refused(target, number):
     with pytest.raises(ValueError, match="64 bits"):
         target.replay(4, priority=Prioritized()).priorities([number])
+
+
+TOO_MANY = {
+    "9 axes": torch.zeros([1] * 9, dtype=torch.int64),
+    "9 axes in NumPy": np.zeros([1] * 9, int),
+    "9 axes of lists": np.zeros([1] * 9, int).tolist(),
+    "broadcast": torch.zeros(1, dtype=torch.int64).expand(2**31),
+    "broadcast over two axes": torch.zeros(1, dtype=torch.int32).expand(2**20, 2**20),
+    "broadcast in NumPy": np.broadcast_to(0, 2**40),
+    "range": range(2**70),
+    "repeated lists": [[0] * 2**16] * 2**16,
+}
+
+
+@pytest.mark.parametrize("ids", TOO_MANY.values(), ids=TOO_MANY)
+def test_ids_beyond_the_limits_are_refused_before_they_are_copied(target, ids):
+    buffer, _ = make(target, "plain")
+    calls = [buffer.get, buffer.priorities, buffer.episode_bounds, buffer.goal_ids]
+    calls += [lambda ids: buffer.update(ids, {"x": 1.0}), lambda ids: buffer.update_priorities(ids, 1.0)]
+    calls += [lambda ids, read=read: read(2, among=ids) for read in (buffer.sample, buffer.epochs, buffer.batches)]
+    for call in calls:
+        with pytest.raises(ValueError, match=r"at most (8 axes|2,147,483,647 ids)"):
+            call(ids)
+
+
+def test_the_limit_counts_the_rows_of_windows_and_takes_8_axes(target):
+    buffer, _ = make(target, "inside")
+    with pytest.raises(ValueError, match="at most 1,073,741,823 ids"):
+        buffer.get(np.broadcast_to(0, 2**30))
+    assert buffer.get(np.full([1] * 8, LIVE)).mask.shape == (*[1] * 8, 2)

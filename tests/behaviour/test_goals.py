@@ -130,3 +130,11 @@ def test_bad_strategies_are_refused_and_draw_nothing(target, strategy, gamma, me
     with pytest.raises(ValueError, match=message):
         buffer.goal_ids([0], strategy, gamma=gamma)
     assert_same(buffer.sample(4), episodes(target).sample(4))
+
+
+def test_a_column_of_ids_keeps_its_shape(target):
+    buffer = target.replay(4)
+    buffer.extend({"terminated": [False, True, False, True]})
+    ids = buffer.ids().view(4, 1)
+    assert (buffer.goal_ids(ids, "final") - ids).tolist() == [[1], [0], [1], [0]]
+    assert [each.shape for each in buffer.episode_bounds(ids)] == [(4, 1)] * 3
