@@ -18,14 +18,27 @@ Filler: TypeAlias = Callable[[Sequence[Tensor], Sequence[int]], Any]
 _IMAGE_OPTIONS = tuple(field.name for field in dataclasses.fields(Image))
 
 
+def as_operand(tensor: Tensor) -> Tensor:
+    """A view that Inductor can handle. Before torch 2.16 it fails on an operator that writes and has other dtypes."""
+    if tensor.dtype.is_complex:
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.view(torch.uint8) if tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1 else tensor
+
+
+def from_operand(operand: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor of this dtype that `as_operand` was given."""
+    if operand.dtype == dtype:
+        return operand
+    return torch.view_as_complex(operand.contiguous()) if dtype.is_complex else operand.view(dtype)
+
+
 def split(value: Any, tensors: list[Tensor], integers: list[int], fixed: bool = False) -> Template:
     """Traced. Appends the operands in `value` to the lists. If it is `fixed`, each number makes a graph of its own."""
     if isinstance(value, Tensor):
-        tensors.append(value.detach())
-        return "tensor", len(tensors) - 1
+        tensors.append(as_operand(value.detach()))
+        return "tensor", len(tensors) - 1, value.dtype
     if isinstance(value, np.ndarray):  # the compiler holds NumPy's scalars as arrays too
-        tensors.append(torch.from_numpy(value))
-        return "array", len(tensors) - 1
+        return "array", split(torch.from_numpy(value), tensors, integers)
     if value is None or isinstance(value, (bool, str, complex, torch.dtype)):
         return "constant", value
     if isinstance(value, (int, float)):
@@ -57,9 +70,10 @@ def filler(template: Template) -> Filler:
     """The function from the operands to the value that was split."""
     tag, detail = template[:2]
     if tag == "tensor":
-        return lambda tensors, integers: tensors[detail]
+        return lambda tensors, integers: from_operand(tensors[detail], template[2])
     if tag == "array":
-        return lambda tensors, integers: tensors[detail].numpy(force=True)[()]
+        tensor = filler(detail)
+        return lambda tensors, integers: tensor(tensors, integers).numpy(force=True)[()]
     if tag == "float":
         return lambda tensors, integers: tensors[detail].item()
     if tag == "int":

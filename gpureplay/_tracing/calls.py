@@ -17,7 +17,7 @@ from .._schema.leaf import NUMBERS
 from .._store import Store, store_of
 from .._store.identity import kind_named, kind_of, store_with
 from . import operators, results
-from .arguments import Template, filler, split
+from .arguments import Template, filler, from_operand, split
 
 _SHAPING_OPTIONS = ("fields", "images", "time_major")  # these decide what a batch looks like
 
@@ -26,7 +26,7 @@ _constant: Callable[[Any], Any] = torch.compiler.assume_constant_result
 
 
 class _Nests:
-    """Each read's nest, under its `call`. The compiler takes no container as a constant, and copies a dict early."""
+    """A read's nest and dtypes, by `call`. The compiler takes no container as a constant, and copies a dict early."""
 
 
 _nests = _Nests()
@@ -49,7 +49,8 @@ def in_graph(method: Callable[..., Any], buffer: Any, /, **arguments: Any) -> An
         kind = None if store.kind is None else store.kind.name
         operator, call = _declare_read(method, template, kind, names)
         made = getattr(torch.ops.gpureplay, operator)(store.token, call, tensors, integers, axes)
-        return _batch(getattr(_nests, call), made, names)
+        nest, dtypes = getattr(_nests, call)
+        return _batch(nest, dtypes, made, names)
 
     if name in ("add", "extend") and _lacks_kind(store.token):
         lead = tuple([guard_scalar(size) for size in _axes_of_write(store, arguments)])
@@ -65,7 +66,8 @@ def in_graph(method: Callable[..., Any], buffer: Any, /, **arguments: Any) -> An
     return getattr(torch.ops.gpureplay, operator)(store.token, call, tensors, integers, axes)
 
 
-def _batch(nest: nesting.Nest, made: tuple[Tensor, ...], names: tuple[str, ...]) -> Batch:
+def _batch(nest: nesting.Nest, dtypes: list[torch.dtype], operands: list[Tensor], names: tuple[str, ...]) -> Batch:
+    made = [from_operand(operand, dtype) for operand, dtype in zip(operands, dtypes, strict=True)]
     return assemble(nesting.fill(nest, made), dict(zip(names, made[-len(names) :], strict=True)))
 
 
@@ -153,5 +155,5 @@ def _declare_read(
     fields, images, time_major = (filler(given[name])((), ()) if name in given else None for name in _SHAPING_OPTIONS)
     nest, made = results.of_read(kind, fields, images, bool(time_major), names)
     operator, call = operators.declare(method, template, made, kind.schema.device, kind.name)
-    setattr(_nests, call, nest)
+    setattr(_nests, call, (nest, [result.dtype for result in made]))
     return operator, call

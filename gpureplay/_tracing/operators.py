@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._batch import Batch
 from .._store.identity import digest, store_with
-from .arguments import Filler, Template, filler
+from .arguments import Filler, Template, as_operand, filler
 from .results import Result
 
 _OPERANDS = "Tensor(a!) token, str call, Tensor[] tensors, SymInt[] integers, SymInt[] axes"
@@ -63,10 +63,10 @@ def _run(token: Tensor, call: str, tensors: list[Tensor], integers: list[int], a
         return result
     assert result._output is not None
     leaves = result._output.tensors[: len(results) - len(result._names)]
-    return (*leaves, *[getattr(result, name) for name in result._names])
+    return (*map(as_operand, leaves), *[getattr(result, name) for name in result._names])
 
 
 def _pretend(token: Tensor, call: str, tensors: list[Tensor], integers: list[int], axes: list[int]) -> Any:
     _, _, results, device, _ = _calls[call]
-    made = tuple(result.empty(axes, device) for result in results)
+    made = tuple(as_operand(result.empty(axes, device)) for result in results)
     return made if len(made) > 1 else made[0] if made else None

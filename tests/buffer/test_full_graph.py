@@ -376,3 +376,28 @@ print("torch._dynamo" in sys.modules, "gpureplay._tracing.operators" in sys.modu
 
 def test_eager_use_imports_no_compiler_and_defines_no_operator():
     assert python("-c", EAGER_USE).split() == ["False", "False"]
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support")
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_fields_of_dtypes_that_inductor_has_no_code_for(target, backend):
+    """Before torch 2.16 it fails on an operator that takes or gives one, so the operators must see only real views."""
+
+    def step(buffer, obs):
+        z = torch.complex(obs, -obs)
+        buffer.add({"z": z.conj(), "one": z[:, 0], "tiny": obs.to(torch.float8_e5m2)})
+        batch = buffer.sample(4)
+        return batch["z"] * 2, batch["one"], batch["tiny"].float()
+
+    def checking(graph, inputs):
+        for node in graph.graph.nodes:
+            if "gpureplay" in str(node.target):
+                values, _ = tree_flatten([each.meta.get("example_value") for each in (node, *node.all_input_nodes)])
+                seen.update(value.dtype for value in values if isinstance(value, torch.Tensor))
+        return lookup_backend(backend)(graph, inputs)
+
+    seen, buffer, twin = set(), target.replay(64, num_envs=ENVS), target.replay(64, num_envs=ENVS)
+    compiled = torch.compile(step, fullgraph=True, backend=checking)
+    for call in some_observations(target):
+        assert_same(compiled(buffer, *call), step(twin, *call))
+    assert torch.float32 in seen and not seen & {torch.complex64, torch.float8_e5m2}
