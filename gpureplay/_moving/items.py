@@ -19,11 +19,23 @@ from .._checkpoint.state import Bytes
 from .._encode.leaves import LeafEncoder
 from .._options import Path
 from .._schema import nesting
-from .._schema.schema import Schema, count_steps
-from .._schema.settings import Settings
-from .arrays import common_length, cut_arrays, destination_for, loaded, settings_of, sliced
+from .._schema.schema import Schema
+from .._schema.settings import Settings, below
+from .arrays import (
+    common_length,
+    cut_arrays,
+    destination_for,
+    first_length,
+    loaded,
+    named_leaves,
+    settings_of,
+    sliced,
+    steps_of,
+)
 from .destination import BAD_DATA, Destination, encoded, refusal
 from .episodes import Block, Episodes, Outline, find_episodes
+from .lazy import with_plain_groups
+from .misread import Named, refuse_a_transition
 
 # Why the episodes of a list cannot be joined. If it is bad data, it shows again when they go one by one.
 _UNLIKE = (*BAD_DATA, LookupError, RuntimeError, AttributeError)
@@ -31,19 +43,23 @@ _UNLIKE = (*BAD_DATA, LookupError, RuntimeError, AttributeError)
 
 def _with_next_obs(episode: Any, settings: Settings) -> Any:
     """The episode, with T + 1 observations split into obs and next_obs if it has T steps and no next_obs."""
+    episode = with_plain_groups(episode)
     obs, next_obs, step = settings.role("obs"), settings.role("next_obs"), nesting.as_step(episode)
-    given = nesting.first_leaves(step)
-    if obs is None or next_obs is None or any(path[: len(next_obs)] == next_obs for path, _ in given):
+    if obs is None or next_obs is None or any(below(path, next_obs) for path, _ in nesting.first_leaves(step)):
         return episode
-    named = [(path, loaded(path, value), settings.field(path).batch_dim) for path, value in given]
-    count = count_steps([each for each in named if each[0][: len(obs)] != obs], has_envs=False)
-    lengths = {count_steps([each], has_envs=False) for each in named if each[0][: len(obs)] == obs}
-    if count is None or lengths != {count + 1}:
+    named = named_leaves(step, settings)
+    count = _length(named, settings)
+    if {steps_of(each) for each in named if below(each[0], obs)} != {count + 1}:
         return episode
     nest = nesting.outline(step, [])
     before, after = (nesting.fill(nest, [sliced(x, dim, t, t + count) for _, x, dim in named]) for t in (0, 1))
     before = _replaced(nesting.fill(nest, [value for _, value, _ in named]), obs, _node(before, obs))
     return _replaced(before, next_obs, _node(after, obs))
+
+
+def _length(named: Sequence[Named], settings: Settings) -> int:
+    """The steps of an episode. The observations come last, since they may have one more."""
+    return first_length(sorted(named, key=lambda leaf: below(leaf[0], settings.role("obs"))))
 
 
 def _node(node: Any, path: Path) -> Any:
@@ -87,13 +103,19 @@ class Items:
     def __init__(self, items: Iterable[Any], settings: Settings, schema: Schema | None, device: torch.device) -> None:
         self._items, self._buffer = items, (settings, schema, device)
         self.total: int | None = None
+        self._is_outlined = False
 
     def episodes(self) -> Iterator[Episodes]:
-        numbered = enumerate(self._items)
+        numbered: Iterator[tuple[int, Any]] = enumerate(self._items)
         if (first := self._begin(numbered)) is None:
             return
         if not isinstance(self._items, list | tuple) or self._lengths is None:
-            yield from self._one_by_one(itertools.chain([first], numbered), is_all=True)
+            if self._has_many_passes() and not self._is_outlined:  # The total tells which rows are the newest.
+                self.total = sum(self._measured())
+                numbered = enumerate(self._items)
+            else:
+                numbered = itertools.chain([first], numbered)
+            yield from self._one_by_one(numbered, is_all=True)
             return
         bounds = np.append(0, np.cumsum(self._lengths))
         start, self.total = first[0], int(bounds[-1])
@@ -106,12 +128,9 @@ class Items:
             start = stop
 
     def outlines(self) -> Iterator[Outline]:
-        # A length alone does not promise a second pass: a progress bar has one, and so does a loader that shuffles.
-        is_indexed = isinstance(self._items, Sized) and hasattr(self._items, "__getitem__")
-        if isinstance(self._items, Iterator) or not (is_indexed or isinstance(self._items, ValuesView)):
+        if not self._has_many_passes() or self._begin(enumerate(self._items)) is None:
             return
-        if self._begin(enumerate(self._items)) is None:
-            return
+        self._is_outlined = True
         if self._lengths is not None and not self.destination.layout.frames:  # Frames are counted from the data.
             yield Outline(self._lengths, np.zeros_like(self._lengths))
         found = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
@@ -121,13 +140,29 @@ class Items:
         lengths, frames = map(np.concatenate, zip(*found, strict=True))
         yield Outline(lengths, frames)
 
+    def _has_many_passes(self) -> bool:
+        """A length alone does not promise a second pass: a progress bar has one, and so does a loader that shuffles."""
+        is_indexed = isinstance(self._items, Sized) and hasattr(self._items, "__getitem__")
+        return not isinstance(self._items, Iterator) and (is_indexed or isinstance(self._items, ValuesView))
+
+    def _measured(self) -> Iterator[int]:
+        """The length of each item, up to the first bad one, whose error is raised when it is to be written."""
+        settings = self.destination.settings
+        with contextlib.suppress(*BAD_DATA):
+            for item in self._items:
+                yield _length(named_leaves(with_plain_groups(item), settings), settings)
+
     def _begin(self, numbered: Iterator[tuple[int, Any]]) -> tuple[int, Any] | None:
         """Take the first item that has rows, and settle the destination by it."""
         for number, item in numbered:
             if hasattr(self, "destination"):
                 return number, item
+            settings, schema, device = self._buffer
             try:
-                destination = destination_for(_with_next_obs(item, self._buffer[0]), *self._buffer, settings_of(item))
+                rows = _with_next_obs(item, settings)
+                if schema is None:  # Otherwise the shapes of the rows tell.
+                    refuse_a_transition(named_leaves(rows, settings), settings)
+                destination = destination_for(rows, settings, schema, device, settings_of(item))
             except BAD_DATA as error:
                 raise refusal(f"episode {number}", error) from error
             if destination is not None:
@@ -229,12 +264,12 @@ class _ItemEncoder:
         leaves = self._destination.leaves
         try:
             values = self._values(item)
-        except ValueError:
+        except (TypeError, ValueError):
             values = self._values(_with_next_obs(item, self._destination.settings))
         head = values[0]
         count = head.shape[0] if self._time_leads and type(head) in (ndarray, Tensor) and head.ndim else 0
         if not 0 < count <= self._most_rows:
-            values = [loaded(leaf.path, value) for leaf, value in zip(leaves, values, strict=True)]
+            values = [loaded(leaf.path, x, leaf.field.batch_dim) for leaf, x in zip(leaves, values, strict=True)]
             if not (count := common_length(leaves, values)):
                 return 0, [b""] * len(leaves)
             if count > self._most_rows:
@@ -249,7 +284,7 @@ class _ItemEncoder:
                 with contextlib.suppress(RuntimeError, TypeError):
                     value = value.numpy()
             if not (type(value) is ndarray and value.shape == shape and value.dtype == dtype):
-                is_lazy = not isinstance(value, Tensor) and hasattr(value, "__array__")
-                value = encoded(leaves[at], loaded(leaves[at].path, value) if is_lazy else value, count)
+                leaf, is_lazy = leaves[at], not isinstance(value, Tensor) and hasattr(value, "__array__")
+                value = encoded(leaf, loaded(leaf.path, value, leaf.field.batch_dim) if is_lazy else value, count)
             stored.append(value.tobytes())
         return count, stored
