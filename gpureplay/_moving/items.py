@@ -45,9 +45,9 @@ def _with_next_obs(episode: Any, settings: Settings) -> Any:
     """The episode, with T + 1 observations split into obs and next_obs if it has T steps and no next_obs."""
     episode = with_plain_groups(episode)
     obs, next_obs, step = settings.role("obs"), settings.role("next_obs"), nesting.as_step(episode)
-    if obs is None or next_obs is None or any(below(path, next_obs) for path, _ in nesting.first_leaves(step)):
-        return episode
     named = named_leaves(step, settings)
+    if obs is None or next_obs is None or any(below(path, next_obs) for path, _, _ in named):
+        return episode
     count = _length(named, settings)
     if {steps_of(each) for each in named if below(each[0], obs)} != {count + 1}:
         return episode

@@ -19,7 +19,7 @@ _IMAGE_OPTIONS = tuple(field.name for field in dataclasses.fields(Image))
 
 
 def as_operand(tensor: Tensor) -> Tensor:
-    """A view that Inductor can handle. Before torch 2.16 it fails on an operator that writes and has other dtypes."""
+    """A view that Inductor can handle. Older versions fail on an operator that writes and has other dtypes."""
     if tensor.dtype.is_complex:
         return torch.view_as_real(tensor.resolve_conj())
     return tensor.view(torch.uint8) if tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1 else tensor

@@ -381,7 +381,7 @@ def test_eager_use_imports_no_compiler_and_defines_no_operator():
 @pytest.mark.filterwarnings("ignore:Torchinductor does not support")
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_fields_of_dtypes_that_inductor_has_no_code_for(target, backend):
-    """Before torch 2.16 it fails on an operator that takes or gives one, so the operators must see only real views."""
+    """Older versions fail on an operator that takes or gives one, so the operators must see only real views."""
 
     def step(buffer, obs):
         z = torch.complex(obs, -obs)
