@@ -10,13 +10,12 @@ from gpureplay_kernels.layout import GET
 
 from ._batch import Batch
 from ._inputs.arguments import scalar, whole_number
-from ._inputs.ids import shaped_ids
+from ._inputs.ids import MOST_BATCH_AXES, shaped_ids
 from ._memory import MOST_BATCH_ROWS
 from ._schema.selection import Choice
 from ._schema.settings import Settings
 from ._store import Store
 
-MOST_BATCH_AXES = 8
 # Finding a description again is quicker than making it. Its arguments must be checked already.
 described = functools.lru_cache(256)(Read)
 
@@ -40,5 +39,5 @@ def sample(store: Store, read: Read, choice: Choice | None, gamma: Scalar, beta:
 @between_graphs
 def get(store: Store, ids: Any, choice: Choice | None, gamma: Scalar = 0.0, out: Any = None, **options: Any) -> Batch:
     """The options are those of `Read`."""
-    ids, axes = shaped_ids("ids", ids, store.device)
+    ids, axes = shaped_ids("ids", ids, store.device, store.settings.length)
     return store.read(Read(GET, axes, **options), choice, ids, gamma, 0.0, out)

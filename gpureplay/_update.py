@@ -33,6 +33,7 @@ def update(store: Store, ids: Tensor, axes: tuple[int, ...], values: Step, start
         lead = (len(ids), len(steps))
     sources = store.encoder.leaves.some_sources(given, lead, axes)
     if given and len(ids) and steps:
+        store.updates += 1
         ring.prepare_overwrite(ids, given)
         ring.overwrite(ids, sources, steps)
 

@@ -24,6 +24,7 @@ from .._store import Store
 from .arrays import flat_arrays
 from .episodes import Episodes, Outline, Source
 from .items import Items
+from .lazy import with_plain_groups
 from .room import Plan, Room, overflow_error, pack
 from .states import SavedEpisodes
 from .writing import EpisodeWriter, cursors_of
@@ -126,6 +127,7 @@ def _as_source(store: Store, given: Any, ends: Any, newest: bool, stack: context
     """None stands for a source that is known to have no rows."""
     with store.lock:
         buffer = store.settings, store.schema, store.device
+    given = with_plain_groups(given)
     is_state = isinstance(given, dict) and isinstance(given.get("description"), str)
     if not is_state and (isinstance(given, Mapping) or hasattr(given, "_fields")):
         return flat_arrays(given, ends, *buffer)

@@ -99,6 +99,7 @@ def load_state(store: Store, state: State) -> None:
     for _ in checked_chunks(state):  # All of it is checked before anything is overwritten.
         pass
     store.detach_snapshots()
+    store.writes += 1
     with store.restoring:
         _restore(store, state.description, checked_chunks(state))
 

@@ -68,7 +68,8 @@ class Store:
     __slots__ = (
         *("settings", "device", "backend", "seed", "offload", "lock", "in_call", "restoring", "snapshots", "fork"),
         *("ring", "schema", "encoder", "kind", "owner", "token", "plans", "known_drawable", "unchecked_faults"),
-        *("checks_roles", "stream_check", "growth", "_ring_type", "_every_env", "_fitting_bytes", "__weakref__"),
+        *("checks_roles", "stream_check", "growth", "writes", "updates"),
+        *("_ring_type", "_every_env", "_fitting_bytes", "__weakref__"),
     )
 
     def __init__(
@@ -98,6 +99,7 @@ class Store:
         self.known_drawable: float = 0  # A sample that needs more entries than this asks the device first.
         self.unchecked_faults = 0  # These were warned of, and `check` has yet to raise them.
         self.checks_roles = True
+        self.writes = self.updates = 0  # Iterators watch these counts of the calls that may evict, or overwrite, rows.
         self._fitting_bytes = 0  # This is the size of the largest batch that has been found to fit.
 
     @property
@@ -165,6 +167,7 @@ class Store:
     ) -> Tensor | None:
         """Encode and write the arguments of `add`, or of `extend` if `timed`. `breaks` are as for `write`."""
         envs, env_axis = self._every_env if env is None else self.settings.chosen_envs(env)
+        self.writes += 1
         if (ring := self.ring) is None:
             schema = self.encoder.first_schema(step, timed, env_axis, mask, priorities)
             self.attach(schema, self.allocate(schema))
@@ -195,6 +198,7 @@ class Store:
         `stacks`, the chunk is for `Ring.write_stacks`.
         """
         sources, steps, _, mask, priorities = chunk
+        self.writes += 1
         ring = self.ring
         assert ring is not None
         if breaks is not None:
@@ -225,6 +229,7 @@ class Store:
     @locked(write=True)
     def keep_newest(self, count: int) -> None:
         if (ring := self.ring) is not None and count < ring.layout.rows:
+            self.writes += 1
             self.known_drawable = min(self.known_drawable, count if count >= ring.layout.length else 0)
             if count:
                 ring.keep_newest(count)

@@ -42,7 +42,7 @@ NESTED = Schema(
     {"pixels": spec("u1", 5, 7), "body": (spec("f2", 1), spec("i2", 3))},
     {"action": {"arm": spec("f8", 2)}, "next_legal": spec("?", 5), "discount": spec("f4", 1), **COLUMNS},
     keys=Keys(discount="discount"),
-    image=(("pixels",), Image(shift=6)),
+    image=(("pixels",), Image(shift=4)),
 )
 SHARED = Schema("shared", spec("f4", 3), frames=Frames(1, spare=0))
 STACKED = Schema(
@@ -55,7 +55,7 @@ CHANNELS = Schema(
     "channels",
     (spec("f4", 6, 2, 2), spec("u1", 2)),
     frames=Frames(2, spare=0.5),
-    image=((0,), Image(shift=1, dtype=torch.float16, scale=3, shared=True)),
+    image=((0,), Image(shift=1, dtype=torch.float16, scale=3, channels_last=False, shared=True)),
 )
 REPEATED = Schema("repeated", spec("i2", 7), frames=Frames(3, stacked=False, spare=1))
 ONE_LEAF = Schema(

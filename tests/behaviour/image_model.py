@@ -21,7 +21,7 @@ def shift_of(seed, reads, stream, index, shift):
 
 
 def moved(row, dy, dx, channels_last=False):
-    y_axis = row.ndim - 2 - channels_last
+    y_axis = row.ndim - 2 - bool(channels_last)
     for axis, distance in ((y_axis, dy), (y_axis + 1, dx)):
         row = row.index_select(axis, (torch.arange(row.shape[axis]) + distance).clamp(0, row.shape[axis] - 1))
     return row

@@ -144,10 +144,7 @@ def test_a_pass_keeps_to_the_ids_of_its_call(target):
     buffer = filled(target.replay(4), numbered(4))
     passes, some = buffer.epochs(4), buffer.epochs(9, among=[[3, 1], [3, 99]])
     buffer.add({"x": 4})
-    for batch, expected in ((next(passes), {0: 0, 1: 1, 2: 1, 3: 1}), (next(some), {1: 1, 3: 1, 99: 0})):
-        assert dict(zip(batch.ids.tolist(), batch.mask.tolist(), strict=True)) == expected and len(batch.ids) == len(
-            expected
-        )
+    assert [sorted(next(each).ids.tolist()) for each in (passes, some)] == [[1, 2, 3], [1, 3]]
 
 
 def test_epochs_take_shapes_and_the_options_of_get(target):

@@ -187,12 +187,13 @@ def test_neither_side_holds_a_second_copy_of_the_rows(path):
 
 
 @pytest.mark.parametrize("example", [replay_example, sequence_example])
-def test_load_called_on_a_buffer_gives_a_new_one(path, example):
+def test_load_called_on_a_buffer_is_refused(path, example):
     saved, buffer = example(), example()
     saved.save(path)
     buffer.clear()
     kind = type(buffer)
-    assert_same_state(buffer.load(path, **PLACE), saved)
+    with pytest.raises(TypeError, match=rf"buffer = {kind.__name__}\.load\(path\)"):
+        buffer.load(path, **PLACE)
     assert len(buffer) == 0
     buffer.load_state_dict(kind.load(path).state_dict())
     assert_same_state(buffer, saved)

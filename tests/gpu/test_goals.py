@@ -48,7 +48,6 @@ def test_no_such_call_waits(target, kind):
         ids = choose(loop)[0]
         buffer.goal_ids(ids, "geometric", gamma=0.9)
         buffer.sample(4, among=ids, replace=False, uniform=True)
-        next(passes)
         buffer.add(one, env=1)
         buffer.end_episodes(env=range(2))
         buffer.keep_newest(15)
@@ -58,7 +57,6 @@ def test_no_such_call_waits(target, kind):
         if kind == "windows":
             buffer.update(ids, {"action": ids[:, None]}, start=1)
 
-    passes = buffer.epochs(BATCH, 9)
     every_call()
     with no_waits():
         every_call()

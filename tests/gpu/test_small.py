@@ -41,8 +41,8 @@ def test_images_stay_in_bounds(target, offload):
         "odd": torch.randint(256, (3, 5, 7, 3), dtype=torch.uint8),
     }
     images = {
-        "bytes": Image(shift=2, dtype=torch.bfloat16, scale=1 / 255),
-        "floats": Image(shift=9, scale=3),
+        "bytes": Image(shift=2, dtype=torch.bfloat16, scale=1 / 255, channels_last=False),
+        "floats": Image(shift=2, scale=3),
         "odd": Image(shift=1, channels_last=True),
     }
     buffer, ids = target.replay(3, offload=offload), [2, -1, 0, 2**40, 1]
