@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpureplay_kernels.layout import FIRST, INT_OF_SIZE, JUMP
-from gpureplay_kernels.warn import warn
 
 from ._base import Buffer
 from ._batch import Batch
 from ._checkpoint.state import DictState, State
 from ._errors import refusing
-from ._inputs.arrays import as_array, to_device
+from ._inputs.arrays import as_array, dtype_of, to_device
 from ._options import Keys, Path
 from ._saving import differing_roles, load_state, with_roles_of
 from ._schema.leaf import Leaf
+from ._schema.losses import NAN_FLAG, require_fit, rules_of_cast
 from ._store import Store
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -63,42 +63,18 @@ def as_breaks(cuts: Tensor, jumps: Tensor, device: torch.device) -> Tensor:
     return to_device((jumps.to(cuts.device) * (FIRST | JUMP)).masked_fill_(cuts, FIRST), torch.uint8, device)
 
 
-class WarnsOnce:
-    _warned: frozenset[str] = frozenset()
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned |= {topic}
-            warn(message)
-
-    def _cast(self, name: str, value: Any, dtype: Any) -> NDArray[Any]:
-        """`np.asarray(value, dtype)`, with a warning if that loses more than precision."""
-        if type(value) is np.ndarray:
-            given = value
-        else:
-            if np.ma.is_masked(value):
-                self._warn_once(name, f"{name} is a masked array, and its mask is not stored: pass array.filled(...)")
-            given = np.asarray(value)
-        if given.dtype == dtype:
-            return given
-        if given.dtype == _FLOAT64 and dtype == _FLOAT32 and np.vdot(given, given) < 1e76:  # the usual cast, in range
-            return given.astype(dtype)
-        if given.dtype.kind not in "fiu" or np.can_cast(given.dtype, dtype):
-            return given.astype(dtype)
-        with np.errstate(all="ignore"):
-            array = given.astype(dtype)
-        if array.dtype.kind == "b":
-            if np.count_nonzero(given != given):
-                self._warn_once(name, f"{name} holds NaN, which counts as true: pass False where nothing has ended")
-            return array
-        spoiled = np.isinf(array) if array.dtype.kind == "f" else array != given
-        if np.count_nonzero(spoiled) and (spoiled := spoiled & (array != given)).any():
-            self._warn_once(
-                name,
-                f"{name} holds {given[spoiled][0]}, which its space's dtype {array.dtype} stores as "
-                f"{array[spoiled][0]}: scale the values, or give the space a dtype that holds them",
-            )
-        return array
+def checked_cast(name: str, value: Any, dtype: Any) -> NDArray[Any]:
+    """`np.asarray(value, dtype)` of host values. It refuses those that a field of `dtype` would; bool is for flags."""
+    given = value if type(value) is np.ndarray else np.asarray(as_array(name, np.asanyarray(value)))
+    if given.dtype == dtype:
+        return given
+    if given.dtype == _FLOAT64 and dtype == _FLOAT32 and np.vdot(given, given) < 1e76:  # the usual cast, in range
+        return given.astype(dtype)
+    if given.size:
+        array, wanted = as_array(name, given), dtype_of(np.empty(0, dtype))
+        rules = (NAN_FLAG,) if wanted is torch.bool else rules_of_cast(dtype_of(array), wanted, wanted)
+        require_fit(name, array, rules, 1)
+    return given.astype(dtype)
 
 
 def differ(left: Tensor, right: Tensor, axes: int) -> Tensor:

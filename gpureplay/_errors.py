@@ -9,7 +9,11 @@ class EmptyBufferError(RuntimeError):
 
 
 class BufferFault(RuntimeError):
-    """Raised by `check()` for a bad value that a kernel has recorded, such as a priority that is not finite."""
+    """An earlier call on a GPU stored or returned wrong data, and could not say so without synchronizing.
+
+    The next call that synchronizes raises it, once, and can then be repeated. `check()` also raises it for a priority
+    that was not finite, which otherwise only warns.
+    """
 
 
 class NoStreamError(ValueError):

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from gpureplay_kernels.contract import Ring, Source
-from gpureplay_kernels.warn import Warned
 
 from .._inputs.arguments import one_a_row
 from .._inputs.arrays import CPU, from_tensor
 from .._options import Path
 from .._schema import nesting
-from .._schema.leaf import MisfitRecorder
+from .._schema.leaf import Leaf, MisfitRecorder
 from .._schema.nesting import Step
 from .._schema.schema import Schema, count_steps
 from .._schema.settings import Settings
 from .leaves import LeafEncoder
-from .stacks import warn_of_stacking_twice
+from .nones import NoneCheck
+from .stacks import refuse_written_stacks
 
 _NUMPY_DTYPES = {torch.bool: np.dtype(bool), torch.float32: np.dtype(np.float32)}
 
@@ -46,6 +46,10 @@ def _time_axis(leaves: list[tuple[Path, Any, int]], mask: Any, priorities: Any, 
     return count
 
 
+def _leave_to_the_write(leaf: Leaf, happened: Tensor) -> None:
+    """The `MisfitRecorder` of a buffer that has no fault word yet. Its first write is encoded again once it has one."""
+
+
 class Encoder:
     """It needs `adopt` before it can `encode`.
 
@@ -57,7 +61,6 @@ class Encoder:
 
     def __init__(self, settings: Settings, device: torch.device, for_feed: bool = False) -> None:
         self._settings, self._device, self._for_feed = settings, device, for_feed
-        self.warned = Warned()
         self.schema: Schema | None = None
 
     def first_schema(self, step: Step, timed: bool, env_axis: tuple[int, ...], mask: Any, priorities: Any) -> Schema:
@@ -69,14 +72,20 @@ class Encoder:
             lead = (_time_axis(named, mask, priorities, bool(env_axis)), *env_axis)
         self._priorities(priorities, lead, self.mask(mask, lead))
         schema = settings.first_schema(step, lead, self._device)
-        sources = LeafEncoder(schema).sources(step, lead, mask)
-        warn_of_stacking_twice(settings.layout(schema.leaves), schema.leaves, sources, lead, math.prod(env_axis))
+        layout, values, sources = settings.layout(schema.leaves), LeafEncoder(schema).values(step), []
+        later = _leave_to_the_write if self._device.type == "cuda" else None
+        for index, (leaf, value) in enumerate(zip(schema.leaves, values, strict=True)):
+            if value is None:
+                NoneCheck(settings, schema.leaves, later).in_write(index, values, lead, mask)
+            # A field of whole numbers waits for a GPU here, since a value that it cannot hold calls for another schema.
+            waits = not (leaf.is_flag or leaf.dtype.is_floating_point or leaf.dtype.is_complex)
+            sources.append(leaf.convert(value, lead, self._device, 1, mask, None if waits else later))
+        refuse_written_stacks(layout, schema.leaves, sources, lead, math.prod(env_axis))
         return schema
 
     def adopt(self, schema: Schema, ring: Ring | None = None, record_misfit: MisfitRecorder | None = None) -> None:
         """The other arguments are those of `LeafEncoder`."""
-        is_copied = self._settings.layout(schema.leaves).discount == len(schema.leaves)
-        self.leaves = LeafEncoder(schema, ring, self._settings.role("discount") if is_copied else None, record_misfit)
+        self.leaves = LeafEncoder(schema, ring, self._settings, record_misfit)
         self.schema = schema
 
     def encode(self, step: Step, timed: bool, env_axis: tuple[int, ...], mask: Any, priorities: Any) -> Chunk:
@@ -121,8 +130,8 @@ class Encoder:
 
     def _one_a_row(self, name: str, given: Any, lead: tuple[int, ...], dtype: torch.dtype) -> Any:
         if not self._for_feed:
-            return one_a_row(name, given, lead, dtype, self._device, self.warned)
+            return one_a_row(name, given, lead, dtype, self._device)
         if type(given) is np.ndarray and given.dtype == _NUMPY_DTYPES[dtype] and given.shape == lead:
             return given
         device = self._device if getattr(given, "is_cuda", False) else CPU
-        return from_tensor(one_a_row(name, given, lead, dtype, device, self.warned).detach().resolve_neg())
+        return from_tensor(one_a_row(name, given, lead, dtype, device).detach().resolve_neg())

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from gpureplay_kernels.contract import NUMPY_DTYPES, Ring, Source
 
-from .._inputs.arrays import SURE_ADDRESS, as_array, has_memory, is_plain
-from .._options import Path
+from .._inputs.arrays import SURE_ADDRESS, has_memory, is_plain
 from .._schema import nesting
 from .._schema.leaf import Leaf, MisfitRecorder
+from .._schema.roles import Roles
 from .._schema.schema import Schema
+from .nones import NoneCheck
 
 KEPT_SHAPES = 8
 _FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
@@ -73,7 +74,7 @@ class LeafEncoder:
 
     Args:
         ring: The one that takes the sources. Host values of one step are checked and copied to its staging in one pass.
-        discount: The path of a discount that is not float32. Kernels read a copy that is, from a last column.
+        roles: Those of a buffer. In a pool, fields have none.
         record_misfit: As for `Leaf.convert`.
     """
 
@@ -81,12 +82,15 @@ class LeafEncoder:
         self,
         schema: Schema,
         ring: Ring | None = None,
-        discount: Path | None = None,
+        roles: Roles | None = None,
         record_misfit: MisfitRecorder | None = None,
     ) -> None:
         self._record_misfit = record_misfit
         self._schema, self._ring, self._walk = schema, ring, nesting.Walk(schema.nest)
-        self._discount = next((index for index, leaf in enumerate(schema.leaves) if leaf.path == discount), -1)
+        self._nones = roles and NoneCheck(roles, schema.leaves, record_misfit)
+        # Kernels read a discount that is not float32 from a copy that is, in a last column.
+        copied = {leaf.path: index for index, leaf in enumerate(schema.leaves) if leaf.dtype != torch.float32}
+        self._discount = copied.get((roles and roles.role("discount")) or (), -1)
         self._flat_count = len(schema.nest) if schema.flat_names and len(schema.nest) > 1 else -1
         self._flat_values = operator.itemgetter(*schema.nest or [None])
         self._numbers = [_plain_numbers(leaf) for leaf in schema.leaves]
@@ -159,6 +163,8 @@ class LeafEncoder:
                     continue
             if not clean:
                 leaf = self._schema.leaves[index]
+                if value is None and self._nones:
+                    self._nones.in_write(index, values, lead, mask)
                 if fast.layered and (rows := self._rows_of_layers(leaf, value, *fast.layered)) is not None:
                     value = rows
                 else:
@@ -174,7 +180,7 @@ class LeafEncoder:
                 flags = sources[index]
                 # A NaN of 32 or 64 bits has a byte of 127 or 255, which 0.0 and 1.0 have not.
                 if type(flags) is not ndarray or 127 in (data := flags.tobytes()) or 255 in data or flags.itemsize < 4:
-                    self._look_for_nan(index, flags, mask)
+                    self._look_for_nan(index, flags, values[index], lead, mask)
         return sources if self._discount < 0 else self.with_discount_copy(sources)
 
     def _plan_cast(self, index: int, given: np.dtype[Any], stage: NDArray[Any] | None, fast: LeafFastPath) -> CastPlan:
@@ -204,16 +210,17 @@ class LeafEncoder:
             return value.transpose(axis, axis + 1) if clean else None
         return None
 
-    def _look_for_nan(self, index: int, flags: Any, mask: Any) -> None:
-        """In flags on the host."""
+    def _look_for_nan(self, index: int, flags: Any, value: Any, lead: tuple[int, ...], mask: Any) -> None:
+        """`flags` is the source of `value`, and may have taken a fast path. On a GPU, the write's kernel looks."""
         if type(flags) is Tensor:
             if not self._on_host:
                 return
             data = _bytes_type(flags.nbytes).from_address(flags.data_ptr()).raw
             if not (127 in data or 255 in data or flags.itemsize < 4):
                 return
-        leaf = self._schema.leaves[index]
-        leaf.losses.nan_flag(as_array(leaf.name, flags), mask)
+        elif type(flags) is not ndarray and flags == flags:
+            return
+        self._schema.leaves[index].convert(value, lead, self._schema.device, 1, mask, self._record_misfit)
 
     def _expect(self, lead: tuple[int, ...]) -> tuple[Any, list[tuple[Any, ...]]]:
         """The staging arrays that such a write uses, and for each leaf what `sources` unpacks."""
@@ -247,6 +254,8 @@ class LeafEncoder:
         sources: list[Source | None] = [None] * len(self._schema.leaves)
         for index, value in values.items():
             leaf, given = self._schema.leaves[index], (*axes, *lead[1:])
+            if value is None and self._nones:
+                self._nones.in_update(index)
             source = leaf.convert(value, given, self._schema.device, len(given), None, self._record_misfit)
             sources[index] = source.reshape(lead + leaf.shape) if isinstance(source, Tensor | ndarray) else source
         return sources if self._discount < 0 else self.with_discount_copy(sources)

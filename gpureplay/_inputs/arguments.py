@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from gpureplay_kernels.contract import NUMPY_DTYPES, Scalar
-from gpureplay_kernels.warn import Warned
 
 from .arrays import (
     CPU,
@@ -20,10 +19,8 @@ from .arrays import (
     dtype_of,
     filled,
     has_memory,
-    hidden_by_mask,
     is_integer,
     is_plain,
-    masked_message,
     to_device,
 )
 
@@ -66,7 +63,7 @@ def scalar(name: str, value: Any, most: float, device: torch.device) -> Scalar:
     if not isinstance(value, Tensor | np.ndarray):
         return real_number(name, value, 0, most)
     if isinstance(value, Tensor) and not (type(value) is Tensor and is_plain(value)):
-        value = _argument(name, value, None)
+        value = _argument(name, value)
     if math.prod(value.shape) != 1:
         raise ValueError(f"{name} must be one number, got shape {tuple(value.shape)}")
     if isinstance(value, Tensor) and value.device == device and not value.is_cpu:
@@ -74,14 +71,11 @@ def scalar(name: str, value: Any, most: float, device: torch.device) -> Scalar:
     return real_number(name, value.item(), 0, most)
 
 
-def _argument(name: str, value: Any, warned: Warned | None) -> Array:
-    array = as_array(name, list(value) if isinstance(value, tuple) else value)
-    if (hidden := hidden_by_mask(name, value)) is not None and hidden.any():
-        (Warned() if warned is None else warned).once(f"masked {name}", masked_message(name))
-    return array
+def _argument(name: str, value: Any) -> Array:
+    return as_array(name, list(value) if isinstance(value, tuple) else value)
 
 
-def id_vector(name: str, ids: Any, device: torch.device, warned: Warned | None = None) -> Tensor:
+def id_vector(name: str, ids: Any, device: torch.device) -> Tensor:
     """int64 [N], from [N], [N, 1] or one id."""
     try:  # `is_plain` is spelled out, here and below, since its call would show in the time of a small update
         vector = type(ids) is Tensor and ids.dtype is torch.int64 and ids.ndim == 1 and ids.device == device
@@ -89,7 +83,7 @@ def id_vector(name: str, ids: Any, device: torch.device, warned: Warned | None =
             return ids  # type: ignore[no-any-return]
     except RuntimeError:
         pass  # `_argument` names the cause
-    array = _argument(name, ids, warned)
+    array = _argument(name, ids)
     if not is_integer(dtype_of(array)) and 0 not in array.shape:
         raise TypeError(f"{name} must be integers, got {dtype_of(array)}")
     if tuple(array.shape[1:]) not in ((), (1,)):
@@ -97,14 +91,7 @@ def id_vector(name: str, ids: Any, device: torch.device, warned: Warned | None =
     return to_device(array.reshape(-1), torch.int64, device)
 
 
-def one_a_row(
-    name: str,
-    values: Any,
-    lead: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    warned: Warned | None = None,
-) -> Tensor:
+def one_a_row(name: str, values: Any, lead: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A mask or priorities, shaped `lead`: from that shape, from [*lead, 1], or from one number for all."""
     if type(values) is np.ndarray and values.shape == lead and device == CPU and values.flags.carray:
         is_same = values.dtype == NUMPY_DTYPES[dtype]
@@ -119,7 +106,7 @@ def one_a_row(
             return values  # type: ignore[no-any-return]
     except RuntimeError:
         pass
-    array = _argument(name, values, warned)
+    array = _argument(name, values)
     given = dtype_of(array)
     if given.is_complex or (dtype is torch.bool and given is not torch.bool and 0 not in array.shape):
         raise TypeError(f"{name} must be {'bool' if dtype is torch.bool else 'real numbers'}, got {given}")

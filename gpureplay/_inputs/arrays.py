@@ -27,10 +27,14 @@ _MOST_AXES = 32
 _MOST_PINNED_BYTES = 1 << 28  # Torch never gives pinned memory back, so a larger upload waits instead.
 _TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 _DLPACK_CPU = 1
+_UNMASKED = {np.ndarray, *(dtype.type for dtype in _TORCH_DTYPES)}
 
 
-def as_array(name: str, value: Any) -> Array:
-    """A detached view of `value`: in NumPy if it is on the host and NumPy has its dtype."""
+def as_array(name: str, value: Any, under_mask: bool = False) -> Array:
+    """A detached view of `value`: in NumPy if it is on the host and NumPy has its dtype.
+
+    Masked elements of a NumPy masked array are refused, unless the caller asks for the values `under_mask`.
+    """
     if isinstance(value, Tensor):
         return from_tensor(readable(name, value))
     if isinstance(value, _FOR_NUMPY):
@@ -45,9 +49,11 @@ def as_array(name: str, value: Any) -> Array:
     elif hasattr(value, "__dlpack__"):
         return as_array(name, _from_dlpack(name, value))
     elif hasattr(value, "__array__"):
-        array = np.asarray(value)
+        return as_array(name, np.asanyarray(value))
     else:
         raise TypeError(f"{name} must be a tensor, an array, a number or a list of those, got {type(value).__name__}")
+    if array is not value and not under_mask and (hidden := hidden_by_mask(name, value)) is not None and hidden.any():
+        raise masked_array(name)
     if array.dtype in _TORCH_DTYPES:
         return array
     if array.dtype.newbyteorder() in _TORCH_DTYPES:
@@ -128,20 +134,23 @@ def _from_list(name: str, items: Any) -> Array:
 
 
 def hidden_by_mask(name: str, value: Any) -> NDArray[np.bool_] | None:
-    """The elements that a NumPy masked array, or a list of them, masks. `as_array` drops the mask."""
+    """The elements that a NumPy masked array, or a list of them, masks."""
     if isinstance(value, np.ma.MaskedArray):
         return np.ma.getmaskarray(value)
-    if isinstance(value, LISTS) and isinstance(first_item(name, value), np.ndarray):
+    # Iterating over a masked vector gives NumPy's numbers, with `np.ma.masked` among them.
+    if isinstance(value, LISTS) and isinstance(first_item(name, value), np.ndarray | np.generic):
+        if {*map(type, value)} <= _UNMASKED:
+            return None
         masks = [hidden_by_mask(name, item) for item in value]
         if shapes := [mask.shape for mask in masks if mask is not None]:
             return np.array([np.zeros(shapes[0], bool) if mask is None else mask for mask in masks])
     return None
 
 
-def masked_message(name: str) -> str:
-    return (
-        f"{name} is a masked array. Its mask is lost, and the values under it are taken as they are: "
-        "pass array.filled(value), and keep the mask in a field of its own if you need it"
+def masked_array(name: str) -> ValueError:
+    return ValueError(
+        f"{name} is a masked array, and the values under its mask would be taken as they are. Pass "
+        "array.filled(value), and keep the mask in a field of its own if you need it"
     )
 
 
@@ -180,7 +189,10 @@ def holds_range(wide: torch.dtype, narrow: torch.dtype) -> bool:
 
 
 def as_tensor(array: Array) -> Tensor:
-    return array if isinstance(array, Tensor) else torch.from_numpy(np.array(array, order="C"))
+    if isinstance(array, Tensor):
+        return array
+    # NumPy has two equal dtypes for some integers, and torch takes only one.
+    return torch.from_numpy(np.array(array, order="C").view(array.dtype.str))
 
 
 def to_device(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:

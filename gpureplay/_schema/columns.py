@@ -52,20 +52,33 @@ def _one_array(role: str) -> str:
     )
 
 
-def _stored_form(leaf: Leaf) -> tuple[Any, ...]:
-    """Two leaves with the same one can be compared bit by bit. Rows of shape [1] are those of shape []."""
-    return leaf.shape or (1,), leaf.stored, leaf.field.quantize
-
-
-def _links(roles: Roles, leaves: Sequence[Leaf], episode: int) -> dict[int, int]:
-    """For each leaf that repeats one of the previous row within an episode, that leaf. Frames choose their own."""
-    index_of = {leaf.path: index for index, leaf in enumerate(leaves)}
-    links = {}
+def _observation_pairs(roles: Roles, leaves: Sequence[Leaf]) -> dict[int, int]:
+    """For each leaf of obs that next_obs has too, with rows of the same shape, that one. Frames choose their own."""
+    index_of, pairs = {leaf.path: index for index, leaf in enumerate(leaves)}, {}
     for index, leaf in enumerate(leaves):
         if roles.frames is None and roles.role("obs") and below(leaf.path, roles.role("next_obs")):
             twin = index_of.get(roles.present_of(leaf.path) or ())
-            if twin is not None and 0 not in leaf.shape and _stored_form(leaves[twin]) == _stored_form(leaf):
-                links[twin] = index
+            # Rows of shape [1] are those of shape [].
+            if twin is not None and 0 not in leaf.shape and (leaves[twin].shape or (1,)) == (leaf.shape or (1,)):
+                pairs[twin] = index
+    return pairs
+
+
+def _are_comparable(left: Leaf, right: Leaf) -> bool:
+    """Whether equal values are stored as equal bits."""
+    return (left.stored, left.field.quantize) == (right.stored, right.field.quantize)
+
+
+def uncompared_pair(roles: Roles, leaves: Sequence[Leaf]) -> tuple[Leaf, Leaf] | None:
+    """A leaf of obs and that of next_obs, if only their stored forms keep the two from being compared at all."""
+    pairs = [(leaves[obs], leaves[next_obs]) for obs, next_obs in _observation_pairs(roles, leaves).items()]
+    return pairs[0] if pairs and not any(_are_comparable(*pair) for pair in pairs) else None
+
+
+def _links(roles: Roles, leaves: Sequence[Leaf], episode: int) -> dict[int, int]:
+    """For each leaf that repeats one of the previous row within an episode, that leaf."""
+    pairs = _observation_pairs(roles, leaves).items()
+    links = {obs: next_obs for obs, next_obs in pairs if _are_comparable(leaves[obs], leaves[next_obs])}
     return links if episode < 0 else links | {episode: episode}
 
 

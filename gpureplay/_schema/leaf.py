@@ -9,41 +9,34 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from gpureplay_kernels.contract import NUMPY_DTYPES, Source
 from gpureplay_kernels.forks import cached_property
 
 from .._inputs.arrays import (
+    LISTS,
     Array,
     as_array,
     as_tensor,
     dtype_of,
     filled,
+    first_item,
     from_tensor,
     hidden_by_mask,
     holds_range,
     is_integer,
-    on_host,
+    masked_array,
     to_device,
 )
 from .._options import Field, Path
-from .losses import Losses
+from .losses import NAN_FLAG, Recorder, Rules, refused, require_fit, rules_of_cast, rules_of_levels
 from .nesting import label
 
 NUMBERS = (int, float, complex, np.generic)
 # It gets a leaf, and a 0-d bool on a GPU that says whether a value that was given to it does not fit.
 MisfitRecorder = Callable[["Leaf", Tensor], None]
 _can_cast = functools.cache(torch.can_cast)
-
-
-@functools.cache
-def _can_overflow(given: torch.dtype, stored: torch.dtype) -> bool:
-    """Whether `stored` is a floating-point dtype with less range than `given`."""
-    if given is torch.bool or not (stored.is_floating_point or stored.is_complex):
-        return False
-    return torch.finfo(stored).max < (torch.iinfo(given).max if is_integer(given) else torch.finfo(given).max)
 
 
 @dataclass(frozen=True)
@@ -80,13 +73,13 @@ class Leaf:
         return self.stored == self.dtype and not self.field.batch_dim and not self.dtype.is_complex
 
     @cached_property
-    def losses(self) -> Losses:
-        return Losses(self.name)
-
-    @cached_property
     def may_hide_nan(self) -> bool:
         """Whether a NaN can be in data of the leaf's own dtype, and would end an episode."""
         return self.is_flag and self.ends_episodes and self.dtype.is_floating_point
+
+    @cached_property
+    def _width(self) -> int:
+        return math.prod(self.shape)
 
     @cached_property
     def _wider(self) -> np.dtype[Any] | None:
@@ -104,28 +97,48 @@ class Leaf:
     ) -> Source:
         """`value` as rows [*lead, *shape] of the stored dtype. The last `row_axes` of `lead` sit at batch_dim.
 
-        Rows that the write's `mask` leaves out are not warned of. Without `record_misfit`, the host waits to check a
-        tensor on a GPU whose values the leaf may not hold.
+        A value that the leaf cannot hold is refused, unless the write's `mask` leaves its row out. If that cannot be
+        known without waiting for a GPU, it goes to `record_misfit`, and without one the host waits.
         """
-        if value is None and not self.optional:
-            raise TypeError(f"{self.name} must be an array or a number, got None; only a next_* field may be None")
         if self.is_flag and type(value) in (float, int) and value in (0, 1) and self.dtype in NUMPY_DTYPES:
             return NUMPY_DTYPES[self.dtype].type(value)  # type: ignore[no-any-return]
-        array = as_array(self.name, False if value is None else value)
-        plain = type(value) is np.ndarray or (type(value) is list and value and type(value[0]) is float)
-        if plain and array.dtype is self._wider and array.shape == lead + self.shape:
-            return self._narrowed(array, mask)
-        repeated = value is None or (isinstance(value, NUMBERS) and math.prod(self.shape) == 1)
-        if not repeated:
-            array = self._in_row_order(array, lead, row_axes)
-            if type(value) is not np.ndarray and (hidden := hidden_by_mask(self.name, value)) is not None:
-                self.losses.masked(np.asarray(self._in_row_order(hidden, lead, row_axes)), mask)
-        array = self._encoded(array, mask, record_misfit)
+        if self._wider is not None and (narrowed := self._plainly_narrowed(value, lead)) is not None:
+            return narrowed
+        array = self.in_rows(value, lead, row_axes)
+        is_own = type(value) in (Tensor, np.ndarray) and dtype_of(array) is self.dtype is self.stored
+        if is_own and not self.may_hide_nan:
+            return to_device(array, self.stored, device) if isinstance(array, Tensor) else array
+        if value is not None and 0 not in array.shape:
+            self._check(value, array, lead, row_axes, mask, record_misfit and functools.partial(record_misfit, self))
+        array, repeated = self._encoded(array), value is None or (isinstance(value, NUMBERS) and not array.ndim)
         if repeated and isinstance(array, Tensor):
             return filled(lead + self.shape, array, self.stored, device)
         if repeated:
             return array[()]
         return to_device(array, self.stored, device) if isinstance(array, Tensor) else array
+
+    def _plainly_narrowed(self, value: Any, lead: tuple[int, ...]) -> Source | None:
+        """The fast path to float32, for a small number or float64 rows. It gives None for all that needs checks."""
+        kind = type(value)
+        if kind in (float, int) and self._width == 1 and abs(value) <= 2**24:
+            return np.float32(value)  # type: ignore[no-any-return]
+        array = np.array(value) if kind is list and {*map(type, value)} == {float} else value
+        if type(array) is not np.ndarray or array.dtype is not self._wider or array.shape != lead + self.shape:
+            return None
+        try:  # The cast itself notices an overflow, which spares clean data a pass.
+            with np.errstate(over="raise", under="ignore", invalid="ignore"):
+                return array.astype(np.float32)
+        except FloatingPointError:
+            return None
+
+    def in_rows(self, value: Any, lead: tuple[int, ...], row_axes: int = 1) -> Array:
+        """`value` as [*lead, *shape], or as one number for all rows. Only its shape is checked."""
+        if value is None and not self.optional:
+            raise TypeError(f"{self.name} must be an array or a number, got None; only a next_* field may be None")
+        array = as_array(self.name, False if value is None else value, True)
+        if value is None or (isinstance(value, NUMBERS) and self._width == 1):
+            return array
+        return self._in_row_order(array, lead, row_axes)
 
     def _in_row_order(self, array: Array, lead: tuple[int, ...], row_axes: int) -> Array:
         given, dim = tuple(array.shape), self.field.batch_dim
@@ -142,80 +155,64 @@ class Leaf:
         moved = (tuple(range(outer + dim, len(lead) + dim)), tuple(range(outer, len(lead))))
         return array.movedim(*moved) if isinstance(array, Tensor) else np.moveaxis(array, *moved)
 
-    def _encoded(self, array: Array, mask: Any, record_misfit: MisfitRecorder | None) -> Array:
+    def _check(
+        self, value: Any, array: Array, lead: tuple[int, ...], row_axes: int, mask: Any, record: Recorder | None
+    ) -> None:
+        """`array` is `value` in rows."""
+        given = dtype_of(array)
+        # Field(dtype=...) asks for a conversion, so it also takes values that happen to fit, such as 3.0.
+        converts = self.is_flag or (self.field.dtype is not None and not given.is_complex)
+        if given != self.dtype and not converts and not _can_cast(given, self.dtype):
+            raise TypeError(
+                f"{self.name} is {self.dtype}, which cannot hold the {given} given; the first write or "
+                "Field(dtype=...) sets the dtype"
+            )
+        if type(value) is not np.ndarray and (hidden := hidden_by_mask(self.name, value)) is not None:
+            hidden_rows = as_tensor(self._in_row_order(hidden, lead, row_axes)).reshape(-1, self._width)
+            if refused(hidden_rows, mask, record) is not None:
+                raise masked_array(self.name)
+        # The write's own kernel finds a NaN in flags that reach it as they are.
+        is_left_to_kernel = self.is_flag and given == self.dtype and record and getattr(array, "is_cuda", False)
+        if not is_left_to_kernel and (rules := self._rules(given)):
+            require_fit(self.name, array, rules, self._width, mask, record)
+        if isinstance(value, LISTS) and given is torch.float64 and not (self.is_flag or self.field.quantize):
+            self._check_listed_integers(value, array, lead, row_axes, mask, record)
+
+    def _rules(self, given: torch.dtype) -> Rules:
+        if self.is_flag:
+            is_read = self.ends_episodes or given != self.dtype
+            return (NAN_FLAG,) if is_read and (given.is_floating_point or given.is_complex) else ()
+        if self.field.quantize:
+            return rules_of_levels(given, *self.field.quantize)
+        return rules_of_cast(given, self.dtype, self.stored)
+
+    def _check_listed_integers(
+        self, items: Any, array: Any, lead: tuple[int, ...], row_axes: int, mask: Any, record: Recorder | None
+    ) -> None:
+        """Beside a float, NumPy has made floats of a list's integers."""
+        rules = rules_of_cast(torch.int64, self.dtype, self.stored)
+        if rules and isinstance(first_item(self.name, items), NUMBERS) and (abs(array) >= rules[-1].high).any():
+            listed = np.array(items, object)
+            whole = [item if isinstance(item, int | np.integer) and abs(item) < 2**63 else 0 for item in listed.flat]
+            integers = self._in_row_order(np.array(whole, np.int64).reshape(listed.shape), lead, row_axes)
+            require_fit(self.name, integers, rules, self._width, mask, record)
+
+    def _encoded(self, array: Array) -> Array:
+        """Rows that a mask leaves out may still hold anything."""
         given, quantize = dtype_of(array), self.field.quantize
         if given != self.dtype and self.is_flag:
-            if given.is_floating_point:
-                self.losses.nan_flag(array, mask)
             array, given = as_array(self.name, array != 0), torch.bool
-        if 0 not in array.shape:
-            if isinstance(array, Tensor) and array.is_cuda and self._takes_only_some_values(given):
-                if record_misfit is not None:
-                    cast = array.to(self.stored)
-                    record_misfit(self, (cast.double() != array.double()).any())
-                    return cast
-                array = from_tensor(array.cpu())
-            self._check_cast(array, given)
-            if quantize:
-                self.losses.clamping(array, *quantize, mask)
         if given == self.stored and not quantize:
-            if self.may_hide_nan and isinstance(array, Tensor):  # the writer sees it only after the upload
-                self.losses.nan_flag(array, mask)
             return array
-        narrows = _can_overflow(given, self.stored)
         # torch rounds to 16 bits by way of float32 and NumPy does not, so torch does all such casts.
         through_torch = quantize or (self.stored.is_floating_point and self.stored.itemsize < 4)
         if isinstance(array, np.ndarray) and not through_torch:
-            return self._narrowed(array, mask) if narrows else array.astype(NUMPY_DTYPES[self.stored])
-        if narrows:
-            self.losses.overflow(array, self.stored, mask)
-        tensor = as_tensor(array).to(self.dtype)
-        return from_tensor(self._quantized(tensor) if quantize else tensor.to(self.stored))
-
-    def _narrowed(self, array: NDArray[Any], mask: Any) -> NDArray[Any]:
-        """The cast itself notices an overflow, which spares clean data a pass."""
-        try:
-            with np.errstate(over="raise", under="ignore", invalid="ignore"):
+            if array.dtype.kind not in "fc":
                 return array.astype(NUMPY_DTYPES[self.stored])
-        except FloatingPointError:
-            pass
-        self.losses.overflow(array, self.stored, mask)
-        with np.errstate(all="ignore"):
-            return array.astype(NUMPY_DTYPES[self.stored])
-
-    def _takes_only_some_values(self, given: torch.dtype) -> bool:
-        """Whether it depends on the values if the leaf takes this dtype, as for int64 in a leaf of int16."""
-        if not _can_cast(given, self.dtype):
-            return self.field.dtype is not None and not given.is_complex
-        return is_integer(given) and is_integer(self.dtype) and not holds_range(self.stored, given)
-
-    def _check_cast(self, array: Array, given: torch.dtype) -> None:
-        if given != self.dtype and not _can_cast(given, self.dtype) and not self._converts_exactly(array):
-            advice = (
-                "give its Field a dtype that can, or round the values yourself"
-                if self.field.dtype
-                else "the first write or Field(dtype=...) sets the dtype"
-            )
-            raise TypeError(f"{self.name} is {self.dtype}, which cannot hold the {given} given; {advice}")
-        if not (is_integer(given) and is_integer(self.dtype)) or holds_range(self.stored, given):
-            return
-        limits = torch.iinfo(self.stored)
-        for extreme in (int(array.min()), int(array.max())):
-            if not limits.min <= extreme <= limits.max:
-                raise ValueError(f"{self.name} is {self.stored}, from {limits.min} to {limits.max}, got {extreme}")
-
-    def _converts_exactly(self, array: Array) -> bool:
-        """Field(dtype=...) asks for a conversion, so it also takes host values that happen to fit, such as 3.0."""
-        if self.field.dtype is None or self.stored not in NUMPY_DTYPES or (values := on_host(array)) is None:
-            return False
-        with np.errstate(invalid="ignore"):
-            return not np.iscomplexobj(values) and np.array_equal(values.astype(NUMPY_DTYPES[self.stored]), values)
-
-    def _quantized(self, tensor: Tensor) -> Tensor:
-        assert self.field.quantize is not None
-        low, high = self.field.quantize
-        wide = tensor.double()
-        if wide.is_cpu and np.count_nonzero(np.isnan(wide.numpy())):
-            raise ValueError(f"{self.name} is quantized, and no level stands for the NaN given")
-        levels = (wide - low).mul_(255 / (high - low))
-        return levels.nan_to_num_(0).clamp_(0, 255).round_().to(torch.uint8)
+            with np.errstate(all="ignore"):
+                return array.astype(NUMPY_DTYPES[self.stored])
+        tensor = as_tensor(array).to(self.dtype)
+        if quantize:
+            low, high = quantize
+            tensor = (tensor.double() - low).mul_(255 / (high - low)).nan_to_num_(0).clamp_(0, 255).round_()
+        return from_tensor(tensor.to(self.stored))

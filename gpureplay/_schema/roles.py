@@ -151,7 +151,7 @@ class Roles:
         ):
             dtype = torch.float32
         elif path == self.role("episode"):  # Python floats, such as timestamps, could merge as float32.
-            dtype = dtype_of(as_array(label(path), value))
+            dtype = dtype_of(as_array(label(path), value, under_mask=True))
         return self.leaf(path, shape, field.dtype or dtype)
 
     def leaf(self, path: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Leaf:

@@ -17,7 +17,7 @@ _PYTHON_DTYPES = {torch.float64: torch.float32, torch.complex128: torch.complex6
 
 def first_row(path: Path, value: Any, lead: tuple[int, ...], batch_dim: int) -> tuple[tuple[int, ...], torch.dtype]:
     """The row shape and dtype that a leaf's first value gives it."""
-    array = as_array(label(path), value)
+    array = as_array(label(path), value, under_mask=True)
     shape, dtype = tuple(array.shape), dtype_of(array)
     if type(value) in (int, float, complex) or (type(value) in LISTS and not _holds_arrays(path, value)):
         dtype = _PYTHON_DTYPES.get(dtype, dtype)
@@ -40,7 +40,7 @@ def count_steps(values: Sequence[tuple[Path, Any, int]], has_envs: bool) -> int 
     """The length of the time axis, from the first of (path, value, batch_dim) that is an array."""
     for path, value, batch_dim in values:
         if value is not None and not isinstance(value, NUMBERS):
-            shape, axis = as_array(label(path), value).shape, 0 if has_envs else batch_dim
+            shape, axis = as_array(label(path), value, under_mask=True).shape, 0 if has_envs else batch_dim
             if len(shape) <= axis:
                 raise ValueError(f"{label(path)} must have a time axis at {axis}, got shape {tuple(shape)}")
             return int(shape[axis])

@@ -1,12 +1,14 @@
 """Refuses a read that depends on episodes while a field with a known name has no role, and gives the line to write."""
 
 import dataclasses
+import glob
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpureplay_kernels.layout import FIRST_ROW
 
 from .._options import Keys, Name, Path
+from .columns import uncompared_pair
 from .known_names import ENDINGS, OF_THE_LAST_STEP, Meaning, meaning_of, summand_at
 from .leaf import Leaf
 from .nesting import label
@@ -39,8 +41,42 @@ def _has_field(settings: Settings, leaves: Sequence[Leaf], role: str) -> bool:
     return any(below(leaf.path, settings.role(role)) for leaf in leaves)
 
 
+def without_comparing(settings: Settings) -> str:
+    """The next observation loses its role, and must still come from an n-step row's last step."""
+    keys, top = settings.keys, (settings.role("next_obs") or ("next_obs",))[0]
+    where = "in the constructor or in load(path, keys=...)"
+    if settings.is_in_last(top):
+        return f"{line(keys, next_obs=None)}, {where}"
+    if isinstance(top, str) and (settings.role("obs") or ())[:1] != (top,):
+        return f"{line(keys, next_obs=None, last=(*keys.last, glob.escape(top)))}, {where}"
+    return f"write the next observation as a top-level field 'next_obs', and pass {line(keys, next_obs=None)}"
+
+
+def require_comparable(settings: Settings, leaves: Sequence[Leaf]) -> None:
+    """For every read that stops at a break, which observations with different stored forms would fail to show."""
+    if (pair := uncompared_pair(settings, leaves)) is None:
+        return
+    obs, next_obs = pair
+    compact = min(pair, key=lambda leaf: (not leaf.dtype.is_floating_point, leaf.stored.itemsize))
+    options = {"dtype": compact.dtype, "store": compact.field.store, "quantize": compact.field.quantize}
+    fields = []
+    for leaf in pair:
+        own = options | {"batch_dim": leaf.field.batch_dim}
+        arguments = ", ".join(f"{name}={value}" for name, value in own.items() if value)
+        fields.append(f"{as_name(leaf.path)!r}: Field({arguments})")
+    forms = [f"{leaf.field.quantize} in 256 levels" if leaf.field.quantize else leaf.stored for leaf in pair]
+    raise _refusal(
+        f"{obs.name} is stored as {forms[0]} and {next_obs.name} as {forms[1]}, so they cannot be compared, and this "
+        "read could run across a reset that no flag marks",
+        f"To compare them, make the buffer with fields={{{', '.join(fields)}}}",
+        f"If flags or calls mark every ending: {without_comparing(settings)}",
+        where="Saved rows go into such a new buffer with extend_episodes(path)",
+    )
+
+
 def require_known_boundaries(settings: Settings, leaves: Sequence[Leaf]) -> None:
     """For every read that stops at an episode's end."""
+    require_comparable(settings, leaves)
     keys, named = settings.keys, _named(settings, leaves)
     unsettled = [role for role in _FLAGS if getattr(keys, role) is not None and not _has_field(settings, leaves, role)]
     if unsettled and (endings := {path: meaning for path, meaning in named.items() if meaning in ENDINGS}):

@@ -1,27 +1,30 @@
 """Brings episode boundaries up to date before a read that depends on them, and refuses rows that are no stream."""
 
-import glob
-
 from gpureplay_kernels.contract import Ring
 
+from .._encode.stacks import refuse_stored_stacks
 from .._errors import NoStreamError
 from .._schema.settings import Settings
-from .._schema.unsettled import as_name, line
+from .._schema.unsettled import as_name, without_comparing
 
 
 class StreamCheck:
     """On a GPU only the first such read waits to count the jumps. Later ones leave that to the next call that waits."""
 
-    __slots__ = ("_has_passed", "_is_due", "_is_in_a_graph")
+    __slots__ = ("_has_passed", "_is_due", "_is_in_a_graph", "_looks_for_stacks", "_reported")
 
     def __init__(self) -> None:
         self._has_passed = False
         self._is_due = False  # A read has gone ahead without the count.
         self._is_in_a_graph = False  # Replays make such reads without the host's knowledge.
+        self._looks_for_stacks = True
+        self._reported: tuple[int, int] | None = None  # These counts were a fault once, so a repeated call goes on.
 
     def before_read(self, ring: Ring, settings: Settings) -> None:
         """It can be skipped while `ring.is_linked`."""
         is_captured = ring.table.streams.is_captured
+        if self._looks_for_stacks and not is_captured:
+            self._looks_for_stacks = not (refuse_stored_stacks(ring) or ring.defers_faults)
         if not ring.may_jump or (ring.defers_faults and (self._has_passed or is_captured)):
             if ring.layout.compares_late:
                 ring.link()
@@ -39,21 +42,13 @@ class StreamCheck:
             return False
         ring.link()
         self._is_due = False
-        if ring.excess_jumps() <= 0:
+        jumps, follows = counts = ring.stream_counts()
+        if jumps <= follows:
+            self._reported = None
             return False
         self._has_passed = ring.is_linked = False
-        return True
-
-
-def _without_comparing(settings: Settings) -> str:
-    """The next observation loses its role, and must still come from an n-step row's last step."""
-    keys, top = settings.keys, (settings.role("next_obs") or ("next_obs",))[0]
-    where = "in the constructor or in load(path, keys=...)"
-    if settings.is_in_last(top):
-        return f"{line(keys, next_obs=None)}, {where}"
-    if isinstance(top, str) and (settings.role("obs") or ())[:1] != (top,):
-        return f"{line(keys, next_obs=None, last=(*keys.last, glob.escape(top)))}, {where}"
-    return f"write the next observation as a top-level field 'next_obs', and pass {line(keys, next_obs=None)}"
+        is_new, self._reported = counts != self._reported, counts
+        return is_new
 
 
 def _refusal(settings: Settings, jumps: int, follows: int) -> str:
@@ -65,7 +60,7 @@ def _refusal(settings: Settings, jumps: int, follows: int) -> str:
         "- If they are separate episodes, or rows of another buffer, add them with extend_episodes([episode, ...]) or "
         "extend_episodes(that_buffer).\n"
         "- If observations are normalized or perturbed as they are written, and flags mark every ending: "
-        + _without_comparing(settings)
+        + without_comparing(settings)
         + (
             f". Frames then stacks {obs} alone. For stacks of {next_obs} too, change each frame once, and write that "
             "same array in both rows"

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gpureplay_kernels.contract import Ring
-from gpureplay_kernels.layout import BAD_PRIORITY, FRAMES_SHORT, MISFIT, NO_STREAM, NOTHING_TO_DRAW
+from gpureplay_kernels.layout import BAD_PRIORITY, FRAMES_SHORT, MISFIT, NO_STREAM, NOTHING_TO_DRAW, misfit_bit
 from gpureplay_kernels.warn import warn
 
 from .._schema.leaf import Leaf
 
-# The bits of the fault word from the first of these on say which leaves had a misfit. Past 55 leaves they are shared.
-_LEAF_BITS = range(8, 63)
+# These faults leave rows and batches right, so they only warn. Any other is raised by the next call that waits.
+HARMLESS = BAD_PRIORITY | FRAMES_SHORT
 FAULT_MESSAGES = {
     BAD_PRIORITY: "a NaN or infinite priority was ignored",
     NOTHING_TO_DRAW: (
@@ -23,7 +23,10 @@ FAULT_MESSAGES = {
         "next_obs, so the episodes were cut there. Pass num_envs for interleaved envs, use extend_episodes for "
         "separate episodes, or pass Keys(next_obs=None) for observations that are changed as they are written"
     ),
-    MISFIT: "a tensor on the GPU held a value that its field cannot hold, so another value was stored",
+    MISFIT: (
+        "a write on the GPU had a value that its field cannot hold, so another value was stored. Mend those rows with "
+        "update, or drop them with clear. The same write from the host is refused with its remedy"
+    ),
 }
 _FRAMES_SHORT = (
     "frames are running out, so the buffer holds at least a tenth fewer rows than its capacity. Raise "
@@ -32,18 +35,25 @@ _FRAMES_SHORT = (
 )
 
 
-def _bit_of(index: int) -> int:
-    return 1 << _LEAF_BITS[index % len(_LEAF_BITS)]
-
-
 def record_misfit(ring: Ring, leaves: Sequence[Leaf], leaf: Leaf, happened: Tensor) -> None:
-    ring.record_fault(MISFIT | _bit_of(leaves.index(leaf)), happened)
+    ring.record_fault(MISFIT | misfit_bit(leaves.index(leaf)), happened)
 
 
 def describe_faults(faults: int, leaves: Sequence[Leaf]) -> str:
     message = "; ".join(message for bit, message in FAULT_MESSAGES.items() if faults & bit)
-    misfits = [f"{leaf.name}, of {leaf.stored}" for index, leaf in enumerate(leaves) if faults & _bit_of(index)]
-    return f"{message} ({'; '.join(misfits)}): give it a wider dtype in its Field" if misfits else message
+    misfits = [_misfit_of(leaf) for index, leaf in enumerate(leaves) if faults & misfit_bit(index)]
+    return f"{message} ({'; '.join(misfits)})" if misfits else message
+
+
+def _misfit_of(leaf: Leaf) -> str:
+    """The fault word tells only the leaf, and not the value."""
+    if leaf.is_flag:
+        return f"{leaf.name} got NaN"
+    if leaf.field.quantize:
+        cause = f"NaN, or values on another scale than quantize={leaf.field.quantize}"
+    else:
+        cause = f"a value that does not fit {leaf.stored}"
+    return f"{leaf.name} got {cause}" + ", or None in a row that is not terminated" * leaf.optional
 
 
 def warn_of_faults(faults: int, leaves: Sequence[Leaf]) -> None:

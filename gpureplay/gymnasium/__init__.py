@@ -37,10 +37,12 @@ def Record(env: gymnasium.Env[Any, Any] | VectorEnv, buffer: Destination) -> gym
 
     Returns:
         A wrapper of the same kind as `env`. Its `step` raises `ResetNeeded` before the first `reset`, and after a call
-        that raised.
+        that raised. It raises `ValueError`, and stores no row, for a value that its space's dtype cannot hold, or a
+        final observation in `info` that does not go with the declared autoreset mode.
 
     Raises:
-        ValueError: `num_envs` differs, or a vector env does not declare its autoreset mode.
+        ValueError: `num_envs` differs, a vector env does not declare its autoreset mode, or a wrapper changes the
+            observations of a SAME_STEP env but not its final ones.
         TypeError: An argument is of another type, or a space does not hold arrays of a fixed shape.
 
     >>> from gpureplay import ReplayBuffer
@@ -135,5 +137,5 @@ class _RecordBatched(gymnasium.Wrapper[Any, Any, Any, Any]):
 def _resets_in_the_same_step(env: Any) -> bool:
     same_step = _envs.autoreset_mode(env) is AutoresetMode.SAME_STEP
     if same_step:
-        _envs.warn_of_unchanged_final_obs(env)
+        _envs.refuse_unchanged_final_obs(env)
     return same_step

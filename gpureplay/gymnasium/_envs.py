@@ -16,8 +16,6 @@ from gymnasium.vector import (
 )
 from torch import Tensor
 
-from gpureplay_kernels.warn import warn
-
 _MODES = (*AutoresetMode, *(mode.value for mode in AutoresetMode))
 
 
@@ -59,16 +57,16 @@ def autoreset_mode(env: Any) -> AutoresetMode:
     )
 
 
-def warn_of_unchanged_final_obs(env: Any) -> None:
+def refuse_unchanged_final_obs(env: Any) -> None:
     """For SAME_STEP mode, in which these wrappers change the observation but not the final one in `info`."""
     for layer in _layers(env):
         if not isinstance(layer, gymnasium.ObservationWrapper | VectorObservationWrapper):
             continue
         inherits_step = type(layer).step in (gymnasium.ObservationWrapper.step, VectorObservationWrapper.step)
         if inherits_step or getattr(layer, "autoreset_mode", AutoresetMode.SAME_STEP) is not AutoresetMode.SAME_STEP:
-            return warn(
+            raise ValueError(
                 f"{type(layer).__name__} changes observations but not the final one in info, so each episode's last "
-                "next_obs is stored unchanged. Put Record inside that wrapper and apply the change to batches, or "
+                "next_obs would be wrong. Put Record inside that wrapper and apply the change to batches, or "
                 "make the change in the envs themselves"
             )
 

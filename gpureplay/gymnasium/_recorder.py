@@ -8,7 +8,6 @@ from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from torch import Tensor
 
-from .._adapting import WarnsOnce
 from .._feed.writer import FeedWriter
 from .._options import ROLES, Path, Unset, as_path
 from .._replay import ReplayBuffer
@@ -26,13 +25,16 @@ _NO_FINAL_OBS = (
 )
 _OTHER_MODE = (
     "info holds a final observation, as in SAME_STEP mode, but the env declares another mode. If it resets in the "
-    "step that ends an episode, its rows are wrong: set autoreset_mode to AutoresetMode.SAME_STEP on env.unwrapped, "
-    "and in the metadata of any wrapper that has its own, before calling Record"
+    "step that ends an episode, set autoreset_mode to AutoresetMode.SAME_STEP on env.unwrapped, and in the metadata "
+    "of any wrapper that has its own, before calling Record. For a single env, put Record inside the wrapper that "
+    "resets it. If nothing resets it so, take that entry out of info"
 )
 
 
-class Recorder(WarnsOnce):
+class Recorder:
     """Flags are [num_envs], or 0-d for a single env. Those that are tensors are not read on the host."""
+
+    _has_written = _has_lacked_final = False  # Old pickles lack these.
 
     def __init__(
         self,
@@ -63,8 +65,6 @@ class Recorder(WarnsOnce):
         before, self._obs = self._obs, None
         obs, info = reset()
         shown = self._observations.copy(obs)
-        if unlisted := self._observations.unlisted(obs):
-            self._warn_once("unlisted", f"{unlisted[0]} is not in the env's space, so it is not stored: add it there")
         cut = mask = beside(self._closed, mask)
         if doubted:
             for changed in self._observations.changes(before, shown):
@@ -82,10 +82,12 @@ class Recorder(WarnsOnce):
             raise ResetNeeded("Record needs a reset() before the first step, and after a step or reset that raised")
         taken = self._actions.copy(action)
         obs, self._obs = self._obs, None
-        shown, reward, terminated, truncated, info = result = step(action)
+        shown, reward, *given, info = result = step(action)
         shown = self._observations.copy(shown)
-        terminated, truncated = self._flags("terminated", terminated), self._flags("truncated", truncated)
+        terminated, truncated = self._flags("terminated", given[0]), self._flags("truncated", given[1])
         done = terminated | beside(terminated, truncated)
+        if not self._same_step and self._was_reset(shown, done, info):
+            raise ValueError(_OTHER_MODE)
         values = {
             "obs": obs,
             "action": taken,
@@ -96,6 +98,8 @@ class Recorder(WarnsOnce):
         }
         if "discount" in self._paths:
             values["discount"] = (~terminated).float() if isinstance(done, Tensor) else np.float32(~terminated)
+        if isinstance(done, Tensor):
+            values |= self._float_flags(*given)
         if isinstance(done, Tensor) or np.count_nonzero(self._filler):
             filler = beside(done, self._filler)
             self._buffer.add(self._named(values), mask=~filler)
@@ -103,27 +107,46 @@ class Recorder(WarnsOnce):
         else:
             self._buffer.add(self._named(values))
             self._closed = done
-        for role in ("terminated", "truncated"):
+        for role, flag in (("terminated", terminated), ("truncated", truncated)):
             if role not in self._paths:  # the buffer cannot see this kind of ending
-                self._buffer.end_episodes(values[role])
+                self._buffer.end_episodes(flag)
         if not self._same_step:
             self._filler = done
-            if type(info) is dict and "_final_obs" in info:
-                self._warn_once("mode", _OTHER_MODE)
         elif isinstance(done, Tensor):
             self._filler = beside(done, self._filler)  # all false, and uploaded once
-        self._obs = shown
+        self._obs, self._has_written = shown, True
         return result
 
     def _flags(self, name: str, value: Any) -> Any:
         if type(value) is np.ndarray and value.dtype.kind == "b" and value.shape == self._shape:
             return value.copy()
-        return flags(name, value, self._shape, self._cast)
+        return flags(name, value, self._shape)
+
+    def _float_flags(self, terminated: Any, truncated: Any) -> dict[str, Tensor]:
+        """Those on a GPU, for the buffer to find a NaN in. The first step's are read here, to keep the field bool."""
+        given = {"terminated": terminated, "truncated": truncated}
+        floats = {role: flag for role, flag in given.items() if _is_float_on_a_gpu(flag)}
+        if self._has_written:
+            return floats
+        for role, flag in floats.items():
+            flags(role, flag.cpu(), self._shape)
+        return {}
+
+    def _was_reset(self, shown: Any, done: Any, info: Any) -> bool:
+        """Whether `info` shows a reset within this step. Some vector envs have a final observation in every step."""
+        if (final := _final_obs(info)) is None:
+            self._has_lacked_final = True
+            return False
+        if "_final_obs" in info or "_final_observation" in info:
+            return True
+        if (self._shape and not self._has_lacked_final) or getattr(done, "is_cuda", False) or not done.any():
+            return False
+        final = self._observations.merged(shown, final, done) if self._shape else self._observations.copy(final)
+        return any(changed.any() for changed in self._observations.changes(shown, final))
 
     def _final(self, shown: Any, done: Any, info: Any) -> Any:
         """The observations that the actions led to, where `shown` has the next episodes' first."""
-        final = info.get("final_obs", info.get("final_observation")) if isinstance(info, Mapping) else None
-        if final is not None:
+        if (final := _final_obs(info)) is not None:
             return self._observations.merged(shown, final, done)
         if done.any():  # an env that leaves the key out at times has itself synchronized to read its flags
             raise ValueError(_NO_FINAL_OBS)
@@ -137,6 +160,14 @@ class Recorder(WarnsOnce):
                 parent = parent.setdefault(key, {})
             parent[path[-1]] = values[role]
         return step
+
+
+def _final_obs(info: Any) -> Any:
+    return info.get("final_obs", info.get("final_observation")) if isinstance(info, Mapping) else None
+
+
+def _is_float_on_a_gpu(flag: Any) -> bool:
+    return isinstance(flag, Tensor) and flag.is_cuda and flag.is_floating_point()
 
 
 def _paths(buffer: Destination) -> dict[str, Path]:

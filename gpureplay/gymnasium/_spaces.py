@@ -1,6 +1,7 @@
 """Copies and merges the values of Gymnasium spaces, leaving tensors on their device."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from .._adapting import WarnsOnce, differ
+from .._adapting import checked_cast, differ
 from .._inputs.arrays import Array, as_array, as_tensor, dtype_of, to_device
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _INSIDE = ". If a wrapper changes observations, put Record inside it"
 
 
-class Values(WarnsOnce):
+class Values:
     """The values of one env's space, alone or batched: dicts and tuples around arrays."""
 
     _unknown = False  # without a space, until the first value has shown the nesting
@@ -40,15 +41,18 @@ class Values(WarnsOnce):
     def _take_nesting(self, value: Any) -> None:
         self._unknown, self._is_tuple = False, isinstance(value, tuple)
         if isinstance(value, Mapping | tuple):
-            keys = range(len(value)) if self._is_tuple else value
-            self._parts = {key: Values(f"{self._name}[{key!r}]", None) for key in keys}
+            self._parts = {}
 
-    def unlisted(self, value: Any) -> list[str]:
-        """The names of the entries of `value` that the space lacks."""
-        if self._parts is None:
-            return []
-        own = [f"{self._name}[{key!r}]" for key in value if key not in self._parts] if isinstance(value, dict) else []
-        return own + [name for key, part in self._parts.items() for name in part.unlisted(value[key])]
+    def _copied_parts(self, parts: dict[Any, "Values"], value: Any) -> Any:
+        """Entries that the space lacks are stored too."""
+        for key in (range(len(value)) if self._is_tuple else value.keys()) if len(value) != len(parts) else ():
+            if key not in parts:
+                parts[key] = Values(f"{self._name}[{key!r}]", None)
+        try:
+            entries = [value[key] for key in parts]
+        except (KeyError, IndexError):
+            raise ValueError(f"{self._name} must have the entries {list(parts)} at every step and reset") from None
+        return self._nested({key: part.copy(entry) for (key, part), entry in zip(parts.items(), entries, strict=True)})
 
     def changes(self, before: Any, after: Any) -> Iterator[Tensor]:
         """For each array of two batches, the envs in which it differs."""
@@ -62,7 +66,7 @@ class Values(WarnsOnce):
         if self._unknown:
             self._take_nesting(value)
         if self._parts is not None:
-            return self._nested({key: part.copy(value[key]) for key, part in self._parts.items()})
+            return self._copied_parts(self._parts, value)
         if not isinstance(value, np.ndarray | Tensor):
             value = as_array(self._name, list(value) if isinstance(value, tuple) else value)
         if isinstance(value, Tensor):
@@ -70,7 +74,7 @@ class Values(WarnsOnce):
         if value.dtype is self._dtype and type(value) is np.ndarray:
             return value.copy()
         converts = self._dtype is not None and np.can_cast(value.dtype, self._dtype, "same_kind")
-        array = self._cast(self._name, value, self._dtype if converts else value.dtype)
+        array = checked_cast(self._name, value, self._dtype if converts else value.dtype)
         return array.copy() if array.dtype == value.dtype else array
 
     def merged(self, batch: Any, final: Any, done: Array) -> Any:
@@ -100,11 +104,19 @@ class Values(WarnsOnce):
         rows: Any = beside(batch, done).reshape(-1, *[1] * (batch.ndim - 1))
         if isinstance(batch, Tensor):
             return torch.where(rows, final.to(batch.dtype), batch)
-        return np.where(rows, self.copy(final), batch)
+        return np.where(
+            rows, self.copy(np.where(rows, final, np.zeros((), final.dtype))), batch
+        )  # Other rows may be junk.
 
     def set_row(self, batch: Any, env: int, value: Any) -> None:
         if self._parts is None:
-            batch[env] = beside(batch, value)
+            row = beside(batch, self.copy(value))
+            if math.prod(row.shape) != math.prod(batch.shape[1:]):  # which an assignment might broadcast
+                raise ValueError(
+                    f"info['final_obs'] must have rows like those of {self._name}: "
+                    f"expected shape {tuple(batch.shape[1:])}, got {tuple(row.shape)}{_INSIDE}"
+                )
+            batch[env] = row
         else:
             for key, part in self._parts.items():
                 part.set_row(batch[key], env, value[key])
@@ -120,8 +132,8 @@ def beside(array: Array, value: Any) -> Any:
     return to_device(value, dtype_of(value), array.device)
 
 
-def flags(name: str, value: Any, shape: tuple[int, ...], cast: Callable[..., Any] | None = None) -> Any:
-    """A bool copy of `value`, with one flag for each env. `cast` sees host values that are not bool yet."""
+def flags(name: str, value: Any, shape: tuple[int, ...]) -> Any:
+    """A bool copy of `value`, with one flag for each env. NaN is refused on the host."""
     if isinstance(value, np.ndarray | Tensor):
         array = value
     elif isinstance(value, dict):
@@ -134,10 +146,10 @@ def flags(name: str, value: Any, shape: tuple[int, ...], cast: Callable[..., Any
             raise ValueError(f"{name} must have shape {shape}, one flag for each env, got {tuple(array.shape)}{advice}")
         array = array.reshape(shape)
     if isinstance(array, Tensor):
-        if cast and array.is_cpu and array.is_floating_point():
-            cast(name, array.detach().float().numpy(), bool)
+        if array.is_cpu and array.is_floating_point():
+            checked_cast(name, array.detach().float().numpy(), bool)
         return array != 0
-    return (cast(name, array, bool) if cast else array).astype(bool)
+    return checked_cast(name, array, bool).copy()
 
 
 def _joint_flag(name: str) -> str:

@@ -12,12 +12,3 @@ def warn(message: str) -> None:
     while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(_OURS):
         frame, level = frame.f_back, level + 1
     warnings.warn(f"gpureplay: {message}", RuntimeWarning, stacklevel=level)
-
-
-class Warned(set[str]):
-    """The topics that an object has warned of, so that it warns of each once."""
-
-    def once(self, topic: str, message: str) -> None:
-        if topic not in self:
-            self.add(topic)
-            warn(message)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -194,6 +195,33 @@ def test_leaves_that_the_two_do_not_share_in_one_form_are_left_out(target):
     obs = {"x": np.float32(OBS), "only_here": t * 7, "wide": t * 7, "rounded": np.float32(t * 7)}
     next_obs = {"x": obs["x"] + 1, "only_there": t, "wide": np.stack([t, t], 1), "rounded": np.float64(t)}
     assert episodes_of(filled(target.replay(9), {"obs": obs, "next_obs": next_obs})) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fields"),
+    [
+        (np.float64, {}),
+        (np.float32, {"obs": Field(store=torch.float16)}),
+        ("f4", {"next_obs": Field(quantize=(0, 255))}),
+    ],
+    ids=["dtype", "store", "quantize"],
+)
+def test_observations_that_only_their_stored_forms_keep_from_being_compared_are_refused(
+    target, tmp_path, dtype, fields
+):
+    steps = transitions(OBS, reward=REWARDS) | {"next_obs": np.add(OBS, 1).astype(dtype)}
+    buffer = filled(target.replay(9, fields=fields), steps)
+    windows = filled(target.sequences(9, 2, boundary="cross", fields=fields), steps)
+    assert len(buffer.sample(2, gamma=1).ids) == 2
+    for read in (lambda: buffer.get([0], n_step=3, gamma=1), buffer.episodes, lambda: windows.sample(1)):
+        with pytest.raises(ValueError, match=r"(?s)cannot be compared.*keys=Keys\(next_obs=None\)") as refusal:
+            read()
+    buffer.save(tmp_path / "saved")
+    mended = target.replay(9, fields=eval(re.search("fields=(.*)", str(refusal.value))[1]))
+    mended.extend_episodes(tmp_path / "saved")
+    assert episodes_of(mended) == [[0, 1], [2, 3]]
+    uncompared = type(buffer).load(tmp_path / "saved", **target.place, keys=Keys(next_obs=None))
+    assert episodes_of(uncompared) == [[0, 1, 2, 3]]
 
 
 def test_frames_keep_their_own_choice_of_leaves(target):

@@ -134,13 +134,11 @@ def test_a_next_field_of_none_is_stored_as_zeros(target, missing_first):
     assert_same(batch["next_state"], (np.float32([[1, 2], [0, 0]]), np.int16([[3], [0]])))
 
 
-def test_a_next_obs_of_none_sets_no_flag(target):
+def test_a_terminated_row_may_have_a_next_obs_of_none(target):
     buffer = target.replay(4)
-    buffer.add(transitions(5) | {"next_obs": None})
+    buffer.add(transitions(5, terminated=True) | {"next_obs": None})
     buffer.extend(transitions([6, 7]))
-    assert_same(everything(buffer), transitions([5, 6, 7], [0, 7, 8]))
-    batch = buffer.get([0], n_step=2, gamma=0.5)  # The next obs is not those zeros, which is a break.
-    assert (batch.steps.tolist(), batch.discounts.tolist()) == ([1], [0.5])
+    assert_same(everything(buffer), transitions([5, 6, 7], [0, 7, 8], terminated=[True, False, False]))
 
 
 def test_a_next_obs_of_none_is_a_whole_stack_of_zeros(target):

@@ -10,7 +10,9 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import TransformObservation
 
+from gpureplay import BufferFault
 from gpureplay.gymnasium import Record
+from tests.behaviour.helpers import assert_same
 from tests.envs import NUMBER, Counter
 from tests.gymnasium.test_record import NEXT_STEP, SAME_STEP, assert_holds_the_episodes, counters, forks, run
 
@@ -58,17 +60,42 @@ def test_a_wrapper_may_declare_another_mode(target):
     assert_holds_the_episodes(buffer, at_least=12)
 
 
-def test_a_final_observation_in_another_mode_warns_once(target):
-    envs = Record(ResetsAtOnce(counters(NEXT_STEP)), target.replay(100, num_envs=2))
+def test_a_final_observation_in_another_mode_is_refused_before_its_row(target):
+    envs = Record(ResetsAtOnce(counters(NEXT_STEP)), buffer := target.replay(100, num_envs=2))
     envs.reset()
-    with pytest.warns(RuntimeWarning, match="declares another mode") as caught:
+    with pytest.raises(ValueError, match="declares another mode"):
         run(envs, 12)
-    assert len(caught) == 1
+    assert not any(episode["terminated"].any() or episode["truncated"].any() for episode in buffer.episodes())
+
+
+def test_a_final_observation_that_comes_only_with_endings_needs_no_marker(target):
+    class Unmarked(ResetsAtOnce):
+        def step(self, actions):
+            *outcome, info = super().step(actions)
+            return *outcome, {key: value for key, value in info.items() if key != "_final_obs"}
+
+    envs = Record(Unmarked(gymnasium.make_vec("CartPole-v1", 2, "sync")), buffer := target.replay(100, num_envs=2))
+    envs.reset(seed=0)
+    with pytest.raises(ValueError, match="declares another mode"):
+        for _ in range(50):
+            envs.step(np.zeros(2, np.int64))
+    assert not buffer.get(buffer.ids())["terminated"].any()
+
+
+def test_a_single_env_that_resets_within_its_step_is_refused(target):
+    class Restarts(Fixed):
+        def step(self, action):
+            return self.obs, 0.0, True, False, {"final_observation": np.float32([7])}
+
+    play(Restarts(np.float32([7])), buffer := target.replay(10))  # This one only repeats its observation.
+    with pytest.raises(ValueError, match="put Record inside"):
+        play(Restarts(np.float32([0])), buffer)
+    assert len(buffer) == 3
 
 
 def test_a_wrapper_that_overwritten_metadata_let_through_is_named(target):
     envs = TransformObservation(declaring(counters(SAME_STEP), NEXT_STEP), np.negative)
-    with pytest.warns(RuntimeWarning, match="TransformObservation changes observations but not the final one"):
+    with pytest.raises(ValueError, match="TransformObservation changes observations but not the final one"):
         Record(envs, target.replay(100, num_envs=2))
 
 
@@ -106,18 +133,41 @@ def play(env, buffer):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (Fixed(terminated=float("nan")), "terminated holds NaN"),
-        (Fixed(terminated=torch.tensor(float("nan"))), "terminated holds NaN"),
-        (Fixed(np.array([300]), space=spaces.Box(0, 9, (1,), np.int8)), "observation holds 300.*stores as 44"),
-        (Fixed(np.array([1e6]), space=spaces.Box(0, 9, (1,), np.float16)), "observation holds 1000000.*stores as inf"),
+        (Fixed(terminated=float("nan")), "terminated is a flag.*NaN"),
+        (Fixed(terminated=torch.tensor(float("nan"))), "terminated is a flag.*NaN"),
+        (Fixed(np.array([300]), space=spaces.Box(0, 9, (1,), np.int8)), "observation is torch.int8.*got 300"),
+        (Fixed(np.array([1e6]), space=spaces.Box(0, 9, (1,), np.float16)), "observation.*cannot hold 1000000"),
         (Fixed(np.ma.array([1.0], mask=True, dtype=np.float32)), "observation is a masked array"),
-        (Fixed({"a": [0.0], "b": [1.0]}, space=spaces.Dict({"a": NUMBER})), r"observation\['b'\] is not in the env's"),
+        (Fixed(np.array([2**24 + 1])), "observation.*16777217 exactly"),
+        (Fixed({"b": [1.0]}, space=spaces.Dict({"a": NUMBER})), r"observation must have the entries \['a'\]"),
     ],
 )
-def test_values_that_are_not_stored_as_given_warn_once(target, env, message):
-    with pytest.warns(RuntimeWarning, match=message) as caught:
-        play(env, target.replay(10))
-    assert len(caught) == 1
+def test_values_that_would_not_be_stored_as_given_are_refused(target, env, message):
+    with pytest.raises(ValueError, match=message):
+        play(env, buffer := target.replay(10))
+    assert len(buffer) == 0
+
+
+def test_entries_that_the_space_lacks_are_stored(target):
+    obs = {"a": {"listed": [1.0], "inner": np.int8(2)}, "b": (np.float32([3]), 4)}
+    play(Fixed(obs, space=spaces.Dict({"a": spaces.Dict({"listed": NUMBER})})), buffer := target.replay(10))
+    expected = {"a": {"listed": np.float32([[1]]), "inner": np.int8([2])}, "b": (np.float32([[3]]), np.int64([4]))}
+    for name in ("obs", "next_obs"):
+        assert_same(buffer.get([0])[name], expected)
+
+
+@pytest.mark.needs("gpu")
+def test_a_nan_flag_on_a_gpu_is_a_fault(target):
+    env = Fixed(terminated=target.tensor(1.0))
+    play(env, buffer := target.replay(10))
+    assert buffer.get(buffer.ids())["terminated"].dtype is torch.bool
+    recorded = Record(env, buffer)
+    for flag in (0.0, float("nan")):
+        env.terminated = target.tensor(flag)
+        recorded.reset()
+        recorded.step([0.0])
+    with pytest.raises(BufferFault, match="'terminated' got NaN"):
+        len(buffer)
 
 
 def test_values_that_only_change_their_dtype_are_silent(target):

@@ -2,6 +2,7 @@
 
 import pickle
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -105,8 +106,18 @@ def test_isaac_lab_without_final_observations_is_pointed_to_the_recipe(buffer, d
 
 
 def test_a_wrapper_that_leaves_the_final_observation_unchanged_is_named(buffer):
-    with pytest.warns(RuntimeWarning, match="TransformObservation changes observations but not the final one"):
-        envs = Record(TransformObservation(IsaacEnv(), lambda obs: obs["state"], None), buffer)
+    with pytest.raises(ValueError, match="TransformObservation changes observations but not the final one"):
+        Record(TransformObservation(IsaacEnv(), lambda obs: obs["state"], None), buffer)
+
+    class Flat(gymnasium.Wrapper):  # It has a step of its own, so only its values can show it.
+        def reset(self, **options):
+            return self.env.reset(**options)[0]["state"], {}
+
+        def step(self, action):
+            obs, *rest = self.env.step(action)
+            return obs["state"], *rest
+
+    envs = Record(Flat(IsaacEnv()), buffer)
     envs.reset()
     with pytest.raises(ValueError, match="put Record inside it"):
         run(envs, 2)

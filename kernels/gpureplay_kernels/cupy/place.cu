@@ -1,4 +1,4 @@
-// Decides where a write's rows and frames go. It changes no state: the scatter commits its plan.
+// Decides where a write's rows and frames go. It changes only the fault word: the scatter commits its plan.
 #include "block.cuh"
 #include "tally.cuh"
 
@@ -12,21 +12,23 @@ struct Place {
     i64 steps, share, first_env, width;
     i64 step_block, env_block;
     i64 terminated_bytes, terminated_bits, truncated_bytes, truncated_bits;
+    i64 terminated_largest, terminated_fault, truncated_largest, truncated_fault;
     Ring ring;
 };
 
-DEVICE bool flag(const char* values, i64 bytes, i64 truth_bits, i64 row) {
-    if (!truth_bits) return false;  // there is no such flag
+// The bits that make a flag true.
+DEVICE i64 flag(const char* values, i64 bytes, i64 truth_bits, i64 row) {
+    if (!truth_bits) return 0;  // there is no such flag
     if (bytes == 1) return values[row] & truth_bits;
     if (bytes == 2) return ((const short*)values)[row] & truth_bits;
     return (bytes == 4 ? ((const int*)values)[row] : ((const i64*)values)[row]) & truth_bits;
 }
 
-DEVICE bool terminates(const Place& call, i64 row) {
+DEVICE i64 terminates(const Place& call, i64 row) {
     return flag(call.flags[0], call.terminated_bytes, call.terminated_bits, row);
 }
 
-DEVICE bool truncates(const Place& call, i64 row) {
+DEVICE i64 truncates(const Place& call, i64 row) {
     return flag(call.flags[1], call.truncated_bytes, call.truncated_bits, row);
 }
 
@@ -121,7 +123,12 @@ KERNEL place(const Place call) {
     for (i64 top = start; top < stop; top += call.step_block) {
         const i64 row = (top + own_step) * width + column;
         const bool valid = is_env && top + own_step < stop, present = valid && (!call.mask || call.mask[row]);
-        const bool terminated = present && terminates(call, row), truncated = present && truncates(call, row);
+        const i64 termination = present ? terminates(call, row) : 0, truncation = present ? truncates(call, row) : 0;
+        const bool terminated = termination, truncated = truncation;
+        // A flag that is no float has no fault.
+        const i64 nans = (termination > call.terminated_largest ? call.terminated_fault : 0) |
+                         (truncation > call.truncated_largest ? call.truncated_fault : 0);
+        if (nans) atomicOr((u64*)ring.header + FAULTS, (u64)nans);
         Scanned taken = {own_step, lesser(call.step_block, stop - top)};
         if (call.mask) taken = scan<Sum>(present, across);
         const i64 t = head + taken.before;

@@ -1,4 +1,4 @@
-"""Decides where a write's rows and frames go. It changes no state: the scatter commits its plan."""
+"""Decides where a write's rows and frames go. It changes only the fault word: the scatter commits its plan."""
 
 import triton
 import triton.language as tl
@@ -9,6 +9,7 @@ from .constants import (
     CROSS,
     DIFFERS,
     ENVS,
+    FAULTS,
     FIRST,
     FRAME_HEAD,
     FRAME_LENGTH,
@@ -69,6 +70,22 @@ def _flag(values: tl.tensor, row: tl.tensor, valid: tl.tensor, TRUTH_BITS: tl.co
     else:
         raised = tl.load(values + row, mask=valid, other=0).to(tl.int64) & TRUTH_BITS != 0
     return raised
+
+
+@triton.jit
+def _record_nan(
+    ring: tl.tuple,
+    values: tl.tensor,
+    row: tl.tensor,
+    valid: tl.tensor,
+    TRUTH_BITS: tl.constexpr,
+    LARGEST_NUMBER: tl.constexpr,
+    FAULT: tl.constexpr,
+) -> None:
+    if FAULT != 0:  # the flag is a float
+        magnitudes = tl.load(values + row, mask=valid, other=0).to(tl.int64) & TRUTH_BITS
+        if tl.max(magnitudes) > LARGEST_NUMBER:
+            tl.atomic_or(ring.header + FAULTS, FAULT, sem="relaxed")
 
 
 @triton.jit
@@ -166,6 +183,10 @@ def place(
     KIND: tl.constexpr,
     TERMINATED_BITS: tl.constexpr,
     TRUNCATED_BITS: tl.constexpr,
+    TERMINATED_LARGEST: tl.constexpr,
+    TRUNCATED_LARGEST: tl.constexpr,
+    TERMINATED_FAULT: tl.constexpr,
+    TRUNCATED_FAULT: tl.constexpr,
     STEP_BLOCK: tl.constexpr,
     ENV_BLOCK: tl.constexpr,
 ) -> None:
@@ -198,6 +219,8 @@ def place(
         t = head[None, :] + tl.cumsum(taken, 0) - taken
         terminated = _flag(flags[0], row, present, TERMINATED_BITS)
         ended = terminated | _flag(flags[1], row, present, TRUNCATED_BITS)
+        _record_nan(ring, flags[0], row, present, TERMINATED_BITS, TERMINATED_LARGEST, TERMINATED_FAULT)
+        _record_nan(ring, flags[1], row, present, TRUNCATED_BITS, TRUNCATED_LARGEST, TRUNCATED_FAULT)
 
         first = t == begins[None, :]
         if STEP_BLOCK > 1:
