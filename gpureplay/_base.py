@@ -57,7 +57,10 @@ else:
 
 
 class Buffer:
-    """Each call is atomic among threads. One that is said to synchronize makes the host wait for the GPU."""
+    """Each call is atomic among threads.
+
+    One that is said to synchronize makes the host wait for the GPU, and raises any `BufferFault` that is due.
+    """
 
     # The state is in a slot, so that `vars(buffer)` is exactly what a user or a subclass has added.
     __slots__ = ("__weakref__", "_store")
@@ -372,7 +375,7 @@ class Buffer:
         store = self._store
         if store.settings.priority is None:
             store.settings.require_priorities("update_priorities")
-        ids, priorities = ids_and_priorities(ids, priorities, store.device, store.encoder.warned)
+        ids, priorities = ids_and_priorities(ids, priorities, store.device)
         store.set_priorities(ids, priorities)
 
     @traced_only_inline
@@ -559,9 +562,11 @@ class Buffer:
 
         Raises:
             FileExistsError: `path` holds something other than a checkpoint or an empty file.
+            BufferFault: A fault was due. The checkpoint has been saved all the same.
         """
         with refusing(f"cannot save {os.fspath(path)!r}"), replacing(path) as file:
             _saving.write_file(self._store, file)
+        self._store.raise_faults("The checkpoint was saved all the same")
 
     @_only_on_the_class
     def load(
@@ -648,7 +653,7 @@ class Buffer:
         parts += [f"device='{store.device}'", f"backend={store.backend!r}"]
         if store.leaves:
             fields = ", ".join(nesting.describe(leaf.path, leaf.dtype, leaf.shape) for leaf in store.leaves)
-            parts += [f"len={len(self)}", f"nbytes={self.nbytes:_}", f"fields={{{fields}}}"]
+            parts += [f"len={store.count_live(False)}", f"nbytes={self.nbytes:_}", f"fields={{{fields}}}"]
         return f"{type(self).__name__}({', '.join(parts)})"
 
 

@@ -72,7 +72,7 @@ def episodes(store: Store, choice: Choice | None) -> Iterator[Batch]:
 @locked()
 def _heads(store: Store) -> list[int]:
     """For each env, the count of rows that it has been given. There are none before the first write."""
-    store.report_faults()
+    store.raise_faults()
     if store.ring is None:
         return []
     store.link_episodes(store.ring)

@@ -14,7 +14,6 @@ from torch import Tensor
 from gpureplay_kernels.compat.torch import between_graphs
 from gpureplay_kernels.layout import DRAWS
 from gpureplay_kernels.streams import capturing
-from gpureplay_kernels.warn import Warned
 
 from ._assembly import Assembly, Section
 from ._base import Buffer
@@ -141,7 +140,7 @@ class Mix:
         self.shares = shares
         self._owed = [0.0] * len(self._buffers)  # These are the rows by which each has fallen short of its share.
         self._owner = BatchOwner(self._stores[0].settings, weakref.ref(self), "Mix")
-        self._warned, self._compared = Warned(), False
+        self._compared = False
         self._compare_fields()
 
     @property
@@ -263,7 +262,7 @@ class Mix:
             )
         device = self._buffers[0].device
         ids, sources = batch.ids.to(device).reshape(-1), batch.source.to(device).reshape(-1)
-        values = one_a_row("priorities", priorities, tuple(batch.ids.shape), torch.float32, device, self._warned)
+        values = one_a_row("priorities", priorities, tuple(batch.ids.shape), torch.float32, device)
         for source, buffer in enumerate(self._buffers):
             if store_of(buffer).settings.priority is not None:
                 own = sources == source

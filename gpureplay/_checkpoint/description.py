@@ -48,7 +48,7 @@ class Description:
     frames: int = 0
     draws: int = 0
     largest_priority: float = 1.0
-    faults: int = 0  # that check() has yet to raise
+    faults: int = 0  # that have yet to be raised
     warned_of_spare: bool = False
     has_jumps: bool = False  # Some rows begin an episode only because their observations do not follow.
     has_newest: bool = False  # The next_obs of each env's newest row is also saved as it was first stored.
@@ -81,6 +81,8 @@ def decode(text: str) -> Description:
         rewritten = json.loads(encode(description))
         if odd := [key for key in document | rewritten if document[key] != rewritten.get(key, ...)]:
             raise ValueError(f"unexpected contents in {odd[0]!r}")
+        if description.is_earlier:  # Such a release has warned of its empty draws, which must not stop a resumed run.
+            description = dataclasses.replace(description, faults=description.faults & ~NOTHING_TO_DRAW)
     except KeyError as error:
         raise CheckpointError(f"its description is invalid: {error} is missing or unknown") from error
     except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:

@@ -7,8 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpureplay_kernels.warn import Warned
-
 from .._memory import MOST_BATCH_ROWS
 from .arguments import id_vector, one_a_row
 from .arrays import LISTS, as_array, is_plain
@@ -43,15 +41,15 @@ def shaped_ids(name: str, ids: Any, device: torch.device, rows_each: int = 1) ->
     return id_vector(name, ids.reshape(-1), device), tuple(ids.shape)
 
 
-def ids_and_priorities(ids: Any, priorities: Any, device: torch.device, warned: Warned) -> tuple[Tensor, Tensor]:
+def ids_and_priorities(ids: Any, priorities: Any, device: torch.device) -> tuple[Tensor, Tensor]:
     """int64 [N] and float32 [N] on the device. Ids [N, 1] also take the priorities of ids [N]."""
     if type(ids) is Tensor and ids.ndim == 1 and (count := ids.numel()) <= MOST_BATCH_ROWS:
         ids = id_vector("ids", ids, device)
-        return ids, one_a_row("priorities", priorities, (count,), torch.float32, device, warned)
+        return ids, one_a_row("priorities", priorities, (count,), torch.float32, device)
     ids, axes = shaped_ids("ids", ids, device)
     if axes[1:] == (1,) and getattr(priorities, "ndim", 0) != 3:
         axes = axes[:1]
-    return ids, one_a_row("priorities", priorities, axes, torch.float32, device, warned).view(ids.numel())
+    return ids, one_a_row("priorities", priorities, axes, torch.float32, device).view(ids.numel())
 
 
 def ids_of_newest(next_ids: Any, steps: int, mask: Any, envs: int) -> Tensor:

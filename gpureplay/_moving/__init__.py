@@ -35,6 +35,8 @@ def extend_episodes(store: Store, given: Any, ends: Any, overflow: str) -> None:
     if not isinstance(overflow, str) or overflow not in ("error", "newest"):
         raise ValueError(f'overflow must be "error" or "newest", got {overflow!r}')
     store.refuse_nesting()
+    for each in (store, given) if isinstance(given, Store) else (store,):
+        each.raise_faults()
     with contextlib.ExitStack() as stack:
         if (source := _as_source(store, given, ends, overflow == "newest", stack)) is None:
             return

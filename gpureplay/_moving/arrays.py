@@ -10,7 +10,8 @@ from .._batch import Batch
 from .._checkpoint.evidence import raised
 from .._checkpoint.ring import Integers
 from .._encode.leaves import LeafEncoder
-from .._encode.stacks import warn_of_stacking_twice
+from .._encode.nones import NoneCheck
+from .._encode.stacks import refuse_written_stacks
 from .._inputs.arrays import as_array, from_tensor
 from .._options import Path
 from .._schema import nesting
@@ -89,7 +90,7 @@ def destination_for(
     destination = Destination(settings, settled, [tuple(getattr(value, "shape", ())[1:]) for value in values])
     framed = [value for value, column in zip(values, destination.layout.columns, strict=False) if column.framed]
     if schema is None and not destination.restacks and all(hasattr(value, "shape") for value in framed):
-        warn_of_stacking_twice(destination.layout, settled.leaves, values, (count,), 1)
+        refuse_written_stacks(destination.layout, settled.leaves, values, (count,), 1)
     return destination
 
 
@@ -111,14 +112,14 @@ def settings_of(rows: Any) -> Settings | None:
 
 def cut_arrays(destination: Destination, arrays: Sequence[Any], known: Integers) -> tuple[Episodes, Exception | None]:
     """As `find_episodes`, for loaded leaves. Rows are encoded each time that they are read, which bounds memory."""
+    leaves, nones = destination.leaves, NoneCheck(destination.settings, destination.leaves)
 
     def read(start: int, stop: int) -> Block:
-        return Block(
-            {
-                index: encoded(leaf, sliced(arrays[index], leaf.field.batch_dim, start, stop), stop - start)
-                for index, leaf in enumerate(destination.leaves)
-            }
-        )
+        values = [sliced(array, leaf.field.batch_dim, start, stop) for leaf, array in zip(leaves, arrays, strict=True)]
+        for index, value in enumerate(values):
+            if value is None:
+                nones.in_write(index, values, (stop - start,))
+        return Block({index: encoded(leaf, values[index], stop - start) for index, leaf in enumerate(leaves)})
 
     return find_episodes(destination, read, known)
 

@@ -46,8 +46,6 @@ def first_schema(settings: Settings, rows: Any, count: int, device: torch.device
 def encoded(leaf: Leaf, value: Any, count: int) -> Bytes:
     """`count` rows of a leaf, checked and cast as by `extend`. It may share the value's memory."""
     source = leaf.convert(value.cpu() if isinstance(value, Tensor) and value.is_cuda else value, (count,), CPU)
-    if leaf.may_hide_nan and not isinstance(source, Tensor):
-        leaf.losses.nan_flag(np.asarray(source), None)
     if isinstance(source, Tensor):
         return as_bytes(source)
     rows = np.ascontiguousarray(np.broadcast_to(source, (count, *leaf.shape)))

@@ -17,6 +17,7 @@ from gpureplay_kernels.contract import NUMPY_DTYPES
 from .._checkpoint.ring import Integers
 from .._checkpoint.state import Bytes
 from .._encode.leaves import LeafEncoder
+from .._encode.nones import NoneCheck
 from .._options import Path
 from .._schema import nesting
 from .._schema.schema import Schema
@@ -284,6 +285,8 @@ class _ItemEncoder:
                 with contextlib.suppress(RuntimeError, TypeError):
                     value = value.numpy()
             if not (type(value) is ndarray and value.shape == shape and value.dtype == dtype):
+                if value is None:
+                    NoneCheck(self._destination.settings, leaves).in_write(at, values, (count,))
                 leaf, is_lazy = leaves[at], not isinstance(value, Tensor) and hasattr(value, "__array__")
                 value = encoded(leaf, loaded(leaf.path, value, leaf.field.batch_dim) if is_lazy else value, count)
             stored.append(value.tobytes())

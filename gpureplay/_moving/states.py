@@ -14,6 +14,7 @@ from .._checkpoint.checks import CHUNK_ITEMS, raised
 from .._checkpoint.evidence import Flags
 from .._checkpoint.ring import Integers
 from .._checkpoint.state import Bytes, Part, Runs, State, StateChunk, as_values, leaf_name, ranges
+from .._encode.stacks import refuse_written_stacks
 from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.settings import Settings
@@ -24,6 +25,7 @@ from .episodes import Block, Episodes, Outline, find_episodes
 _MOST_ROUNDS, _FREE_TURNS, _BYTES_A_TURN = 64, 64, 2 << 20
 # The short episodes of a larger source are planned in bundles, which bounds the memory of the plan.
 _MOST_BUNDLES = 1 << 18
+_COMPARED_ROWS = 64
 
 
 def _newest_counts(counts: Integers, room: int) -> Integers:
@@ -57,6 +59,7 @@ class SavedEpisodes:
         self.skipped = state.description.rows - int((self._stops - self._starts).sum())
         try:
             self._match(settings, schema, device)
+            self._refuse_stacks()
         except (TypeError, ValueError) as error:
             raise refusal("episode 0, or any other", error) from error
         self.total: int | None = state.description.rows - self.skipped
@@ -112,6 +115,18 @@ class SavedEpisodes:
                 raise ValueError(f"{leaf.name} must have rows of shape {leaf.shape}, got {saved.out_shape}")
             if (saved.stored, saved.dtype, saved.quantize) != (leaf.stored, leaf.dtype, leaf.field.quantize):
                 self._recoded.add(index)
+
+    def _refuse_stacks(self) -> None:
+        """A source without `Frames` does not say whether it holds stacks, so its first rows must."""
+        destination, count = self.destination, min(int(self._stops[self._stops > 0][0]), _COMPARED_ROWS)
+        if not destination.pads:
+            return
+        try:
+            rows, layout = self._read(0, 0, count).leaves, destination.layout
+        except BAD_DATA:  # It is raised again once the episodes before it are written.
+            return
+        values = [as_values(rows[at], layout.columns[at]).view(count, *layout.columns[at].shape) for at in sorted(rows)]
+        refuse_written_stacks(layout, destination.leaves, values, (count,), 1)
 
     def _was_compared(self, index: int) -> bool:
         """Whether the source has compared this linked column of the destination with the same other column."""

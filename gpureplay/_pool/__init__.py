@@ -39,7 +39,8 @@ class SlotPool:
     """Slots that actors fill one row at a time, and that a learner gathers as padded trajectories.
 
     Any thread may call any method. A bad argument raises `ValueError` or `TypeError`, and changes nothing. Slots are
-    counted on the host, so no call synchronizes unless the pool is shared or the slot numbers are on a GPU.
+    counted on the host, so no call synchronizes unless the pool is shared, the slot numbers are on a GPU, or a tensor
+    there needs a cast that can lose a value.
 
     Args:
         num_slots: The number of slots.

@@ -20,6 +20,7 @@ from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .._store import Store, inspecting, locked
+from .._store.faults import HARMLESS, warn_of_faults
 from .._store.snapshot import Snapshot, whole_copy
 from .._types import Device
 
@@ -31,11 +32,16 @@ class _Unwritten(State):
         return {}
 
 
-def _state_of(store: Store) -> State:
-    """It can be read only while the lock is held. Between any two lines of a write, rows are whole."""
+def _state_of(store: Store, warns: bool = True) -> State:
+    """It can be read only while the lock is held. Between any two lines of a write, rows are whole.
+
+    Raising a fault would lose the copy, so it stays due, here and in the copy.
+    """
     if store.restoring.locked():
         raise nested_call("buffer", "It has no state to save until load_state_dict has returned")
     store.report_faults()  # This moves the ring's faults to `unchecked_faults`.
+    if warns:
+        warn_of_faults(store.unchecked_faults & ~HARMLESS, store.leaves)
     if store.ring is None or store.schema is None:
         return _Unwritten(Description(store.settings, store.seed))
     return RingState(store.ring, store.settings, store.schema, store.unchecked_faults)
@@ -43,7 +49,7 @@ def _state_of(store: Store) -> State:
 
 @inspecting
 def write_file(store: Store, file: BinaryIO) -> None:
-    state = _state_of(store)
+    state = _state_of(store, warns=False)  # `save` raises them once the file is in place.
     with progress(state, "saving") as chunks:
         write_state(file, state, chunks)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -100,7 +100,7 @@ class Settings(Roles):
         length = math.ceil((1 + spare) * self.rows) + 2 * frames.stack
         if ring.grows:  # It need not grow at once for one long episode.
             length = max(length, self.rows + frames.stack + 2 * ring.most_a_row)
-        return dataclasses.replace(ring, length=length)
+        return replace(ring, length=length)
 
 
 def check_settings(

@@ -48,6 +48,8 @@ def check_roles(read: Read, settings: Settings, schema: Schema, layout: Layout) 
         if read.n_step > 1:
             unsettled.require_known_steps(settings, schema.leaves)
         return True
+    if layout.boundary == CROSS:
+        unsettled.require_comparable(settings, schema.leaves)
     return layout.boundary == CROSS
 
 

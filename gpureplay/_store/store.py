@@ -34,7 +34,7 @@ from gpureplay_kernels.warn import warn
 from .. import _memory
 from .._batch import Batch, BatchOwner, attribute_names
 from .._encode import Chunk, Encoder
-from .._errors import EmptyBufferError
+from .._errors import BufferFault, EmptyBufferError
 from .._inputs.arguments import as_seed, whole_number
 from .._options import Name
 from .._schema.leaf import Leaf
@@ -47,7 +47,7 @@ from .._schema.unsettled import require_known_boundaries
 from .._types import Device
 from .allocation import allocate
 from .boundaries import StreamCheck
-from .faults import describe_faults, record_misfit, warn_of_faults
+from .faults import HARMLESS, describe_faults, record_misfit, warn_of_faults
 from .forks import LOST_WRITE, ForkState
 from .growth import FrameGrowth
 from .guard import inspecting, locked, refusal
@@ -97,7 +97,7 @@ class Store:
         self.owner, self.token = BatchOwner(settings, weakref.ref(self)), new_token(self)
         self.plans: dict[Any, Any] = {}  # It has what has been checked and worked out, under all the arguments.
         self.known_drawable: float = 0  # A sample that needs more entries than this asks the device first.
-        self.unchecked_faults = 0  # These were warned of, and `check` has yet to raise them.
+        self.unchecked_faults = 0  # These were taken from the ring, and have yet to be raised.
         self.checks_roles = True
         self.writes = self.updates = 0  # Iterators watch these counts of the calls that may evict, or overwrite, rows.
         self._fitting_bytes = 0  # This is the size of the largest batch that has been found to fit.
@@ -316,7 +316,7 @@ class Store:
         if total <= (math.prod(read.axes) - 1 if read.distinct else 0):
             raise nothing_to_draw(ring, read)
         self.known_drawable = total if read.distinct else 1
-        self.report_faults()
+        self.raise_faults()
 
     def link_episodes(self, ring: Ring) -> None:
         """Call before a look-up of episodes. It raises unless their boundaries are known."""
@@ -336,18 +336,19 @@ class Store:
     # These synchronize, and so they also report faults.
 
     @inspecting
-    def count_live(self) -> int:
-        self.report_faults()
+    def count_live(self, raises: bool = True) -> int:
+        if raises:
+            self.raise_faults()
         return 0 if self.ring is None else int(self.ring.live_rows())
 
     @inspecting
     def count_added(self) -> int:
-        self.report_faults()
+        self.raise_faults()
         return 0 if self.ring is None else int(self.ring.cursors[HEAD].sum())
 
     @locked()
     def live_ids(self, newest: int | None, only_drawable: bool) -> Tensor:
-        self.report_faults()
+        self.raise_faults()
         if (ring := self.ring) is None:
             return torch.empty(0, dtype=torch.int64, device=self.device)
         ids = ring.live_ids(newest)
@@ -375,8 +376,17 @@ class Store:
         return faults & ~FRAMES_SHORT
 
     def report_faults(self) -> None:
-        """Warn of what the kernels have recorded. It synchronizes."""
-        warn_of_faults(self._take_faults(), self.leaves)
+        """Warn of the harmless faults, and keep the others for `raise_faults`. It synchronizes."""
+        warn_of_faults(self._take_faults() & HARMLESS, self.leaves)
+
+    @inspecting
+    def raise_faults(self, outcome: str = "This call did nothing, and can be repeated") -> None:
+        """For a call that synchronizes, at a point where it has nothing to lose."""
+        self.report_faults()
+        if faults := self.unchecked_faults & ~HARMLESS:
+            error = BufferFault(f"{describe_faults(faults, self.leaves)}. {outcome}")
+            self.unchecked_faults &= HARMLESS
+            raise error
 
     @inspecting
     def check(self) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._options import Keys, Path
+from .._schema.columns import uncompared_pair
 from .._schema.leaf import Leaf
 from .._schema.settings import Settings, below
 from ._breaks import IDS
@@ -22,7 +23,9 @@ def settled_keys(settings: Settings, leaves: Sequence[Leaf], n_step: int) -> Key
     if settings.frames is None and settings.keys.next_obs is None:
         found = [[path for path in paths if below(path, root)] for root in (obs, ("next", *obs))]
         if all(found) and not any(settings.is_summed(path) for path in found[1]):
-            roles |= {"obs": obs, "next_obs": ("next", *obs)}
+            pair = dataclasses.replace(settings.keys, obs=obs, next_obs=("next", *obs))
+            if not uncompared_pair(dataclasses.replace(settings, keys=pair), leaves):  # Else the adapter compares.
+                roles |= {"obs": pair.obs, "next_obs": pair.next_obs}
     ids = [path for path in IDS for leaf in leaves if leaf.path == path and _is_an_id(leaf, paths)]
     if ids and not settings.is_given("episode") and not settings.has_role(ids[0]):
         roles["episode"] = ids[0]

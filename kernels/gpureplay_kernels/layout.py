@@ -64,6 +64,11 @@ SCRAMBLE_ODD, SCRAMBLE_ROUNDS = 0x2C1B3C6D, 3
 SHUFFLE_ROUNDS = 32
 
 
+def misfit_bit(column: int) -> int:
+    """The bit of header[FAULTS] that says, beside MISFIT, which column had one. Past 55 columns they are shared."""
+    return 1 << 8 + column % 55
+
+
 @dataclass(frozen=True)
 class Column:
     """One leaf of a row. It is copied as `pieces` equal runs: a stack's frames, or an LSTM's layers."""

@@ -81,7 +81,7 @@ def assert_close(actual, expected, rtol=1e-4, atol=0.0):
 
 @contextlib.contextmanager
 def records_a_fault(buffer):
-    """The block records a fault, which warns by the next call that may wait, and which `check` raises."""
+    """The block gives a bad priority, which warns by the next call that may wait, and which `check` raises."""
     with pytest.warns(RuntimeWarning):
         yield
         len(buffer)
@@ -91,8 +91,9 @@ def records_a_fault(buffer):
 
 def assert_nothing_to_draw(target, buffer, *, has_drawn):
     if has_drawn and target.defers_faults:
-        with records_a_fault(buffer):
-            batch = buffer.sample(2)
+        batch = buffer.sample(2)
+        with pytest.raises(BufferFault, match="nothing to draw"):
+            len(buffer)
         assert not batch.mask.any()
         assert batch.weights.tolist() == [0, 0]
         assert batch.ids.tolist() == [-1, -1]

@@ -36,14 +36,14 @@ def test_a_later_step_is_checked_as_the_first_is(target):
     buffer.add(good)
     with pytest.raises(ValueError, match="NaN"):
         buffer.add(good | {"q": np.array([0, np.nan])})
-    with pytest.warns(RuntimeWarning, match="clamped"):
+    with pytest.raises(ValueError, match="clamped"):
         buffer.add(good | {"q": np.array([-9.0, 200])})
-    with pytest.warns(RuntimeWarning, match="cannot hold -1e"):
+    with pytest.raises(ValueError, match="cannot hold -1e"):
         buffer.add(good | {"x": np.array([0.1, -1e300])})
     buffer.add(good | {"x": np.array([np.inf, 1e-300])})
     rows = everything(buffer)
-    assert rows["q"].tolist() == [[1, 1], [0, 1], [1, 1], [1, 1]]
-    assert rows["x"].tolist() == [[1, 1], [1, 1], [np.float32(0.1), -np.inf], [np.inf, 0]]
+    assert rows["q"].tolist() == [[1, 1], [1, 1]]
+    assert rows["x"].tolist() == [[1, 1], [np.inf, 0]]
 
 
 @pytest.mark.parametrize("method", ["add", "extend"])

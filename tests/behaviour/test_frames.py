@@ -185,3 +185,16 @@ def test_frames_name_a_missing_next_obs(target):
         target.replay(8, frames=Frames(2)).add({"obs": [1, 2], "obs_next": [2, 3]})
     with pytest.raises(ValueError, match=r"Keys\(obs="):
         target.replay(8, frames=Frames(2)).add({"state": [1, 2], "next_state": [2, 3]})
+
+
+@not_interpreted
+@pytest.mark.parametrize("frames", [None, Frames(1), Frames(4)], ids=["no frames", "shared frames", "stacks"])
+def test_stacks_from_another_buffer_are_never_stacked_twice(target, frames):
+    steps = episodes([6, 6], stack=4)
+    source, buffer = filled(target.replay(12, frames=frames), steps), target.replay(12, frames=Frames(4, stacked=False))
+    if frames == Frames(4):
+        buffer.extend_episodes(source)
+        return assert_same(everything(buffer), steps)
+    with pytest.raises(ValueError, match="stacked=True"):
+        buffer.extend_episodes(source)
+    assert buffer.nbytes == 0

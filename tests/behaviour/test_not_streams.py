@@ -15,7 +15,6 @@ from tests.behaviour.helpers import (
     filled,
     not_interpreted,
     transitions,
-    warns_once,
 )
 
 REFUSAL = r"(?s)no stream.*num_envs=.*extend_episodes.*keys=Keys\(.*next_obs=None"
@@ -181,11 +180,11 @@ def test_the_breaks_must_outnumber_the_live_rows_that_follow(target, kind):
     assert not is_refused(filled(buffer, transitions([0])))
 
 
-def test_stacks_that_would_be_stacked_again_are_warned_of(target):
+def test_stacks_that_would_be_stacked_again_are_refused(target):
     frames = Frames(3, stacked=False)
     old = filled(target.replay(9, frames=frames), walk(9))
     for method in ("extend", "extend_episodes"):
-        with warns_once("already.*stacked=True"):
+        with pytest.raises(ValueError, match=r"already.*stacked=True"):
             getattr(target.replay(9, frames=frames), method)({k: v.cpu() for k, v in everything(old).items()})
 
 

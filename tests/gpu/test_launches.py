@@ -55,7 +55,7 @@ def test_frames_add_one_launch_and_a_small_repair_at_most_two(target, launches):
 def test_torchs_kernels_and_uploads_are_seen(target, launches):
     buffer, step = control(target)
     buffer.add(one := step(8))
-    needs_a_cast, on_host = one | {"reward": zeros(8, dtype=torch.float64)}, one | {"reward": np.zeros(8, np.float32)}
+    needs_a_cast, on_host = one | {"reward": zeros(8, dtype=torch.float16)}, one | {"reward": np.zeros(8, np.float32)}
     assert launches(lambda: buffer.add(needs_a_cast)) == ["torch", "place", "scatter"]
     assert launches(lambda: buffer.add(on_host)) == ["copy", "place", "scatter"]
 

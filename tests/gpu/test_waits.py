@@ -100,10 +100,9 @@ def test_a_draw_that_finds_nothing_unknown_to_the_host_gives_blank_rows_and_a_fa
     buffer.sample(3, out=batch, **read)
     assert batch.ids.tolist() == [-1] * 3
     assert not any(x.any() for x in (*batch.values(), batch.mask, batch.weights, batch.steps, batch.discounts))
-    with pytest.warns(RuntimeWarning, match="nothing to draw"):
-        assert len(buffer) == 0
     with pytest.raises(BufferFault, match="nothing to draw"):
-        buffer.check()
+        len(buffer)
+    assert len(buffer) == 0
     buffer.check()
 
 

@@ -41,6 +41,12 @@ def test_a_rounded_copy_and_an_empty_entry_are_no_break(three_steps, chunk):
     assert steps_of(write(three_steps(), stream(range(4), entries), chunk)) == [3, 3, 2, 1]
 
 
+def test_observations_of_two_dtypes_still_show_a_reset(three_steps):
+    data = stream([0, 1, 50, 51])
+    data["next", "observation"] = data["next", "observation"].double()
+    assert steps_of(write(three_steps(), data, 4)) == [2, 1, 2, 1]
+
+
 @pytest.mark.parametrize("chunk", [1, 4])
 def test_rewards_and_flags_at_the_root_are_no_break(three_steps, chunk):
     entries = {"reward": torch.zeros(4, 1), ("agents", "done"): [[0]] * 4, ("next", "agents", "done"): [[1]] * 4}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..forks import cached_property
+from ..gpu.flags import flag_arguments
 from ..gpu.geometry import BLOCK
 from ..gpu.ring import GpuRing
 from .launch import FEW_COLUMNS, Copy, CupyLauncher
@@ -37,9 +38,8 @@ class CupyRing(GpuRing):
             | {
                 "ring": pack(members("Ring"), self.numbers() | self.state),
                 "terminated_bytes": layout.columns[layout.terminated].stored.itemsize,
-                "terminated_bits": layout.truth_bits(layout.terminated),
                 "truncated_bytes": layout.columns[layout.truncated].stored.itemsize,
-                "truncated_bits": layout.truth_bits(layout.truncated),
+                **flag_arguments(layout),
                 "step_discounts": self.step_discounts,
             }
         )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import triton
 
+from ..gpu.flags import flag_arguments
 from ..gpu.geometry import BLOCK
 from ..gpu.ring import GpuRing
 from ..layout import Layout
@@ -68,8 +69,7 @@ class TritonRing(GpuRing):
             "ring": State(*(self.state[name] for name in State._fields)),
             "kind": Kind(**{field.name: numbers[field.name] for field in dataclasses.fields(Kind)}),
             "entries": self.program_entries,
-            "terminated_bits": layout.truth_bits(layout.terminated),
-            "truncated_bits": layout.truth_bits(layout.truncated),
+            **flag_arguments(layout),
             "step_discounts": self.step_discounts,
         }
 
