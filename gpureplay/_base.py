@@ -187,7 +187,8 @@ class Buffer:
     ) -> Tensor | None:
         """Append one row for each env, evicting its oldest if it is full. It does not synchronize.
 
-        The first write fixes the fields' names, shapes and dtypes, and allocates the buffer.
+        The first write fixes the fields' names, shapes and dtypes, and allocates the buffer. With `Frames` and no
+        `spare`, a write may synchronize when the frames could run out.
 
         Args:
             step: A mapping, which may be nested, of tensors, arrays, lists or numbers. With E envs its leaves are
@@ -614,7 +615,7 @@ class Buffer:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take on the state of another buffer, its seed included. It synchronizes.
 
-        Storage stays where it is, so captured graphs and batches for `out=` remain valid.
+        Captured graphs and batches for `out=` remain valid.
 
         Args:
             state_dict: That of a buffer with the same options and fields. One that 0.2.0 or an earlier release saved

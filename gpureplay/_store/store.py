@@ -35,7 +35,7 @@ from .. import _memory
 from .._batch import Batch, BatchOwner, attribute_names
 from .._encode import Chunk, Encoder
 from .._errors import BufferFault, EmptyBufferError
-from .._inputs.arguments import as_seed, whole_number
+from .._inputs.arguments import as_seed, one_a_row, whole_number
 from .._options import Name
 from .._schema.leaf import Leaf
 from .._schema.names import as_paths
@@ -167,19 +167,18 @@ class Store:
     ) -> Tensor | None:
         """Encode and write the arguments of `add`, or of `extend` if `timed`. `breaks` are as for `write`."""
         envs, env_axis = self._every_env if env is None else self.settings.chosen_envs(env)
-        self.writes += 1
         if (ring := self.ring) is None:
             schema = self.encoder.first_schema(step, timed, env_axis, mask, priorities)
             self.attach(schema, self.allocate(schema))
         elif (
             not (timed or return_ids)
-            and mask is None
-            and priorities is None
-            and breaks is None
-            and (self.growth is None or self.growth.passes(1, envs))
+            and priorities is breaks is None
+            and (not self.growth or self.growth.passes(1, envs))
         ):
-            # A plain add has only leaves to encode and nothing to split, and a chunk would be a sixth of its time.
-            if ring.write(self.encoder.leaves.sources(step, env_axis), 1, None, None, None, envs):
+            # One step has nothing to split, and a chunk would be a sixth of its time.
+            self.writes += 1
+            kept = None if mask is None else one_a_row("mask", mask, env_axis, torch.bool, self.device)
+            if ring.write(self.encoder.leaves.sources(step, env_axis, mask), 1, kept, None, None, envs):
                 self.report_faults()
             return None
         chunk, ids = self.encoder.encode(step, timed, env_axis, mask, priorities), None
@@ -221,8 +220,8 @@ class Store:
 
     @locked(write=True)
     def end_episodes(self, mask: Any, env: Any) -> None:
-        envs, env_axis = self.settings.chosen_envs(env)
-        mask = self.encoder.mask(mask, env_axis)
+        envs, env_axis = self._every_env if env is None else self.settings.chosen_envs(env)
+        mask = None if mask is None else self.encoder.mask(mask, env_axis)
         if self.ring is not None:
             self.ring.end_episodes(mask, None if env is None else envs)
 
