@@ -1,31 +1,39 @@
 """Hindsight replay for Stable-Baselines3, with rewards from the env's `compute_reward`."""
 
 import copy
-from dataclasses import replace
-from functools import partial
+import math
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import NDArray
 from stable_baselines3 import her
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch import Tensor
-
-from gpureplay_kernels.warn import warn
 
 from .. import _replay
 from .._batch import Batch
+from .._errors import NoStreamError
 from .._inputs.arguments import real_number
-from .._read_options import Hindsight
 from .._types import Values
-from ._replay import ReplayBuffer
+from . import _arrays, _hooks
+from ._arrays import Integers
+from ._replay import NO_STREAM, ReplayBuffer, array_property
 from ._steps import Observation
 
 _GOALS = ("achieved_goal", "desired_goal")
+_ACHIEVED = ("next_obs", "achieved_goal")
 
 
-# SB3 tells by the second base which buffers get the env. That base also gives `set_env`, and pickles without the env.
+class _TruncationWarning(UserWarning, RuntimeWarning):
+    """Filters for SB3's own warning apply to it, and so do those for gpureplay's."""
+
+
+# SB3 tells by the second base which buffers get the env. That base also gives `set_env`.
 class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
     """Stands in for SB3's HerReplayBuffer. It also samples from episodes that have not ended yet.
 
@@ -34,17 +42,25 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
 
     Args:
         env: Its first copy's `compute_reward(achieved_goals, desired_goals, infos)` gives the new rewards.
-        n_sampled_goal: The mean number of relabelled transitions for each one that is left alone.
+        n_sampled_goal: The mean number of relabelled transitions for each one that is left alone. It may be inf.
         goal_selection_strategy: "future", "final" or "episode", or SB3's `GoalSelectionStrategy`.
         copy_info_dict: Keep each step's info, on the host, for `compute_reward`. Otherwise it gets empty ones.
         options: The other options of `gpureplay.sb3.ReplayBuffer`, but for `n_steps`.
 
+    Attributes:
+        infos, ep_start, ep_length: Read-only NumPy copies in SB3's layout, like `ReplayBuffer`'s other arrays.
+
     Raises:
-        ValueError: The observations are no Dict with "achieved_goal" and "desired_goal" of one shape.
+        ValueError: The observations are no Dict with "achieved_goal" and "desired_goal" of one shape, or `n_steps` is
+            above 1, here or in the model.
+        TypeError: A subclass overrides a method of SB3's that would never be called.
     """
 
-    _follows_episodes = True  # a goal must not come from beyond a reset
-    _relabelling: tuple[Any, Hindsight] | None = None  # the latest, after the settings that it was made from
+    infos, ep_start, ep_length = array_property("infos"), array_property("ep_start"), array_property("ep_length")
+    _current_ep_start = array_property("_current_ep_start")
+
+    _CONTENTS = (*ReplayBuffer._CONTENTS, "infos")  # noqa: SLF001
+    _relabels = True
 
     def __init__(
         self,
@@ -56,16 +72,16 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
-        n_sampled_goal: int = 4,
+        n_sampled_goal: float = 4,
         goal_selection_strategy: her.GoalSelectionStrategy | str = "future",
         copy_info_dict: bool = False,
         **options: Any,
     ) -> None:
         _check_goals(observation_space)
-        if options.get("n_steps", 1) != 1:
-            raise ValueError(f"n_steps must be 1, got {options['n_steps']!r}: hindsight relabels single steps")
-        self.env, self.n_sampled_goal, self.copy_info_dict = env, n_sampled_goal, copy_info_dict
-        self.her_ratio = 1 - 1 / (real_number("n_sampled_goal", n_sampled_goal, 0) + 1)
+        self.env, self.copy_info_dict = env, copy_info_dict
+        self.n_sampled_goal = n_sampled_goal  # type: ignore[assignment]
+        goals = math.inf if n_sampled_goal == math.inf else real_number("n_sampled_goal", n_sampled_goal, 0)
+        self.her_ratio = 1 - 1 / (goals + 1)
         self.goal_selection_strategy = _as_strategy(goal_selection_strategy)
         super().__init__(
             buffer_size,
@@ -78,6 +94,21 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
             **options,
         )
         self._infos: dict[int, dict[str, Any]] = {}  # by id modulo the capacity, so a new row's evicts an old one's
+        hooks, name = _hooks.overridden(self), type(self).__name__
+        if "_get_samples" in hooks and "sample" not in hooks:
+            raise TypeError(
+                f"{name} overrides _get_samples, which a HerReplayBuffer never calls, in SB3 or here: override "
+                "_get_real_samples and _get_virtual_samples"
+            )
+        if "_sample_goals" in hooks and ("obs", "desired_goal") in (self._images or ()):
+            raise TypeError(f"shift cannot move the goals that {name}._sample_goals returns: leave shift out")
+
+    def _check_horizon(self) -> None:
+        if self.n_steps != 1:
+            raise ValueError(
+                f"n_steps must be 1, in the model and in its buffer, got {self.n_steps!r}: hindsight relabels single "
+                "steps"
+            )
 
     def add(
         self,
@@ -92,12 +123,19 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         if not self.copy_info_dict:
             return super().add(obs, next_obs, action, reward, done, infos)
         if self._just_loaded:
-            self._follow_envs_of(obs, done)
+            self._follow_envs_of(obs, next_obs, action, reward, done, infos)
         if not isinstance(infos, list | tuple | np.ndarray) or len(infos) != self.n_envs:
             raise ValueError(f"copy_info_dict=True needs infos to be a list with a dict for each of {self.n_envs} envs")
         copies = copy.deepcopy(infos)  # first, since it can fail
         super().add(obs, next_obs, action, reward, done, infos)
         self._infos.update(zip(self._slots(self._buffer.ids(newest=1)), copies, strict=True))
+
+    def _fill_block(self, arrays: Mapping[str, Any], sources: Integers, positions: Integers) -> Tensor:
+        ids = super()._fill_block(arrays, sources, positions)
+        if self.copy_info_dict and "infos" in arrays:
+            infos = copy.deepcopy(arrays["infos"][sources].ravel().tolist())
+            self._infos.update(zip(self._slots(ids.view(-1)), infos, strict=True))
+        return ids
 
     def set_env(self, env: VecEnv) -> None:
         """Set the env that computes rewards, as `load_replay_buffer` does. Transitions stay if `num_envs` differs."""
@@ -125,70 +163,152 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         pairs = zip((ids % new.capacity).tolist(), old_slots.tolist(), strict=True)
         self._infos = {slot: self._infos[old] for slot, old in pairs if old in self._infos}
 
-    def _slots(self, ids: Tensor) -> list[int]:
+    def _slots(self, ids: Tensor | Integers) -> list[int]:
         return (ids % self._buffer.capacity).tolist()
 
-    def _draw(self, batch_size: int, **options: Any) -> Batch:
-        if (env := self.env) is None:
-            raise RuntimeError(
-                "there is no env to compute rewards with, since a pickle or a copy leaves it out: call set_env(env), "
-                "or load the buffer with model.load_replay_buffer"
-            )
-        settings = env, self.her_ratio, self.goal_selection_strategy  # SB3's users set these on a buffer that exists
-        if self._relabelling is None or self._relabelling[0] != settings:
-            strategy: Any = _as_strategy(self.goal_selection_strategy).name.lower()
-            self._relabelling = settings, Hindsight(partial(_rewards, env), share=self.her_ratio, strategy=strategy)
-        hindsight = self._relabelling[1]
-        if not self.copy_info_dict:
-            return super()._draw(batch_size, hindsight=hindsight, **options)
-
-        goals: list[Tensor] = []  # as stored, which the batch's own are not if they are shifted
-
-        def put_off(achieved: Tensor, desired: Tensor) -> Tensor:
-            """Infos go by id, and the ids are known only once the batch is there."""
-            goals.extend((achieved, desired))
-            return torch.zeros(len(achieved), device=achieved.device)
-
-        batch = super()._draw(batch_size, hindsight=replace(hindsight, reward=put_off), **options)
-        if len(rows := (batch.goal_ids >= 0).nonzero()[:, 0]):
-            infos = np.array([copy.deepcopy(self._infos.get(slot, {})) for slot in self._slots(batch.ids[rows])])
-            batch["reward"][rows] = _rewards(env, goals[0][rows], goals[1][rows], infos).to(rows.device)
-        return batch
-
     def truncate_last_trajectory(self) -> None:
-        """End unfinished episodes as a time limit would, with a warning. It synchronizes."""
-        newest = self._buffer.ids(newest=1)
-        if not len(newest) or not len(running := newest[~self._buffer.episode_bounds(newest)[2]]):
-            return
-        warn(
-            f"the unfinished episodes of {len(running)} envs now end at their newest rows. If the envs go on from "
-            "where they were, pass truncate_last_traj=False to load_replay_buffer"
-        )
-        if not self.handle_timeout_termination:
-            self._buffer.update(running, {"dones": np.ones((len(running), 1), np.float32)})
-        self.end_episodes()
+        """End unfinished episodes as a time limit would, with SB3's warning. It synchronizes."""
+        self._follow_cursor()
+        _, last, ended = self._episode_bounds(self._ids_at(self.pos - 1, np.arange(self.n_envs)))
+        if (running := (last >= 0) & ~ended).any():
+            warnings.warn(
+                "The last trajectory in the replay buffer will be truncated. If the envs go on from where they were, "
+                "pass truncate_last_traj=False to load_replay_buffer",
+                _TruncationWarning,
+                stacklevel=2,
+            )
+            self._cut_episodes(running, bootstraps=self.handle_timeout_termination)
 
     def reset(self) -> None:
         """Remove every transition and info."""
         super().reset()
         self._infos.clear()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_relabelling": None}  # it holds the env too
+    # Sampling.
 
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """As `ReplayBuffer.sample`, with new goals and rewards in the last `int(her_ratio * batch_size)` transitions.
 
-def _rewards(env: VecEnv, achieved: Tensor, desired: Tensor, infos: Any = None) -> Tensor:
-    """float32 [B, 1], on the host. The env works in NumPy, so on a GPU this synchronizes."""
-    goals = achieved.numpy(force=True), desired.numpy(force=True)
-    count = len(goals[0])
-    infos = [{} for _ in range(count)] if infos is None else infos
-    rewards = np.array(env.env_method("compute_reward", *goals, infos, indices=[0])[0], np.float32)
-    if rewards.size != count:
-        raise ValueError(
-            f"the env's compute_reward must return a reward for each of {count} pairs of goals, got shape "
-            f"{rewards.shape}: it is given whole batches, so reduce over the goal's own axes only"
+        With an override of `_get_real_samples`, `_get_virtual_samples` or `_sample_goals`, the positions are sampled as
+        in SB3: from whole episodes only, in a pass over the buffer.
+
+        Raises:
+            RuntimeError: The buffer has no env.
+        """
+        hooks = self._before_sampling()
+        if not hooks.isdisjoint(_hooks.OF_HINDSIGHT):
+            return her.HerReplayBuffer.sample(self, batch_size, env)
+        self._require_env()
+        share = real_number("her_ratio", self.her_ratio, 0, 1)
+        batch = self._read_batch(self._buffer.sample, batch_size)
+        self._relabel_from(batch, batch_size - int(share * batch_size), None)
+        return self._as_samples(batch, env, hooks)
+
+    def _get_real_samples(
+        self, batch_indices: NDArray[Any], env_indices: NDArray[Any], env: VecNormalize | None = None
+    ) -> DictReplayBufferSamples:
+        """SB3's hook: these envs' transitions at these positions. It synchronizes."""
+        hooks = self._before_sampling()
+        return self._as_samples(self._rows_at(batch_indices, env_indices), env, hooks)  # type: ignore[no-any-return]
+
+    def _get_virtual_samples(
+        self, batch_indices: NDArray[Any], env_indices: NDArray[Any], env: VecNormalize | None = None
+    ) -> DictReplayBufferSamples:
+        """SB3's hook: the same with new goals and rewards."""
+        hooks = self._before_sampling()
+        self._require_env()
+        batch = self._rows_at(batch_indices, env_indices)
+        self._relabel_from(
+            batch, 0, self._sample_goals(batch_indices, env_indices) if "_sample_goals" in hooks else None
         )
-    return torch.from_numpy(rewards.reshape(count, 1))
+        return self._as_samples(batch, env, hooks)  # type: ignore[no-any-return]
+
+    def _sample_goals(self, batch_indices: NDArray[Any], env_indices: NDArray[Any]) -> NDArray[Any]:
+        """SB3's hook: a new goal for each of these transitions. It synchronizes."""
+        self._follow_cursor()
+        return self._achieved_goals(self._goal_ids(self._rows_at(batch_indices, env_indices).ids)).numpy(force=True)
+
+    def _require_env(self) -> None:
+        if self.env is None:
+            raise RuntimeError(
+                "there is no env to compute rewards with, since a pickle or a copy leaves it out: call set_env(env), "
+                "or load the buffer with model.load_replay_buffer"
+            )
+
+    def _goal_ids(self, ids: Tensor) -> Tensor:
+        strategy: Any = _as_strategy(self.goal_selection_strategy).name.lower()
+        try:
+            return self._buffer.goal_ids(ids, strategy)
+        except NoStreamError:
+            raise ValueError(NO_STREAM) from None
+
+    def _achieved_goals(self, ids: Tensor, images: Any = None) -> Tensor:
+        goals: Tensor = self._buffer.get(ids, fields=[_ACHIEVED], images=images)["next_obs"]["achieved_goal"]
+        return goals
+
+    def _relabel_from(self, batch: Batch, start: int, chosen: NDArray[Any] | None) -> None:
+        """Give the transitions from `start` on new rewards and goals, which are sampled unless they are `chosen`."""
+        if not len(ids := batch.ids[start:]):
+            return
+        images = self._images or {}
+        if chosen is None:
+            goals = self._achieved_goals(goal_ids := self._goal_ids(ids))
+        else:
+            goals = torch.tensor(np.asarray(chosen), device=ids.device)
+        # Rewards come from goals as they are stored, which the batch's own are not if they are shifted.
+        achieved = self._achieved_goals(ids) if _ACHIEVED in images else batch["next_obs"]["achieved_goal"][start:]
+        batch["reward"][start:] = self._rewards_from_env(achieved, goals, ids)
+        for name in ("obs", "next_obs"):
+            if chosen is None and (image := images.get((name, "desired_goal"))):
+                goals = self._achieved_goals(goal_ids, {_ACHIEVED: image})
+            obs = batch[name]
+            obs["desired_goal"] = torch.cat([obs["desired_goal"][:start], goals]) if start else goals.clone()
+
+    def _rewards_from_env(self, achieved: Tensor, desired: Tensor, ids: Tensor) -> Tensor:
+        """float32 [B, 1], on the host. The env may change its arguments, so it gets copies."""
+        assert self.env is not None
+        count, goals = len(ids), (achieved.numpy(force=True).copy(), desired.numpy(force=True).copy())
+        infos: Any = [{} for _ in range(count)]
+        if self.copy_info_dict:
+            infos = np.array([copy.deepcopy(self._infos.get(slot, {})) for slot in self._slots(ids)])
+        rewards = np.array(self.env.env_method("compute_reward", *goals, infos, indices=[0])[0], np.float32)
+        if rewards.size != count:
+            raise ValueError(
+                f"the env's compute_reward must return a reward for each of {count} pairs of goals, got shape "
+                f"{rewards.shape}: it is given whole batches, so reduce over the goal's own axes only"
+            )
+        return torch.from_numpy(rewards.reshape(count, 1))
+
+    # SB3's arrays.
+
+    def _episode_bounds(self, ids: Integers) -> list[NDArray[Any]]:
+        try:
+            return [part.numpy(force=True) for part in self._buffer.episode_bounds(ids)]
+        except NoStreamError:
+            raise ValueError(NO_STREAM) from None
+
+    def _copy_array(self, name: str) -> Any:
+        if name not in ("infos", "ep_start", "ep_length", "_current_ep_start"):
+            return super()._copy_array(name)
+        ids, shape = self._held_ids(), (self.buffer_size, self.n_envs)
+        if name == "infos":
+            infos = [copy.deepcopy(self._infos.get(slot, {})) for slot in self._slots(ids.ravel())]
+            return np.array(infos + [{} for _ in range(math.prod(shape) - ids.size)]).reshape(shape).copy()
+        (first, last, ended), array = self._episode_bounds(ids), np.zeros(shape, np.int64)
+        if name == "ep_length":  # It is 0 for an episode that has not ended, or has lost its first step.
+            is_cut = self.full and (first == ids[self.pos]) & ~_arrays.begin_episodes(self._buffer, ids[self.pos])
+            array[: len(ids)] = ((last - first) // self.n_envs + 1) * (ended > is_cut)
+            return array
+        array[: len(ids)] = (np.arange(len(ids))[:, None] - (ids - first) // self.n_envs) % self.buffer_size
+        if name == "ep_start":
+            return array
+        return np.where(ended[self.pos - 1], self.pos, array[self.pos - 1]) if len(ids) else array[0].copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"env": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"env": None})  # Those of 0.2.0 lack it.
 
 
 def _as_strategy(strategy: Any) -> her.GoalSelectionStrategy:

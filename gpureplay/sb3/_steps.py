@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
+from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,7 +15,39 @@ from .._types import Values
 
 _OBSERVATIONS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 Observation: TypeAlias = Values | Mapping[str, Values]
-Cast: TypeAlias = Callable[[str, Any, Any], NDArray[Any]]  # (name, value, dtype)
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_TIMEOUT = "TimeLimit.truncated"
+_TIMEOUT_KEYS = repeat(_TIMEOUT)
+
+
+def cast(name: str, value: Any, dtype: Any) -> NDArray[Any]:
+    """`np.asarray(value, dtype)`. It is refused if it would do more than round a number to the nearest float."""
+    if type(value) is not np.ndarray and np.ma.is_masked(value):
+        raise ValueError(f"{name} is a masked array, and its mask cannot be stored: pass array.filled(...)")
+    given = np.asarray(value)
+    if given.dtype == _FLOAT64 and dtype == _FLOAT32 and np.vdot(given, given) < 1e76:  # the usual cast, in range
+        return given.astype(dtype)
+    if given.dtype == object:
+        given = np.array(given.tolist())
+    if given.dtype.kind not in "bfiu":
+        raise TypeError(f"{name} must hold real numbers, got {reprlib.repr(value)}")
+    if np.can_cast(given.dtype, dtype):
+        return given.astype(dtype, copy=False)
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype)
+    changed = np.isinf(array) & np.isfinite(given) if array.dtype.kind == "f" else array != given
+    if changed.any():
+        remedy = "pass 0 or 1" if array.dtype == bool else "scale or round the values, or give the space a wider dtype"
+        raise ValueError(
+            f"{name} holds {given[changed][0]}, which its dtype {array.dtype} would store as {array[changed][0]}: "
+            + remedy
+        )
+    return array
+
+
+def each(function: Callable[[Any], Any], part: Any) -> Any:
+    """The function of an array, or of each in a dict."""
+    return {key: function(leaf) for key, leaf in part.items()} if isinstance(part, dict) else function(part)
 
 
 class Format(NamedTuple):
@@ -24,7 +57,7 @@ class Format(NamedTuple):
     shape: tuple[int, ...]  # [n_envs, ...]
     dtype: Any
 
-    def conform(self, value: Any, cast: Cast) -> NDArray[Any]:
+    def conform(self, value: Any) -> NDArray[Any]:
         is_ready = type(value) is np.ndarray and value.dtype == self.dtype
         array: NDArray[Any] = value if is_ready else cast(self.name, value, self.dtype)
         if array.shape == self.shape:
@@ -58,15 +91,21 @@ class Observations:
             shape: Any = get_obs_shape(leaf)
             self.formats[key] = Format(name, (n_envs, *shape), leaf.dtype)
 
-    def conform(self, obs: Any, cast: Cast) -> Any:
+    def conform(self, obs: Any) -> Any:
         if not self.is_dict:
-            return self.formats[None].conform(obs, cast)
+            return self.formats[None].conform(obs)
         try:
             values = [obs[key] for key in self.formats]
         except (KeyError, IndexError, TypeError):
             given = list(obs) if isinstance(obs, dict) else f"a {type(obs).__name__}"
             raise ValueError(f"observations must be a dict of the arrays {list(self.formats)}, got {given}") from None
-        return {key: leaf.conform(value, cast) for (key, leaf), value in zip(self.formats.items(), values, strict=True)}
+        return {key: leaf.conform(value) for (key, leaf), value in zip(self.formats.items(), values, strict=True)}
+
+    def cast(self, obs: Any) -> Any:
+        """For arrays that have the right shape but for their leading axes."""
+        if not self.is_dict:
+            return cast(self.formats[None].name, obs, self.formats[None].dtype)
+        return {key: cast(leaf.name, obs[key], leaf.dtype) for key, leaf in self.formats.items()}
 
     def as_bytes(self, obs: Any) -> list[bytes]:
         return [leaf.tobytes() for leaf in obs.values()] if self.is_dict else [obs.tobytes()]
@@ -89,18 +128,25 @@ class Observations:
                 )
 
 
-def info_of(infos: Any, env: int, n_envs: int) -> Any:
+def timeouts_in(infos: Any, n_envs: int) -> NDArray[np.bool_] | None:
+    """bool [n_envs, 1], or None if no env has met a time limit."""
     try:
-        if hasattr(info := infos[env], "get"):
-            return info
-    except (KeyError, IndexError, TypeError):
+        if type(infos) is list and len(infos) == n_envs and not any(map(dict.get, infos, _TIMEOUT_KEYS)):
+            return None
+    except TypeError:  # An info may be another kind of mapping.
         pass
-    raise TypeError(
-        f"infos must be a list with a dict for each of the {n_envs} envs, got {reprlib.repr(infos)}. Timeouts are read "
-        "from it: with Gymnasium's flags, pass done = terminated | truncated and, for each env, "
-        "{'TimeLimit.truncated': truncated and not terminated}. If done holds no timeouts, make the buffer with "
-        "handle_timeout_termination=False"
-    )
+    try:
+        flags = [infos[env].get(_TIMEOUT, False) for env in range(n_envs)] if len(infos) == n_envs else None
+    except (AttributeError, KeyError, TypeError):
+        flags = None
+    if flags is None:
+        raise TypeError(
+            f"infos must be a list with a dict for each of the {n_envs} envs, got {reprlib.repr(infos)}. Timeouts are "
+            "read from it: with Gymnasium's flags, pass done = terminated | truncated and, for each env, "
+            "{'TimeLimit.truncated': truncated and not terminated}. If done holds no timeouts, make the buffer with "
+            "handle_timeout_termination=False"
+        )
+    return np.array([[bool(flag)] for flag in flags])
 
 
 def differ(left: list[bytes], right: list[bytes], running: NDArray[np.bool_]) -> bool:
