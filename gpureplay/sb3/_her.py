@@ -15,10 +15,12 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch import Tensor
 
-from .. import _replay
+from .. import _reads, _replay
 from .._batch import Batch
 from .._errors import NoStreamError
 from .._inputs.arguments import real_number
+from .._schema.selection import as_choice
+from .._store import store_of
 from .._types import Values
 from . import _arrays, _hooks
 from ._arrays import Integers
@@ -27,6 +29,7 @@ from ._steps import Observation
 
 _GOALS = ("achieved_goal", "desired_goal")
 _ACHIEVED = ("next_obs", "achieved_goal")
+_ONLY_ACHIEVED = as_choice([_ACHIEVED], None)
 
 
 class _TruncationWarning(UserWarning, RuntimeWarning):
@@ -200,7 +203,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
             return her.HerReplayBuffer.sample(self, batch_size, env)
         self._require_env()
         share = real_number("her_ratio", self.her_ratio, 0, 1)
-        batch = self._read_batch(self._buffer.sample, batch_size)
+        batch = self._draw(batch_size)
         self._relabel_from(batch, batch_size - int(share * batch_size), None)
         return self._as_samples(batch, env, hooks)
 
@@ -243,26 +246,26 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
             raise ValueError(NO_STREAM) from None
 
     def _achieved_goals(self, ids: Tensor, images: Any = None) -> Tensor:
-        goals: Tensor = self._buffer.get(ids, fields=[_ACHIEVED], images=images)["next_obs"]["achieved_goal"]
+        choice = _ONLY_ACHIEVED if images is None else as_choice([_ACHIEVED], images)
+        goals: Tensor = _reads.get(store_of(self._buffer), ids, choice)["next_obs"]["achieved_goal"]
         return goals
 
     def _relabel_from(self, batch: Batch, start: int, chosen: NDArray[Any] | None) -> None:
         """Give the transitions from `start` on new rewards and goals, which are sampled unless they are `chosen`."""
-        if not len(ids := batch.ids[start:]):
-            return
-        images = self._images or {}
+        ids, images = batch.ids[start:], self._images or {}
         if chosen is None:
             goals = self._achieved_goals(goal_ids := self._goal_ids(ids))
         else:
             goals = torch.tensor(np.asarray(chosen), device=ids.device)
         # Rewards come from goals as they are stored, which the batch's own are not if they are shifted.
         achieved = self._achieved_goals(ids) if _ACHIEVED in images else batch["next_obs"]["achieved_goal"][start:]
-        batch["reward"][start:] = self._rewards_from_env(achieved, goals, ids)
+        if len(ids):
+            batch["reward"][start:] = self._rewards_from_env(achieved, goals, ids)
         for name in ("obs", "next_obs"):
             if chosen is None and (image := images.get((name, "desired_goal"))):
                 goals = self._achieved_goals(goal_ids, {_ACHIEVED: image})
-            obs = batch[name]
-            obs["desired_goal"] = torch.cat([obs["desired_goal"][:start], goals]) if start else goals.clone()
+            obs = batch[name]  # As in SB3, goals of two dtypes are promoted.
+            obs["desired_goal"] = torch.cat([obs["desired_goal"][:start], goals])
 
     def _rewards_from_env(self, achieved: Tensor, desired: Tensor, ids: Tensor) -> Tensor:
         """float32 [B, 1], on the host. The env may change its arguments, so it gets copies."""

@@ -11,9 +11,17 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 Horizon = tuple[int, float | None]  # (n_steps, gamma)
 
 
-def calling_model(methods: Container[str], depth: int) -> Any:
-    """The nearest model that is in one of these methods, at most `depth` calls above the caller's caller, or None."""
-    frame: FrameType | None = sys._getframe(1).f_back  # noqa: SLF001
+def calling_model(methods: Container[str], skipped: int, depth: int) -> Any:
+    """The nearest model that is in one of these methods, or None.
+
+    Args:
+        skipped: The number of our own calls on top of the stack. Frames are made on demand, so these cost nothing.
+        depth: The number of calls to look at below them.
+    """
+    try:
+        frame: FrameType | None = sys._getframe(skipped + 1)  # noqa: SLF001
+    except ValueError:  # The caller is not Python code.
+        return None
     while frame is not None and depth:
         code = frame.f_code
         if code.co_name in methods and code.co_argcount:

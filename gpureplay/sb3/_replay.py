@@ -20,6 +20,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
 from gpureplay_kernels.backends import choose
+from gpureplay_kernels.contract import Read
+from gpureplay_kernels.layout import DRAW
 
 from .. import _replay
 from .._adapting import as_breaks, covered_ids, discounted_sum
@@ -29,6 +31,7 @@ from .._errors import EmptyBufferError, NoStreamError
 from .._inputs.arguments import real_number, whole_number
 from .._options import Frames, Keys, Name
 from .._read_options import Image
+from .._schema.selection import as_choice
 from .._store import store_of
 from .._types import Values
 from . import _arrays, _convert, _hooks, _model, _normalize
@@ -95,6 +98,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     _taken: _model.Horizon = (1, None)  # The values of `n_steps` and `gamma` that were not set on the buffer itself.
     _user: Callable[[], Any] | None = None  # A weak reference to the model that last made, loaded or sampled it.
     _last_reset: Any = None  # That model's, as of the newest step.
+    _checked: tuple[Any, tuple[Any, ...]] | None = None  # The last sample's options, and its arguments for the store.
 
     def __init__(
         self,
@@ -145,7 +149,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _settle_horizon(self, n_steps: int | None, gamma: float | None) -> None:
         self.n_steps = 1 if n_steps is None else whole_number("n_steps", n_steps, 1)
         self.gamma = None if gamma is None else real_number("gamma", gamma, 0, 1)
-        model = _model.calling_model(("_setup_model",), 16)
+        model = _model.calling_model(("_setup_model",), 2, 16)
         if model is None or model.replay_buffer is not None or model.replay_buffer_class is not type(self):
             self._check_horizon()
         elif _model.is_loading(model):
@@ -213,7 +217,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 self._buffer = copy_to(self._buffer, place, self._backend)
         self._device = device
         self._transfers = torch.empty(0, device=device).device != self._buffer.device  # "cuda" gains its index
-        model = _model.calling_model(("load_replay_buffer",), 4)
+        model = _model.calling_model(("load_replay_buffer",), 1, 4)
         if model is not None and model.replay_buffer is self:
             self._meet(model)
 
@@ -487,7 +491,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             if not self._stored_steps:
                 raise EmptyBufferError("there is nothing to sample: no transition has been added yet")
             return buffers.ReplayBuffer.sample(self, batch_size, env)
-        return self._as_samples(self._read_batch(self._buffer.sample, batch_size), env, hooks)
+        return self._as_samples(self._draw(batch_size), env, hooks)
 
     def _get_samples(self, batch_inds: NDArray[Any], env: VecNormalize | None = None) -> ReplayBufferSamples:
         """SB3's hook: the transitions at these positions, each of a random env. It synchronizes."""
@@ -499,25 +503,38 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Catch up with the model and with assignments. Returns the hooks that are overridden."""
         if self.pos + self.full * self.buffer_size != self._cursor:
             self._follow_cursor()
-        model = _model.calling_model(_TRAINING, 6) or (self._user and self._user())
+        model = _model.calling_model(_TRAINING, 2, 6) or (self._user and self._user())
         if model is not None and getattr(model, "replay_buffer", None) is self:
             self._follow(model)
         elif self._relabels:
             self._check_horizon()
         return _hooks.overridden(self)
 
-    def _read_batch(self, call: Callable[..., Batch], rows: Any) -> Batch:
+    def _draw(self, batch_size: int) -> Batch:
+        """The buffer checks each set of options once. Its checks would otherwise be a tenth of a sample's time."""
+        options = batch_size, type(batch_size), self.n_steps, self.gamma
         try:
-            return call(rows, images=self._images, n_step=self.n_steps, gamma=self.gamma)
+            if self._checked is not None and self._checked[0] == options:
+                return store_of(self._buffer).read(*self._checked[1])
+            batch = self._buffer.sample(batch_size, images=self._images, n_step=self.n_steps, gamma=self.gamma)
         except NoStreamError:
             raise ValueError(NO_STREAM) from None
+        if type(batch_size) is type(self.n_steps) is int and isinstance(self.gamma, float | None):
+            read = Read(DRAW, (batch_size,), n_step=min(self.n_steps, 2**31), discounted=self.gamma is not None)
+            choice = as_choice(None, self._images)
+            self._checked = options, (read, choice, None, float(self.gamma or 0), 0.0, None)
+        return batch
 
     def _rows_at(self, positions: Any, envs: Any) -> Batch:
         positions = _arrays.checked_indices("batch_inds", positions, self.buffer_size)
         envs = _arrays.checked_indices("env_indices", envs, self.n_envs)
         if len(positions) and positions.max() >= self._stored_steps:
             raise IndexError(f"position {positions.max()} holds no transition: size() is {self._stored_steps}")
-        batch = self._read_batch(self._buffer.get, self._ids_at(positions, envs))
+        ids = self._ids_at(positions, envs)
+        try:
+            batch = self._buffer.get(ids, images=self._images, n_step=self.n_steps, gamma=self.gamma)
+        except NoStreamError:
+            raise ValueError(NO_STREAM) from None
         if not batch.mask.all():
             raise self._gaps()
         return batch
@@ -618,7 +635,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return {key: _arrays.copied(self._buffer, ids, (field, key), leaf) for key, leaf in formats.items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_copies": {}, "_user": None, "_last_reset": None}
+        return vars(self) | {"_copies": {}, "_user": None, "_last_reset": None, "_checked": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         cursor = state["pos"] + state["full"] * state["buffer_size"]

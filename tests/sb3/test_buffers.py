@@ -237,7 +237,7 @@ def test_rows_move_with_the_device(filled, target):
 @pytest.mark.parametrize(
     ("space", "options", "message"),
     [
-        (VECTOR, {"n_steps": 3}, "add 'gamma' to replay_buffer_kwargs"),
+        (VECTOR, {"n_steps": 3}, "n_steps=3 needs gamma"),
         (VECTOR, {"frames": Frames(4, stacked=False)}, "use VecFrameStack"),
         (VECTOR, {"frames": 4}, r"Frames\(...\)"),
         (spaces.Tuple((VECTOR, VECTOR)), {}, "FlattenObservation"),
@@ -256,10 +256,3 @@ def test_a_step_from_another_env_is_refused(make):
     with pytest.raises(ValueError, match=r"shape \(2, 2, 3, 3\), got \(2, 3, 3, 2\)"):
         buffer.add(*next(stream(spaces.Box(0, 255, (3, 3, 2), np.uint8), 2, 1)))
     assert buffer.size() == 0
-
-
-def test_numpy_arrays_are_not_there(make):
-    buffer = make(10, VECTOR)
-    for use in (lambda: buffer.observations, lambda: buffer.dones[0], lambda: buffer.dones.__setitem__(3, True)):
-        with pytest.raises(AttributeError, match=r"read with sample\(\)"):
-            use()

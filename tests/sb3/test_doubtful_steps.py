@@ -1,7 +1,10 @@
 """Steps as scripts pass them by hand, and releases of SB3 without its private names."""
 
+import pickle
+
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import VecNormalize
@@ -59,21 +62,49 @@ def test_infos_are_not_read_where_timeouts_are_not_handled(make, infos):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"done": [np.nan]}, "done holds NaN"),
-        ({"obs": [[0.5]]}, "observation holds 0.5, which its space's dtype uint8 stores as 0"),
+        ({"done": [np.nan]}, "done holds nan"),
+        ({"done": [0.5]}, "done holds 0.5"),
+        ({"obs": [[0.5]]}, "observation holds 0.5, which its dtype uint8 would store as 0"),
+        ({"obs": [[np.nan]]}, "observation holds nan"),
         ({"next_obs": np.array([[300]])}, "observation holds 300"),
+        ({"next_obs": np.int8([[-1]])}, "observation holds -1"),
         ({"action": [1.5]}, "action holds 1.5"),
+        ({"action": np.uint64([2**63])}, "action holds 9223372036854775808"),
         ({"reward": np.array([1e300])}, "reward holds 1e"),
+        ({"reward": [None]}, "reward must hold real numbers"),
+        ({"reward": [1j]}, "reward must hold real numbers"),
+        ({"reward": ["1"]}, "reward must hold real numbers"),
         ({"reward": np.ma.array([1.0], mask=True, dtype=np.float32)}, "reward is a masked array"),
-        ({"infos": [{}, {}]}, "infos has 2 entries"),
+        ({"infos": [{}, {}]}, "a dict for each of the 1 envs"),
     ],
 )
-def test_values_that_are_not_stored_as_given_warn_once(make, changes, message):
+def test_values_that_would_not_be_stored_as_given_are_refused(make, changes, message):
     buffer = make()
-    with pytest.warns(RuntimeWarning, match=message) as caught:
-        for _ in range(3):
+    buffer.add(**step(reward=[7]))
+    for _ in range(2):
+        with pytest.raises((ValueError, TypeError), match=message):
             buffer.add(**step(**changes))
-    assert (len(caught), buffer.size()) == (1, 3)
+    assert (buffer.size(), buffer.sample(20).rewards.unique().tolist()) == (1, [7])
+
+
+@pytest.mark.parametrize(
+    "reward", [0.1, np.inf, True, np.array([3], object), np.ma.array([2.0]), torch.ones(1)], ids=str
+)
+def test_values_that_are_only_rounded_are_taken(make, reward):
+    buffer = make()
+    buffer.add(**step(reward=reward, obs=[[255.0]]))
+    assert (buffer.rewards[0, 0], buffer.observations[0, 0]) == (np.asarray(reward, np.float32).item(), 255)
+
+
+def test_a_loaded_buffer_is_not_regrouped_for_a_step_that_is_refused(make):
+    buffer = make()
+    buffer.add(**step())
+    loaded = pickle.loads(pickle.dumps(buffer))
+    with pytest.raises(ValueError, match=r"action holds 0\.5"):
+        loaded.add(**step(2, action=[0.5, 1]))
+    assert (loaded.n_envs, loaded.size()) == (1, 1)
+    loaded.add(**step(2))
+    assert loaded.n_envs == 2
 
 
 @pytest.mark.parametrize("obs", [{"other": [[0]]}, np.zeros((1, 1))])

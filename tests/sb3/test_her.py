@@ -2,9 +2,7 @@
 
 import collections
 import pickle
-import re
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +19,6 @@ from gpureplay.sb3 import HerReplayBuffer
 from tests.envs import NUMBER
 from tests.sb3.goal_env import OWN_GOAL, Goals
 
-ROOT = Path(__file__).parents[2]
 THEIRS = stable_baselines3.HerReplayBuffer
 CYCLE = 10  # steps after which every env has just ended an episode
 
@@ -270,10 +267,24 @@ def test_infos_that_cannot_be_kept_add_nothing(model, infos):
     assert learner.replay_buffer.size() == 1 and goals_of_rows(learner) == {1: {1}, 1001: {1001}}
 
 
-def test_the_docs_example_trains():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "hindsight-sb3.md").read_text(), re.DOTALL)
-    names = {}
-    exec(code, names)
-    buffer = names["model"].replay_buffer
-    assert (type(buffer), buffer.size()) == (HerReplayBuffer, 120)
-    assert set(buffer.sample(200).rewards.flatten().tolist()) == {-1, 0}
+@pytest.mark.parametrize(("goals_a_row", "batch_size", "count"), [(4, 1, 0), (4, 9, 7), (1, 3, 1), (np.inf, 5, 5)])
+def test_the_last_rows_are_relabelled_and_only_they_reach_compute_reward(model, goals_a_row, batch_size, count):
+    learner, sizes = model(goals(), buffer={"n_sampled_goal": goals_a_row}).learn(CYCLE), []
+    learner.env.envs[0].compute_reward = lambda achieved, desired, infos: sizes.append(len(infos)) or achieved[:, 0]
+    is_new = learner.replay_buffer.sample(batch_size).observations["desired_goal"][:, 0] != OWN_GOAL
+    assert (is_new.tolist(), sum(sizes)) == ([False] * (batch_size - count) + [True] * count, count)
+
+
+@pytest.mark.parametrize("copy_info_dict", [False, True])
+def test_compute_reward_may_change_its_arguments(model, copy_info_dict):
+    def spoiling(achieved, desired, infos):
+        achieved -= desired
+        desired[:] = -1
+        return achieved[:, 0]
+
+    learner = model(goals(), buffer={"n_sampled_goal": np.inf, "copy_info_dict": copy_info_dict}).learn(CYCLE)
+    learner.env.envs[0].compute_reward = spoiling
+    rows = leaves(learner.replay_buffer.sample(64))
+    assert torch.equal(rows["next achieved_goal"], rows["next observation"] + 0.5)
+    assert torch.equal(rows["reward"], rows["next achieved_goal"] - rows["desired_goal"])
+    assert torch.equal(rows["next desired_goal"], rows["desired_goal"])

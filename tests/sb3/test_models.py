@@ -10,7 +10,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from examples import sb3_pendulum
+from examples import sb3_sac
 from gpureplay import Frames
 from gpureplay.sb3 import ReplayBuffer
 from tests.envs import Counter
@@ -21,6 +21,7 @@ def model(target):
     def model(algorithm, env, policy="MlpPolicy", kind=ReplayBuffer, buffer=(), **options):
         ours = {"backend": target.backend} if kind is ReplayBuffer else {}
         defaults = {"buffer_size": 400, "learning_starts": 1000, "batch_size": 8, "seed": 0, "device": target.device}
+        defaults["gamma"] = dict(buffer).get("gamma", 0.99)
         return algorithm(
             policy,
             env,
@@ -108,6 +109,26 @@ def test_no_window_joins_two_calls_of_learn(model, optimize):
     assert (rewards, discounts) == ([2, 2, 17, 12], [0.25, 0.5, 0.25, 0.5])
 
 
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_reset_that_leaves_the_observations_as_they_were_ends_the_episodes(model, goes_on):
+    env = TransformObservation(Counter(lengths=(9,)), np.zeros_like, None)
+    learner = model(TD3, env, buffer={"n_steps": 3, "gamma": 0.5}).learn(2).learn(1, reset_num_timesteps=not goes_on)
+    assert set(distinct_rows(learner)[:, 4].tolist()) == ({2.75, 3.5, 3} if goes_on else {2, 11})
+
+
+@pytest.mark.filterwarnings("ignore:The last trajectory in the replay buffer will be truncated")
+def test_a_second_learn_with_optimize_memory_usage_shows_as_a_time_limit(model):
+    buffer = model(TD3, Counter(lengths=(9,)), optimize_memory_usage=True).learn(2).learn(1).replay_buffer
+    assert buffer.dones[:3, 0].tolist() == buffer.timeouts[:3, 0].tolist() == [0, 1, 0]
+    assert buffer.next_observations[:3].ravel().tolist() == [1, 2, 11]
+
+
+@pytest.mark.parametrize("lengths", [(1,), (50, 2, 1, 1, 3)], ids=str)
+def test_optimize_memory_usage_holds_as_many_rows_as_size_says(model, lengths):
+    learner = model(TD3, Counter(lengths=lengths), optimize_memory_usage=True, buffer_size=40).learn(70)
+    assert len(distinct_rows(learner)) == learner.replay_buffer.size() == 40
+
+
 def test_save_and_load(model, tmp_path, target):
     first = model(TD3, Counter(lengths=(9,)), buffer={"n_steps": 3, "gamma": 0.5, "frames": Frames(1)}, buffer_size=7)
     first.learn(11).save(tmp_path / "model")
@@ -151,8 +172,10 @@ def test_a_buffer_that_was_not_just_loaded_says_how_to_change_its_envs(model):
 
 def test_the_pendulum_comparison_prints_its_table(capsys, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-    monkeypatch.setattr(sb3_pendulum, "LEARNING_STARTS", 4)
-    sb3_pendulum.main(["--steps", "8", "--seeds", "3", "--episodes", "1"])
-    *_, header, _, row, mean = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines())
-    assert (len(header), row[0], mean[0]) == (len(row), "3", "Mean")
-    assert all(-2000 < float(cell) < 0 for cell in row[1:4])
+    monkeypatch.setitem(sb3_sac.TASKS["pendulum"].options, "learning_starts", 4)
+    sb3_sac.main(["pendulum", "--steps", "0", "8", "--seeds", "3", "--episodes", "1"])
+    *_, header, _, theirs, ours, _, mean = (
+        row.strip("| ").split(" | ") for row in capsys.readouterr().out.splitlines()
+    )
+    assert (len(header), ours[:2], mean[:2]) == (len(ours), ["3", "gpureplay"], ["Mean", "gpureplay"])
+    assert ours[2] == theirs[2] and all(-2000 < float(cell) < 0 for cell in ours[2:4])
