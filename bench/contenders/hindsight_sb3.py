@@ -29,17 +29,16 @@ class GoalEnv(gymnasium.Env):
 
 
 class StableBaselines(Contender):
+    GPU_NOTE = "stores on the host"
+
     def __init__(self, workload: Workload, setup: Setup) -> None:
         super().__init__(workload, setup)
         self.notes.append("does not return `truncated`")
         env = DummyVecEnv([lambda: GoalEnv(workload)])
         arguments = self.rows, env.observation_space, env.action_space, env, self.device
-        self.buffer = self._make(*arguments, n_sampled_goal=round(SHARE / (1 - SHARE)))
-
-    def _make(self, *arguments: Any, **options: Any) -> Any:
-        if self.setup.gpu_plan:
-            self.notes.append("stores on the host")
-        return stable_baselines3.HerReplayBuffer(*arguments, **options)
+        self.buffer: Any = stable_baselines3.HerReplayBuffer(*arguments, n_sampled_goal=round(SHARE / (1 - SHARE)))
+        if setup.gpu_plan:
+            self.notes.append(self.GPU_NOTE)
 
     def fill(self, chunks: Iterator[Fields]) -> None:
         """Writes the arrays directly, since SB3 adds only a step at a time."""
@@ -76,18 +75,11 @@ class StableBaselines(Contender):
 
 
 class Adapter(StableBaselines):
-    def _make(self, *arguments: Any, **options: Any) -> Any:
-        if self.setup.gpu_plan:
-            self.notes.append("computes rewards on the host")
-        return gpureplay.sb3.HerReplayBuffer(*arguments, backend=self.setup.backend, **options)
+    GPU_NOTE = "computes rewards on the host"
 
     def fill(self, chunks: Iterator[Fields]) -> None:
-        """Extends the buffer inside it, for the same reason."""
-        for chunk in chunks:
-            rows = with_goals(chunk, self.workload.goal)
-            terminated, truncated = rows.pop("terminated")[..., None], rows.pop("truncated")[..., None]
-            flags = {"dones": terminated.float(), "ended": terminated | truncated}
-            self.buffer._buffer.extend(rows | flags | {"reward": rows["reward"][..., None]})
+        super().fill(chunks)
+        self.buffer = gpureplay.sb3.HerReplayBuffer.from_sb3(self.buffer, backend=self.setup.backend)
 
     def nbytes(self) -> int:
         return self.buffer._buffer.nbytes

@@ -22,7 +22,7 @@ from .._inputs.arguments import real_number
 from .._schema.selection import as_choice
 from .._store import store_of
 from .._types import Values
-from . import _arrays, _hooks
+from . import _arrays, _hooks, _model
 from ._arrays import Integers
 from ._replay import NO_STREAM, ReplayBuffer, array_property
 from ._steps import Observation
@@ -141,9 +141,10 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         return ids
 
     def set_env(self, env: VecEnv) -> None:
-        """Set the env that computes rewards, as `load_replay_buffer` does. Transitions stay if `num_envs` differs."""
+        """Set the env that computes rewards, as `load_replay_buffer` does, whatever its number of copies."""
         super().set_env(env)
-        self.set_n_envs(env.num_envs)
+        if _model.calling_model(("load_replay_buffer",), 1, 3) is not None:  # Any other env may serve only for rewards.
+            self.set_n_envs(env.num_envs)
 
     def _move_rows(self, new: _replay.ReplayBuffer) -> None:
         if not self._infos:

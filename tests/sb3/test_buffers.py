@@ -196,6 +196,23 @@ def test_end_episodes_marks_a_reset_that_observations_do_not_show(make):
     assert held(buffer)["rewards"].flatten().tolist() == [1.5, 1, 1]
 
 
+@pytest.mark.parametrize("normalizes", [False, True])
+def test_a_reward_beyond_a_window_does_not_reach_it(make, normalizes):
+    buffer, zero = make(20, spaces.Discrete(99), spaces.Discrete(99), n_steps=3, gamma=0.5), np.zeros(1, int)
+    for action, reward in enumerate([0, np.nan]):
+        buffer.add(zero, zero, zero + action, [reward], [True], [{}])
+    env = normalizer(spaces.Discrete(99), norm_obs=False) if normalizes else None
+    assert held(buffer, env)["rewards"].isnan().flatten().tolist() == [False, True]
+
+
+def test_a_timeout_without_done_ends_a_return(make):
+    buffer = make(20, spaces.Discrete(99), spaces.Discrete(99), n_steps=3, gamma=1)
+    for t in range(3):
+        buffer.add([t], [t + 1], [t], [1], [False], [{"TimeLimit.truncated": t == 0}])
+    assert held(buffer)["rewards"].flatten().tolist() == [1, 2, 1]
+    assert (buffer.dones[:3].sum(), buffer.timeouts[:3, 0].tolist()) == (0, [1, 0, 0])
+
+
 def test_reset_and_extend(filled):
     pair = filled(buffers.ReplayBuffer, VECTOR)
     for buffer in pair:

@@ -257,7 +257,8 @@ class Pair:
 @pytest.mark.parametrize("examples", [30, pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_same_arrays_rows_and_distribution(target, kind, examples):
-    @settings(max_examples=target.scaled(examples, at_least=4))
+    # On the simulator, each new shape of row takes seconds to compile.
+    @settings(max_examples=4 + examples // 50 if target.effort <= 0.1 else examples)
     @given(cases(kind))
     def check(case):
         np.random.seed(0)
