@@ -85,7 +85,7 @@ def refuse_write(*_: Any) -> NoReturn:
 
 
 class _ReadOnlyDict(dict[str, Any]):
-    __setitem__ = __delitem__ = __ior__ = update = pop = popitem = clear = refuse_write
+    __setitem__ = __delitem__ = __ior__ = update = pop = popitem = clear = refuse_write  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)

@@ -11,7 +11,6 @@ import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 from stable_baselines3 import her
-from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch import Tensor
 
@@ -126,7 +125,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         if not self.copy_info_dict:
             return super().add(obs, next_obs, action, reward, done, infos)
         if self._just_loaded:
-            self._follow_envs_of(obs, next_obs, action, reward, done, infos)
+            self._before_first_step(obs, next_obs, action, reward, done, infos)
         if not isinstance(infos, list | tuple | np.ndarray) or len(infos) != self.n_envs:
             raise ValueError(f"copy_info_dict=True needs infos to be a list with a dict for each of {self.n_envs} envs")
         copies = copy.deepcopy(infos)  # first, since it can fail
@@ -210,14 +209,14 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
 
     def _get_real_samples(
         self, batch_indices: NDArray[Any], env_indices: NDArray[Any], env: VecNormalize | None = None
-    ) -> DictReplayBufferSamples:
+    ) -> Any:
         """SB3's hook: these envs' transitions at these positions. It synchronizes."""
         hooks = self._before_sampling()
-        return self._as_samples(self._rows_at(batch_indices, env_indices), env, hooks)  # type: ignore[no-any-return]
+        return self._as_samples(self._rows_at(batch_indices, env_indices), env, hooks)
 
     def _get_virtual_samples(
         self, batch_indices: NDArray[Any], env_indices: NDArray[Any], env: VecNormalize | None = None
-    ) -> DictReplayBufferSamples:
+    ) -> Any:
         """SB3's hook: the same with new goals and rewards."""
         hooks = self._before_sampling()
         self._require_env()
@@ -225,7 +224,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         self._relabel_from(
             batch, 0, self._sample_goals(batch_indices, env_indices) if "_sample_goals" in hooks else None
         )
-        return self._as_samples(batch, env, hooks)  # type: ignore[no-any-return]
+        return self._as_samples(batch, env, hooks)
 
     def _sample_goals(self, batch_indices: NDArray[Any], env_indices: NDArray[Any]) -> NDArray[Any]:
         """SB3's hook: a new goal for each of these transitions. It synchronizes."""

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import math
+import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -92,6 +93,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         *("rewards", "dones", "timeouts"),
     )
     _relabels: ClassVar[bool] = False
+    _cursor: int  # `pos + full * buffer_size` as of the last call. It tells whether a user has assigned either.
+    _copies: dict[str, Any]  # The arrays that have been read since the last write.
+    # By position, the `dones` and `timeouts`, [2, n_envs], of the few steps whose stored flags do not tell them.
+    _odd_flags: dict[int, NDArray[np.bool_]]
     # These defaults also serve pickles that lack the attribute.
     _images: dict[Name, Image] | None = None
     _just_loaded = False  # SB3 tells a loaded buffer nothing, so the first step shows how many envs the model has.
@@ -177,6 +182,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         with contextlib.suppress(ValueError):
             self._follow(model)
 
+    def _meet_caller(self, methods: Container[str]) -> None:
+        model = _model.calling_model(methods, 2, 10)
+        if model is not None and getattr(model, "replay_buffer", None) is self:
+            self._meet(model)
+
     @staticmethod
     def _maybe_cast_dtype(dtype: Any) -> Any:
         return np.float32 if dtype == np.float64 else dtype
@@ -217,9 +227,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 self._buffer = copy_to(self._buffer, place, self._backend)
         self._device = device
         self._transfers = torch.empty(0, device=device).device != self._buffer.device  # "cuda" gains its index
-        model = _model.calling_model(("load_replay_buffer",), 1, 4)
-        if model is not None and model.replay_buffer is self:
-            self._meet(model)
+        self._meet_caller(("load_replay_buffer",))
 
     # Writing.
 
@@ -240,8 +248,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """
         if self.pos + self.full * self.buffer_size != self._cursor:
             self._follow_cursor()
-        if self._just_loaded:
-            self._follow_envs_of(obs, next_obs, action, reward, done, infos)
+        if self._just_loaded or not self._cursor:
+            self._before_first_step(obs, next_obs, action, reward, done, infos)
         step, flags = self._conformed(obs, next_obs, action, reward, done, infos)
         obs, next_obs, ended = step["obs"], step["next_obs"], step["ended"]
         if self._stacking_unchecked and self._frames:
@@ -280,7 +288,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             "next_obs": self._observations.conform(next_obs),
             "action": self._action.conform(action),
             "reward": self._reward.conform(reward),
-            "dones": done.astype(np.float32) if 1 in done.tobytes() else self._no_dones,
+            "dones": done.astype(np.float32) if done.tobytes().lstrip(b"\0") else self._no_dones,
             "ended": done,
         }
         if not self.handle_timeout_termination or (timeouts := timeouts_in(infos, self.n_envs)) is None:
@@ -299,12 +307,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _move_to(self, pos: int, full: bool) -> None:
         """Call when the rows have been replaced."""
-        self.pos, self.full = pos, full
-        self._cursor = pos + full * self.buffer_size  # It tells whether a user has assigned either.
-        self._copies: dict[str, Any] = {}  # The arrays that have been read since the last write.
-        # By position, the `dones` and `timeouts`, [2, n_envs], of the few steps whose stored flags do not tell them.
-        self._odd_flags: dict[int, NDArray[np.bool_]] = {}
-        self._previous = None
+        self.pos, self.full, self._cursor = pos, full, pos + full * self.buffer_size
+        self._copies, self._odd_flags, self._previous = {}, {}, None
 
     def _follow_cursor(self) -> None:
         """If `pos` or `full` has been assigned, rewrite the buffer to hold the rows that SB3's then would."""
@@ -316,12 +320,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise ValueError(f"pos must be from 0 to {self.buffer_size - 1}, got {pos}, so it is {self.pos} again")
         steps = self.buffer_size if full else pos
         if steps > self._stored_steps and self._buffer.added > len(self._buffer):
-            raise ValueError(
-                f"pos={pos} and full={full} would bring back transitions that are gone, so they are undone"
-            )
-        self._fill_from(
-            {name: self._copy_array(name) for name in self._CONTENTS} if steps else {}, steps, pos, pos, full
-        )
+            raise ValueError(f"pos={pos} and full={full} need transitions that are gone, so both are set back")
+        arrays = {name: self._copy_array(name) for name in self._CONTENTS} if steps else {}
+        self._fill_from(arrays, steps, pos, pos, full)
 
     def _fill_from(self, arrays: Mapping[str, Any], steps: int, stop: int, pos: int, full: bool) -> None:
         """Replace the rows by the `steps` before position `stop` of SB3's arrays, and then take `pos` and `full`.
@@ -348,8 +349,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         timeouts &= bool(self.handle_timeout_termination)
         if self._stacking_unchecked and self._frames and not dones.all():
             first = dones.all(1).argmin()
-            pair = (each(lambda array: array[first], part) for part in (obs, next_obs))
-            self._observations.check_stacking(self._frames, next(pair), next(pair), ~dones[first])
+            one, other = (each(operator.itemgetter(first), part) for part in (obs, next_obs))
+            self._observations.check_stacking(self._frames, one, other, ~dones[first])
             self._stacking_unchecked = False
         for step in np.flatnonzero((timeouts > dones).any(1)):
             self._odd_flags[int(positions[step])] = np.stack([dones[step], timeouts[step]])
@@ -424,8 +425,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _move_rows(self, new: _replay.ReplayBuffer) -> None:
         new.extend_episodes(self._buffer, overflow="newest")
 
-    def _follow_envs_of(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
-        """The rows are regrouped only for a step that will then be taken."""
+    def _before_first_step(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Meet the model that adds it. Loaded rows are regrouped for its envs, if the step will then be taken."""
+        self._meet_caller(_TRAINING)
+        if not self._just_loaded:
+            return
         if (n_envs := math.prod(np.shape(done))) not in (0, self.n_envs):
             trial = copy.copy(self)
             trial.n_envs = n_envs
@@ -539,7 +543,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise self._gaps()
         return batch
 
-    def _as_samples(self, batch: Batch, env: VecNormalize | None, hooks: frozenset[str]) -> Any:
+    def _as_samples(self, batch: Batch, env: VecNormalize | None, hooks: frozenset[str]) -> ReplayBufferSamples:
         obs, next_obs, reward = batch["obs"], batch["next_obs"], batch["reward"]
         on_host = hooks and not hooks.isdisjoint(_hooks.ON_HOST)
         if on_host:
@@ -559,7 +563,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         elif self._transfers:
             parts = [each(lambda leaf: leaf.to(self._device), part) for part in parts]
         samples: Any = DictReplayBufferSamples if self._observations.is_dict else ReplayBufferSamples
-        return samples(*parts)
+        return samples(*parts)  # type: ignore[no-any-return]
 
     def _normalized_returns(self, batch: Batch, normalize: Callable[[Tensor], Tensor]) -> Tensor:
         """[B, 1]. Clipping is not linear, so the windows' rewards are read again and normalized as [B, n_steps]."""
@@ -593,8 +597,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _flags_of(self, ids: Integers, start: int) -> NDArray[np.bool_]:
         """`dones` and `timeouts`, [2, steps, n_envs], of the rows `ids` at the positions from `start` on."""
-        if not len(ids):
-            return np.zeros((2, *ids.shape), bool)
         rows = self._buffer.get(ids, fields=["dones", "ended"])
         ended, terminal = (_as_array(rows[name])[..., 0] != 0 for name in ("ended", "dones"))
         flags = np.stack([ended | terminal, ended > terminal])
@@ -607,12 +609,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._follow_cursor()
         if name not in self._copies:
             array = self._copy_array(name)
-            if (
-                name == "observations"
-                and self.optimize_memory_usage
-                and self._stored_steps
-                and not isinstance(array, dict)
-            ):
+            is_shared = name == "observations" and self.optimize_memory_usage and not isinstance(array, dict)
+            if is_shared and self._stored_steps:
                 newest = self._ids_at(self.pos - 1, np.arange(self.n_envs))  # SB3 keeps their next_obs at `pos`.
                 array[self.pos] = _as_array(self._buffer.get(newest, fields=["next_obs"])["next_obs"])
             self._copies[name] = _arrays.read_only(array)
@@ -622,7 +620,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         ids = self._held_ids()
         if name in ("dones", "timeouts"):
             flags = np.zeros((self.buffer_size, self.n_envs), np.float32)
-            flags[: len(ids)] = self._flags_of(ids, 0)[int(name == "timeouts")]
+            for block in _arrays.blocks(len(ids), 8 * self.n_envs):
+                flags[block] = self._flags_of(ids[block], block.start)[int(name == "timeouts")]
             return flags
         if name == "actions":
             return _arrays.copied(self._buffer, ids, ("action",), self._action)

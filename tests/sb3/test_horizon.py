@@ -139,6 +139,12 @@ def test_a_buffer_made_by_hand_keeps_its_n_steps_unless_the_model_asks_for_other
     assert trained_on(learner) == THREE_STEPS
 
 
+def test_an_assigned_buffer_meets_the_model_at_its_first_step(model, target):
+    learner = model(n_steps=2, gamma=0.5)
+    learner.replay_buffer = ReplayBuffer(20, NUMBER, Counter.action_space, target.device, backend=target.backend)
+    assert learner.learn(4).replay_buffer.sample(64).discounts.min() == 0.25
+
+
 def test_a_second_buffer_that_a_model_makes_keeps_its_own_settings(target):
     class WithDemonstrations(TD3):
         def _setup_model(self):
