@@ -21,7 +21,7 @@ _TIMEOUT_KEYS = repeat(_TIMEOUT)
 
 
 def cast(name: str, value: Any, dtype: Any) -> NDArray[Any]:
-    """`np.asarray(value, dtype)`. It is refused if it would do more than round a number to the nearest float."""
+    """`np.asarray(value, dtype)`. It is refused if it would do more than round a float to a narrower one."""
     if type(value) is not np.ndarray and np.ma.is_masked(value):
         raise ValueError(f"{name} is a masked array, and its mask cannot be stored: pass array.filled(...)")
     given = np.asarray(value)
@@ -31,11 +31,15 @@ def cast(name: str, value: Any, dtype: Any) -> NDArray[Any]:
         given = np.array(given.tolist())
     if given.dtype.kind not in "bfiu":
         raise TypeError(f"{name} must hold real numbers, got {reprlib.repr(value)}")
-    if np.can_cast(given.dtype, dtype):
+    is_rounded = given.dtype.kind in "iu" and np.dtype(dtype).kind == "f"  # NumPy calls some of these casts safe.
+    if np.can_cast(given.dtype, dtype) and not is_rounded:
         return given.astype(dtype, copy=False)
     with np.errstate(all="ignore"):
         array = given.astype(dtype)
-    changed = np.isinf(array) & np.isfinite(given) if array.dtype.kind == "f" else array != given
+        if is_rounded:
+            changed = np.isinf(array) | (array.astype(given.dtype) != given)
+        else:
+            changed = np.isinf(array) & np.isfinite(given) if array.dtype.kind == "f" else array != given
     if changed.any():
         remedy = "pass 0 or 1" if array.dtype == bool else "scale or round the values, or give the space a wider dtype"
         raise ValueError(

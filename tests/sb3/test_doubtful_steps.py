@@ -71,6 +71,7 @@ def test_infos_are_not_read_where_timeouts_are_not_handled(make, infos):
         ({"action": [1.5]}, "action holds 1.5"),
         ({"action": np.uint64([2**63])}, "action holds 9223372036854775808"),
         ({"reward": np.array([1e300])}, "reward holds 1e"),
+        ({"reward": [2**24 + 1]}, "reward holds 16777217"),
         ({"reward": [None]}, "reward must hold real numbers"),
         ({"reward": [1j]}, "reward must hold real numbers"),
         ({"reward": ["1"]}, "reward must hold real numbers"),
