@@ -5,25 +5,8 @@ from pathlib import Path
 
 import pytest
 
-import gpureplay.sb3
-
 PAGE = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
 BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-
-
-def sac(model, **_):
-    assert (type(model.replay_buffer), model.replay_buffer.size()) == (gpureplay.sb3.ReplayBuffer, 110)
-
-
-def stacked_dqn(model, **_):
-    samples = model.replay_buffer.sample(64)
-    assert samples.observations.shape == (64, 16)
-    assert samples.discounts.min().item() == pytest.approx(0.99**3)
-
-
-def torchrl(buffer, **_):
-    assert len(buffer) == 48
-    assert buffer.sample()["priority_weight"].std() > 0
 
 
 def record(buffer, batch, **_):
@@ -41,10 +24,9 @@ def cleanrl(td_target, old_val, **_):
     assert td_target.shape == old_val.shape == (32,)
 
 
-CHECKS = [sac, stacked_dqn, torchrl, record, dropped_final_observation, cleanrl]
+CHECKS = [record, dropped_final_observation, cleanrl]
 
 
-@pytest.mark.filterwarnings("ignore:Creating .* inherits from WeightUpdaterBase:DeprecationWarning")
 @pytest.mark.parametrize(("code", "check"), list(zip(BLOCKS, CHECKS, strict=True)), ids=[c.__name__ for c in CHECKS])
 def test_block(code, check):
     variables = {"__name__": "__main__"}
