@@ -65,7 +65,7 @@ def copied(store: Store, device: Device, backend: str | None) -> Store:
     """Rows go from ring to ring, with no whole copy on the host."""
     state = _state_of(store)
     twin = restored(state.description, checked_chunks(state), device, backend, store.offload)
-    twin.fork.lineage = store.fork.lineage
+    twin.fork.lineage, twin.fork.inherited_from = store.fork.lineage, store.fork.inherited_from
     return twin
 
 
@@ -95,6 +95,7 @@ def read_file(path: "str | os.PathLike[str]", kind: str, keys: Keys | None, *pla
 @locked()
 def load_state(store: Store, state: State) -> None:
     """In place, so that captured graphs stay valid. A state that does not fit changes nothing."""
+    store.fork.require_original()
     _require_fit(store, state.description)
     for _ in checked_chunks(state):  # All of it is checked before anything is overwritten.
         pass

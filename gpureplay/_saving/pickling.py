@@ -23,8 +23,9 @@ from .._errors import CheckpointError, refusing
 from .._options import Path
 from .._schema.schema import Schema
 from .._store import Store
+from .._store.forks import Process, is_ancestor
 from .._store.snapshot import whole_copy
-from . import copied, require_kind, restored, snapshot
+from . import copied, load_state, require_kind, restored, snapshot
 
 PIECE_BYTES = 1 << 20
 CANNOT_UNPICKLE = "cannot unpickle the buffer"
@@ -61,6 +62,13 @@ def unpickled_store(pickled: dict[str, Any], kind: str) -> Store:
         return restored(state.description, checked_chunks(state), *_nearest_place(*place), pickled.get("offload"))
 
 
+def take_over(store: Store, unpickled: Store) -> None:
+    """For `__setstate__` of a buffer that has a store already, which a `Feed`, `Sharded` or `Mix` may hold too."""
+    with refusing("__setstate__ loads a buffer that exists in place, as load_state_dict does, and cannot"):
+        load_state(store, snapshot(unpickled))
+    store.fork.lineage, store.fork.inherited_from = unpickled.fork.lineage, unpickled.fork.inherited_from
+
+
 class PickleWriter:
     """A store's state at one moment. Pickled, it becomes a `PickleReader`, or under an old protocol a state dict."""
 
@@ -71,7 +79,8 @@ class PickleWriter:
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         if int(protocol) < 3:  # these lack bytes. torch.save uses one, and stores tensors beside the pickle.
             return OrderedDict, (), None, None, iter(whole_copy(self.snapshot).items())
-        return self._in_pieces((), inherited=False)
+        # The arguments of a new process may be wrapped for another pickler, as those of an AsyncVectorEnv are.
+        return self._in_pieces((), None) if get_spawning_popen() is None else self.sent()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PickleWriter":
         return self  # it never changes
@@ -79,12 +88,12 @@ class PickleWriter:
     def sent(self) -> tuple[Any, ...]:
         """For multiprocessing's pickler. The first copy takes over the buffer's draws, and the others get their own."""
         number, self._fork.sent = self._fork.sent, self._fork.sent + 1
-        return self._in_pieces((-number,) if number else (), inherited=get_spawning_popen() is not None)
+        return self._in_pieces((-number,) if number else (), self._fork.origin())
 
-    def _in_pieces(self, lineage: tuple[int, ...], inherited: bool) -> tuple[Any, ...]:
+    def _in_pieces(self, lineage: tuple[int, ...], origin: Process | None) -> tuple[Any, ...]:
         snapshot, calls = self.snapshot, self._calls()
         pieces = [_Piece(calls) for _ in spans(snapshot.parts, PIECE_BYTES)]
-        return PickleReader, (encode(snapshot.description), *self._place, lineage, inherited), (pieces,)
+        return PickleReader, (encode(snapshot.description), *self._place, lineage, origin), (pieces,)
 
     def _calls(self) -> Iterator[tuple[Any, ...]]:
         """A pickler asks for a piece's call when it has written out the one before."""
@@ -114,13 +123,15 @@ class PickleReader:
         backend: str,
         offload: tuple[Path, ...],
         lineage: tuple[int, ...],
-        inherited: bool,
+        origin: Process | None,
     ) -> None:
         with refusing(CANNOT_UNPICKLE):
             self.description = saved = decode(description)
         self.place = (device, backend)
         self.store = store = Store(saved.settings, *_nearest_place(device, backend), saved.seed, offload)
-        store.fork.lineage, store.fork.inherited, store.unchecked_faults = lineage, inherited, saved.faults
+        store.fork.lineage, store.unchecked_faults = lineage, saved.faults
+        if isinstance(origin, tuple) and is_ancestor(origin):  # Pickles of 0.2.0 have a bool here.
+            store.fork.inherited_from = origin
         self._due = [part for part in parts_of(saved) if part.length]
         self._start = 0  # of the next piece, in the first part that is due
         self._checker: Checker | None = None

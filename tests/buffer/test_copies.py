@@ -1,19 +1,23 @@
-"""Copies of a buffer in other processes: their draws differ, and their writes are warned of."""
+"""Copies of a buffer in other processes: their draws differ, and they refuse changes."""
 
 import copy
 import multiprocessing
 import os
 import pickle
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
+import gymnasium
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpureplay import Prioritized, ReplayBuffer, SequenceBuffer
+from gpureplay import CheckpointError, Feed, Mix, Prioritized, ReplayBuffer, SequenceBuffer
 from gpureplay._store import locks
+from gpureplay.gymnasium import Record
 from tests.behaviour.helpers import everything, filled, numbered
 from tests.concurrency import PATIENCE, run_together
+from tests.feed.helpers import assert_same_state
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
@@ -133,42 +137,133 @@ WRITES = {
     "end_episodes": lambda buffer: buffer.end_episodes(),
     "keep_newest": lambda buffer: buffer.keep_newest(1),
     "clear": lambda buffer: buffer.clear(),
+    "reset_max_priority": lambda buffer: buffer.reset_max_priority(),
+    "extend_episodes": lambda buffer: buffer.extend_episodes([{"x": [-1]}]),
+    "load_state_dict": lambda buffer: buffer.load_state_dict(buffer.state_dict()),
+    "__setstate__": lambda buffer: buffer.__setstate__(buffer.__getstate__()),
+    "feed": lambda buffer: Feed(buffer).writer().add({"x": -1}),
+    "mix": lambda buffer: Mix([buffer], [1]).update_priorities(Mix([thousand("prioritized")], [1]).sample(1), [9]),
 }
+REFUSAL = r"copy of its parent's buffer.*Feed.*deepcopy"
 
 
-@pytest.mark.parametrize("name", WRITES)
-def test_a_forked_childs_write_is_warned_of_once_and_a_deep_copys_is_not(name):
-    buffer, write = thousand("prioritized"), WRITES[name]
-    _, [message] = in_child(lambda own: [write(own), write(own)], buffer)
-    assert "parent never sees" in message and "Feed" in message and "deepcopy" in message
-    assert in_child(lambda own: write(copy.deepcopy(own)) or write(thousand("prioritized")), buffer) == (None, [])
-    write(buffer)
+def assert_refuses(buffer, *writes):
+    before = copy.deepcopy(buffer)
+    for write in 2 * (writes or (WRITES["add"],)):
+        with pytest.raises(RuntimeError, match=REFUSAL):
+            write(buffer)
+    assert_same_state(buffer, before)
 
 
-def test_a_childs_first_write_is_warned_of_too():
-    length, caught = in_child(lambda own: own.add({"x": 1}) or len(own), ReplayBuffer(4, device="cpu"))
-    assert (length, len(caught)) == (1, 1)
+def test_a_forked_copy_refuses_every_change_and_a_deep_copy_of_it_takes_them():
+    def job(own):
+        assert_refuses(own, *WRITES.values())
+        for write in WRITES.values():
+            for private in (copy.deepcopy(own), pickle.loads(pickle.dumps(own)), thousand("prioritized")):
+                write(private)
+
+    buffer = thousand("prioritized")
+    for write in WRITES.values():
+        write(copy.deepcopy(buffer))  # loads the kernels once
+    assert in_child(job, buffer) == (None, [])
+    buffer.clear()
 
 
-def draw_and_add(buffer):
-    ids = draw(buffer)
-    buffer.add({"x": -1})
-    return ids, everything(buffer)["x"].tolist()
+@pytest.mark.parametrize("name", ["add", "extend_episodes", "feed"])
+def test_a_refused_first_write_fixes_no_fields(name):
+    assert in_child(lambda own: assert_refuses(own, WRITES[name]) or own.nbytes, ReplayBuffer(4, device="cpu"))[0] == 0
 
 
-def test_a_written_buffer_is_copied_to_a_spawned_process():
+def refuse_and_draw(buffer):
+    assert_refuses(buffer)
+    return draw(buffer)
+
+
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_the_argument_of_a_new_process_refuses_changes(method):
     buffer = thousand()
-    (ids, rows), [message] = in_child(draw_and_add, buffer, "spawn")
-    assert ids == draw(buffer) and rows == [*range(1, 1000), -1] and "parent never sees" in message
-    assert everything(buffer)["x"].tolist() == list(range(1000))
+    assert in_child(refuse_and_draw, buffer, method) == (draw(buffer), [])
+
+
+def refuse_and_return(buffer):
+    assert_refuses(buffer)
+    return buffer
+
+
+def pass_on(buffer):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(refuse_and_return, buffer).result()
+
+
+def test_a_pools_task_refuses_changes_and_what_it_returns_takes_them(tmp_path):
+    thousand().save(tmp_path / "buffer")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        pool.submit(int).result()  # The worker is older than the buffers.
+        tasks = [(refuse_and_return, thousand()), (pass_on, thousand()), (thousand,)]
+        tasks += [(ReplayBuffer.load, tmp_path / "buffer", "cpu"), (pickle.loads, pickle.dumps(thousand()))]
+        for task in tasks:
+            returned = pool.submit(*task).result(PATIENCE)
+            returned.add({"x": -1})
+            assert everything(returned)["x"].tolist() == [*range(1, 1000), -1]
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.filterwarnings("ignore:.*ERROR")
+def test_record_in_an_async_vector_env_is_refused(method):
+    buffer = ReplayBuffer(8, device="cpu")
+    envs = gymnasium.vector.AsyncVectorEnv([lambda: Record(gymnasium.make("CartPole-v1"), buffer)], context=method)
+    try:
+        with pytest.raises(RuntimeError, match=REFUSAL):
+            envs.reset()
+            envs.step([0])
+    finally:
+        envs.close(terminate=True)
+
+
+def test_the_adapters_refuse_changes_too():
+    from tensordict import TensorDict
+
+    from gpureplay import sb3, torchrl
+
+    space, data = gymnasium.spaces.Box(0, 1, (1,)), TensorDict({"x": torch.zeros(2)}, [2])
+    step = (*[torch.zeros(1, 1).numpy()] * 3, [0.0], [False], [{}])
+    first, second = sb3.ReplayBuffer(8, space, space, "cpu"), torchrl.ReplayBuffer(8, device="cpu")
+    writes = [lambda: first.add(*step), lambda: second.extend(data), lambda: second.__setitem__(slice(None), data)]
+    for write in writes:
+        write()
+    writes += [first.reset, lambda: first.set_n_envs(2), second.empty]
+
+    def job(_):
+        for write in [*writes, lambda: second.load_state_dict(second.state_dict())]:
+            with pytest.raises(RuntimeError, match=REFUSAL):
+                write()
+        copy.deepcopy(first).add(*step)
+        copy.deepcopy(second).extend(data)
+        return first.size(), len(first.sample(3).rewards), second.write_count, len(second.sample(3))
+
+    assert in_child(job, None) == ((1, 3, 2, 3), [])
 
 
 def test_the_first_copy_that_is_sent_goes_on_exactly_and_later_ones_draw_apart():
     buffer, (ours, theirs) = filled(ReplayBuffer(99, device="cpu"), numbered(99)), multiprocessing.Pipe()
     copies = [ours.send(buffer) or theirs.recv() for _ in range(3)]
-    draws = [draw_and_add(each)[0] for each in copies]  # a worker may be handing its buffer back, so none warns
+    draws = [draw(each) for each in copies]
     assert len(set(draws)) == 3
     assert draws[0] == draw(pickle.loads(pickle.dumps(buffer))) == draw(buffer)
+    copies[0].add({"x": -1})  # This process is no child of the sender.
+
+
+def test_setstate_of_a_buffer_in_use_is_seen_by_what_wraps_it():
+    buffer = ReplayBuffer(1000, device="cpu")
+    with Feed(buffer) as feed, feed.writer() as writer:
+        mix = Mix([buffer], [1])
+        writer.add({"x": -2})
+        buffer.__setstate__(thousand().__getstate__())
+        assert draw(buffer) == draw(thousand()) and len(mix.sample(64)["x"].unique()) > 1
+        writer.add({"x": -1})
+        with pytest.raises(CheckpointError, match="capacity=8"):
+            buffer.__setstate__(ReplayBuffer(8, device="cpu").__getstate__())
+    assert everything(buffer)["x"].tolist() == [*range(1, 1000), -1]
 
 
 def test_ctrl_c_during_a_fork_leaves_no_lock_taken(monkeypatch):
