@@ -5,7 +5,8 @@
 | `writer.py` | A writer's calls |
 | `transports.py`, `queue.py` | How it reaches the learner; the ring that carries its rows there |
 | `hub.py`, `limit.py`, `leases.py` | Admitting and storing rows; the rate limit; who owns which envs |
-| `local.py`, `collector.py`, `sockets.py` | Processes of one machine: the actor's side, the learner's, and between |
+| `local.py`, `sockets.py` | Processes of one machine: the actor's side, and the way to the learner |
+| `listener.py`, `collector.py` | The learner's side: who may connect, and the thread that serves them |
 | `ranks.py`, `wire.py` | Both sides across `torch.distributed`, and between |
 """
 
@@ -80,19 +81,17 @@ class _Threads:
             return None if self._collector is None else self._collector.address
 
     def close(self) -> None:
+        self._hub.close()
         # A finalizer or a signal handler may run on a thread that the others are waiting for.
         holds_lock = self._hub.lock._is_owned()  # type: ignore[attr-defined]  # noqa: SLF001
-        may_wait = not holds_lock and not threading.current_thread().name.startswith("gpureplay-feed")
+        if holds_lock or threading.current_thread().name.startswith("gpureplay-feed"):
+            return
         if self._collector is not None:
-            self._collector.stop()
-            if not may_wait:
-                return
             self._collector.thread.join()
-        self._hub.close()
         latecomers = time.monotonic() + SHORTEST_ANSWER  # ranks whose writers have yet to speak share this time
-        while may_wait and self.receivers:
-            receiver = self.receivers.popitem()[1]
-            receiver.wire.join(SHORTEST_ANSWER if receiver.connected else latecomers - time.monotonic())
+        for receiver in list(self.receivers.values()):
+            receiver.finish(self._hub, latecomers)
+        self.receivers.clear()
 
 
 class Feed:
@@ -108,9 +107,12 @@ class Feed:
         min_size: `sample` blocks until there are this many rows. Those already stored count, but earn no samples.
         slack: How many rows or windows the learner may be ahead or behind by. By default it is a tenth of
             `min_size * samples_per_insert`, or twice the largest batch or write so far if that is more.
+        skip_overrides: Writers store their rows without calling `add` or `extend`. Pass True to allow that for a
+            subclass which overrides them.
 
     Raises:
-        ValueError, TypeError: An argument is bad, or `slack` is given without `samples_per_insert`.
+        ValueError, TypeError: An argument is bad, `slack` is given without `samples_per_insert`, or the buffer's class
+            overrides `add` or `extend`.
 
     >>> from gpureplay import ReplayBuffer
     >>> with Feed(ReplayBuffer(1000, num_envs=2), samples_per_insert=4, min_size=2) as feed:
@@ -127,11 +129,18 @@ class Feed:
         samples_per_insert: float | None = None,
         min_size: int = 1,
         slack: float | None = None,
+        *,
+        skip_overrides: bool = False,
     ) -> None:
         local = buffer if isinstance(buffer, Buffer) else getattr(buffer, "buffer", None)
         if not isinstance(local, Buffer) or not hasattr(buffer, "sample"):
             raise TypeError(
                 f"buffer must be a ReplayBuffer, a SequenceBuffer or a Sharded, got {type(buffer).__name__}"
+            )
+        if not skip_overrides and (type(local).add, type(local).extend) != (Buffer.add, Buffer.extend):
+            raise TypeError(
+                f"{type(local).__name__} overrides add or extend, which a feed's writers do not call. Let the actors "
+                "do what the override does to a step, and write Feed(buffer, skip_overrides=True)"
             )
         min_size = whole_number("min_size", min_size, 0)
         if samples_per_insert is not None:
@@ -148,7 +157,7 @@ class Feed:
         self._leases = Leases(self._hub)
         self._threads = _Threads(self._hub, self._leases)
         # In this process only, and at its exit before it joins its actors, who might otherwise wait for ever.
-        self._close = Finalize(self, self._threads.close, exitpriority=10)
+        Finalize(self, self._threads.close, exitpriority=10)
 
     @property
     def buffer(self) -> ReplayBuffer | SequenceBuffer | Shard:
@@ -181,7 +190,7 @@ class Feed:
 
         Raises:
             ValueError: The buffer has no such env, or one of them has a writer that is still in use.
-            RuntimeError: The feed is closed, or belongs to another process.
+            RuntimeError: The feed is closed or belongs to another process, or its buffer is a copy from a parent.
         """
         self._require_learner()
         lease = self._leases.create(*self._store.settings.chosen_envs(env))
@@ -235,8 +244,17 @@ class Feed:
         return self._hub.sample(entries, sample, deadline_of(timeout), waits_for_rows=options.get("among") is None)
 
     def close(self) -> None:
-        """Store the rows that processes have queued, and make blocked calls raise `RuntimeError`. The buffer stays."""
-        self._close()
+        """Store the rows of every write that has returned, and make writers and blocked calls raise `RuntimeError`.
+
+        The buffer stays. A rank gets 2 s to send its last rows, and if it is later its writer's `close` raises.
+
+        Raises:
+            RuntimeError: Storing has failed, and no other call of the feed has said so.
+        """
+        if os.getpid() == self._process:
+            self._threads.close()
+            if self._hub.failure is not None and not self._hub.has_raised:
+                self._hub.require_open()
 
     def __enter__(self) -> Self:
         return self

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpureplay_kernels.layout import HEAD
 from gpureplay_kernels.streams import capturing
 
 from .._batch import Batch
 from .._checkpoint.description import Description, encode
 from .._encode import Chunk
 from .._errors import EmptyBufferError
+from .._inputs.arguments import whole_number
 from .._inputs.arrays import to_device
 from .._schema.as_json import decode_schema
 from .._store import Store, inspecting, locked
@@ -37,7 +39,6 @@ class WriterSession:
     has_hung_up: Callable[[], bool] = lambda: False  # whether its process has ended; ask only before `ended`
     ended: str | None = None  # why
     credit: int = 0  # rows that are admitted, and not yet stored
-    due: float = 0  # until then, a write that was admitted counts as on its way
     written: int = 0
     heard: float = math.inf  # when a rank last spoke; a process's end is known at once
 
@@ -51,9 +52,22 @@ def _tallied(store: Store, tally: Tensor | None, mask: Tensor) -> Tensor:
     return tally.add_(mask.sum())
 
 
+@locked()
+def _untallied(store: Store, envs: range, tally: Tensor | None) -> Tensor:
+    """0-d, on the device: the rows that these envs have ever got, less the tally."""
+    assert store.ring is not None
+    rows = store.ring.cursors[HEAD, envs.start : envs.stop].sum()
+    return rows if tally is None else rows - tally
+
+
 @inspecting
-def _read_tally(store: Store, tally: Any) -> int:
-    return int(tally)
+def _read_count(store: Store, count: Any) -> int:
+    return int(count)
+
+
+def count_in(message: Message, name: str, least: int = 0) -> int:
+    """A number that a peer has sent, which may be anything."""
+    return whole_number(name, message[name], least, 2**53)
 
 
 _report_faults = inspecting(Store.report_faults)
@@ -70,13 +84,15 @@ class Hub:
         self.waiters = Waiters(self.lock)
         self.closed: str | None = None  # why
         self.failure: BaseException | None = None
+        self.has_raised = False  # A call in this process has said why it is closed.
         self.drain_often_until = 0.0  # Until then, a sample is waiting for rows.
         self.on_drain_request: Callable[[], None] = lambda: None
         self._sessions: set[WriterSession] = set()
-        self._asking: dict[
-            WriterSession, tuple[int, int]
-        ] = {}  # rows and the request's number, first come first served
-        self._credited: set[WriterSession] = set()
+        # The rows and the number of each request that waits, first come first served.
+        self._asking: dict[WriterSession, tuple[int, int]] = {}
+        self._promised = 0  # the credit of all sessions
+        # Until these times, the latest last, a write that was admitted counts as on its way.
+        self._due: dict[WriterSession, float] = {}
         self._sampling: dict[int, int] = {}  # the entries that each thread is sampling now
         self._writes = 0
         # Without a ratio, rows under a mask on the GPU are tallied there. The limit has counted this many of them.
@@ -85,6 +101,7 @@ class Hub:
 
     def require_open(self) -> None:
         if self.closed is not None:
+            self.has_raised = True
             raise RuntimeError(self.closed) from self.failure
 
     def refuse_capture(self) -> None:
@@ -108,14 +125,18 @@ class Hub:
             self.waiters.wake()
 
     def close(self, failure: BaseException | None = None) -> None:
+        """Unless it has failed, sessions with a queue go on until the threads that serve them have emptied it."""
         with self.lock:
-            if self.closed is None:
-                self.failure = failure
-                self.closed = f"the feed has failed, with {type(failure).__name__}: {failure}" if failure else CLOSED
+            if failure is not None and self.failure is None:
+                self.failure, self.has_raised = failure, False
+                self.closed = f"the feed has failed, with {type(failure).__name__}: {failure}"
+            self.closed = self.closed or CLOSED
             self._asking.clear()
             for session in self._sessions.copy():
-                self.end(session, self.closed)
+                if session.send is None or self.failure is not None:
+                    self.end(session, self.closed)
             self.waiters.wake()
+            self.on_drain_request()
 
     # Admitting writes. These need the lock.
 
@@ -131,35 +152,47 @@ class Hub:
     def withdraw(self, session: WriterSession, kept: int = 0) -> None:
         """Drop its request, and its credit beyond `kept`."""
         self._asking.pop(session, None)
-        session.credit, session.due = min(session.credit, kept), 0
-        if not session.credit:
-            self._credited.discard(session)
+        self._set_credit(session, min(session.credit, kept))
         self._admit()
 
+    def _set_credit(self, session: WriterSession, rows: int) -> None:
+        self._due.pop(session, None)
+        session.credit, self._promised = rows, self._promised + rows - session.credit
+
     def _settled(self) -> bool:
-        if self._sampling or not self._credited:
-            return not self._sampling
-        now = time.monotonic()
-        return all(session.due < now for session in self._credited)
+        return not self._sampling and next(reversed(self._due.values()), 0) < time.monotonic()
 
     def _admit(self) -> None:
         while self._asking:
             session, (rows, number) = next(iter(self._asking.items()))
-            promised = sum(other.credit for other in self._credited)
-            if not self.limit.admits_write(rows, promised, self._settled()):
+            if not self.limit.admits_write(rows, self._promised, self._settled()):
                 return
             if session.send is not None:  # asking is slow for it. One that writes little gets little to sit on.
-                spare = min(self.limit.spare_rows(promised + rows, len(self._sessions)), session.written)
+                spare = min(self.limit.spare_rows(self._promised + rows, len(self._sessions)), session.written)
                 rows += spare - spare % rows
                 session.send({"number": number, "credit": rows})
-            self._credited.add(session)
-            session.credit, session.due = rows, time.monotonic() + SHORTEST_ANSWER
+            self._set_credit(session, rows)
+            self._due[session] = time.monotonic() + SHORTEST_ANSWER
             self._asking.pop(session, None)  # a signal handler may have closed the feed
             self.waiters.wake()
 
     # Storing. These need the lock.
 
     def write(self, session: WriterSession, chunk: Chunk) -> None:
+        """Ctrl-C can come between storing rows and counting them, and then only the ring knows how many there were."""
+        if threading.current_thread() is not threading.main_thread():  # Signal handlers run on no other.
+            return self._write(session, chunk)
+        counted, before = self.limit.inserted - self._tallied, _untallied(self.store, session.envs, self._tally)
+        try:
+            self._write(session, chunk)
+        except BaseException:
+            after = _untallied(self.store, session.envs, self._tally)
+            counted += _read_count(self.store, after) - _read_count(self.store, before)
+            self.limit.count_write(counted + self._tallied - self.limit.inserted)
+            self._tally_has_grown = self._tally is not None
+            raise
+
+    def _write(self, session: WriterSession, chunk: Chunk) -> None:
         sources, steps, rows, mask, priorities = chunk
         device = self.device
         if device.type != "cpu":
@@ -174,9 +207,7 @@ class Hub:
         self._writes += 1
         session.written += rows
         if session.credit:
-            session.credit, session.due = max(0, session.credit - rows), 0
-            if not session.credit:
-                self._credited.discard(session)
+            self._set_credit(session, max(0, session.credit - rows))
         self._admit()
         self.waiters.wake()
         if faults:
@@ -186,8 +217,8 @@ class Hub:
         """The rows stored so far. It synchronizes if the latest have been counted only there."""
         if self._tally_has_grown:
             with self.lock:
-                before, self._tallied = self._tallied, _read_tally(self.store, self._tally)
-                self.limit.count_write(self._tallied - before)
+                tallied = _read_count(self.store, self._tally)
+                self._tallied, self.limit.inserted = tallied, self.limit.inserted + tallied - self._tallied
                 self._tally_has_grown = False
         return self.limit.inserted
 
@@ -196,11 +227,15 @@ class Hub:
         self.waiters.wake()
 
     def drain(self, session: WriterSession, queue: Queue) -> None:
-        for item in queue.take() if session.ended is None else ():
-            if isinstance(item, Chunk):
-                self.write(session, item)
-            else:
-                self.write_break(session, item)
+        """A writer has checked its rows, so an error here is the buffer's, and closes the feed."""
+        try:
+            for item in queue.take() if session.ended is None else ():
+                if isinstance(item, Chunk):
+                    self._write(session, item)
+                else:
+                    self.write_break(session, item)
+        except Exception as error:
+            self.close(error)
 
     # Writers elsewhere.
 
@@ -224,14 +259,17 @@ class Hub:
         return QueueLayout(self._description().layout.columns, session.env_axis)
 
     def answer(self, session: WriterSession, request: Message) -> None:
-        """Needs the lock, and the session's queue drained. A request stands in place of every earlier one."""
+        """Needs the lock, and the session's queue drained. A request stands in place of every earlier one.
+
+        It may raise anything for a request that no writer would make, and the caller then ends that session.
+        """
         assert session.send is not None
-        kind, reply = request["kind"], {"number": request["number"]}
+        kind, reply = request["kind"], {"number": count_in(request, "number")}
         if session.ended is not None:
             return
-        self.withdraw(session, request["credit"])
+        self.withdraw(session, count_in(request, "credit"))
         if kind == "ask":
-            self.ask(session, request["rows"], request["number"])
+            self.ask(session, count_in(request, "rows", 1), reply["number"])
             if session in self._asking:
                 session.send(reply | {"held": True})
         elif kind == "schema":

@@ -67,13 +67,15 @@ class Leases:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._by_token: dict[str, EnvLease] = {}
+        self._by_env: list[EnvLease | None] = [None] * hub.store.settings.envs
 
     def create(self, envs: range, env_axis: tuple[int, ...]) -> EnvLease:
         """It replaces the leases that have any of these envs, unless one of them is known to be in use."""
         hub = self._hub
+        hub.store.fork.require_original()
 
         def overlapping() -> list[EnvLease]:
-            return [s for s in self._by_token.values() if s.envs.start < envs.stop and envs.start < s.envs.stop]
+            return [lease for lease in dict.fromkeys(self._by_env[envs.start : envs.stop]) if lease is not None]
 
         # The last rows of an actor that has just been killed come first.
         hub.waiters.wait_briefly(lambda: not any(s.used_elsewhere for s in overlapping()), SHORTEST_ANSWER)
@@ -87,10 +89,12 @@ class Leases:
                         "streams. Give each actor envs of its own; to replace one, close it or end its process first"
                     )
             for other in overlapping():
-                del self._by_token[other.token]
+                self._by_token.pop(other.token, None)
                 if other.session is not None:
                     hub.end(other.session, REPLACED)
+                self._by_env[other.envs.start : other.envs.stop] = [None] * len(other.envs)
             lease = EnvLease(envs, env_axis)
+            self._by_env[envs.start : envs.stop] = [lease] * len(envs)
             self._by_token[lease.token] = lease
             return lease
 

@@ -16,7 +16,7 @@ from . import sockets
 from .hub import Hub, Message
 from .leases import EnvLease, Leases
 from .queue import Queue, QueueLayout
-from .transports import DirectTransport, QueuedTransport, Transport
+from .transports import DirectTransport, QueuedTransport, Transport, raise_refusal
 from .waiting import SHORTEST_ANSWER, holding, next_sleep, with_time_to_answer
 from .writer import FeedWriter
 
@@ -106,27 +106,37 @@ class ProcessTransport(QueuedTransport):
 
     def __init__(self, address: str, token: str, deadline: float) -> None:
         super().__init__()
-        self._connection, self._next_message = sockets.make(), sockets.Receiver()
+        self._next_message, deadline = sockets.Receiver(), with_time_to_answer(deadline)
+        patience = time.monotonic() + SHORTEST_ANSWER  # for a copy that is about to end
+        while "again" in (reply := self._greet(address, token, deadline)):
+            if "busy" in reply and time.monotonic() > patience:
+                raise RuntimeError(_IN_USE)
+            if "busy" not in reply and time.monotonic() > deadline:
+                raise TimeoutError("the call timed out: the learner's process is stopped, or busy with the buffer")
+            time.sleep(0.01)
+        if "ended" in reply:
+            raise RuntimeError(reply["ended"])
+        self.take_handshake(reply)
+
+    def _greet(self, address: str, token: str, deadline: float) -> Message:
+        """On a new connection, which stays open only if the reply is a handshake."""
+        self._connection = sockets.make()
         self._close = weakref.finalize(self, self._connection.close)
         self._close.atexit = False
+        reply: Message = {"again": True}
         try:
-            self.take_handshake(self._handshake(address, token, with_time_to_answer(deadline)))
-        except BaseException:
-            self._close()
-            raise
-
-    def _handshake(self, address: str, token: str, deadline: float) -> Message:
-        try:
-            self._connection.settimeout(SHORTEST_ANSWER)
             self._connection.connect(address)
-            self._connection.setblocking(False)
+            if sockets.user_of(self._connection) not in (0, os.geteuid()):  # Anyone can take a closed feed's name.
+                raise RuntimeError(f"{_GONE}, or is another user's")
+            self._post({"token": token}, deadline)
+            reply = self._receive(deadline) or reply
+        except BlockingIOError:
+            pass  # Too many connections are waiting for the learner.
         except ConnectionError:
             raise RuntimeError(f"{_GONE}, or is on another machine") from None
-        patience = time.monotonic() + SHORTEST_ANSWER  # for a copy that is about to end
-        while "busy" in (reply := self._request("hello", deadline, "the call timed out", token=token)):
-            if time.monotonic() > patience:
-                raise RuntimeError(_IN_USE)
-            time.sleep(0.01)
+        finally:
+            if "description" not in reply:
+                self._close()
         return reply
 
     def _wait(self, event: int, deadline: float) -> bool:
@@ -137,14 +147,9 @@ class ProcessTransport(QueuedTransport):
             poll.poll(1000 * seconds)
         return bool(seconds)
 
-    def _post(self, message: Message, deadline: float) -> None:
-        self._send(message, (), deadline)
-
-    def _send(self, message: Message, descriptors: Sequence[int], deadline: float) -> bool:
-        while not sockets.send(self._connection, message, descriptors):
-            if not self._wait(select.POLLOUT, deadline):
-                return False
-        return True
+    def _post(self, message: Message, deadline: float, descriptors: Sequence[int] = ()) -> None:
+        while not sockets.send(self._connection, message, descriptors) and self._wait(select.POLLOUT, deadline):
+            pass
 
     def _receive(self, deadline: float) -> Message | None:
         try:
@@ -168,8 +173,8 @@ class ProcessTransport(QueuedTransport):
                     "it larger, as with docker run --shm-size"
                 ) from None
             queue = Queue(mmap.mmap(file.fileno(), size), shape, capacity)
-            if not self._send({"kind": "queue", "capacity": capacity}, [file.fileno()], deadline):
-                raise TimeoutError("the call timed out: the learner's process is stopped")
+            self._post(self._numbered("queue", capacity=capacity), deadline, [file.fileno()])
+        raise_refusal(self._await_reply(deadline, "the call timed out"))
         return queue
 
     def _hang_up(self) -> None:

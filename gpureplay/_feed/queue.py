@@ -80,7 +80,8 @@ class Queue:
             pass
 
     def __len__(self) -> int:
-        return self._words[_HEAD] - self._words[_TAIL]
+        filled = self._words[_HEAD] - self._words[_TAIL]
+        return filled if 0 <= filled <= self.capacity else 0  # The other process may have written anything there.
 
     @property
     def ended(self) -> bool:
@@ -88,11 +89,20 @@ class Queue:
         return bool(self._words[_ENDED])
 
     def end(self) -> None:
+        """The reader then empties it once more. That takes every slot whose `put` has returned True."""
         self._words[_ENDED] = 1
+        self._fence()
 
     # The writer's side. It has made sure of room.
 
-    def put(self, chunk: Chunk) -> None:
+    def _publish(self, head: int) -> bool:
+        self._fence()
+        self._words[_HEAD] = head
+        self._fence()
+        return not self._words[_ENDED]
+
+    def put(self, chunk: Chunk) -> bool:
+        """False if the queue has ended, so that the reader's last look may have come too early."""
         head, steps = self._words[_HEAD], chunk.steps
         start = head % self.capacity
         if start + steps <= self.capacity:
@@ -100,8 +110,7 @@ class Queue:
         else:
             self._fill(start, part_of(chunk, 0, self.capacity - start))
             self._fill(0, part_of(chunk, self.capacity - start, steps))
-        self._fence()
-        self._words[_HEAD] = head + steps
+        return self._publish(head + steps)
 
     def _fill(self, start: int, chunk: Chunk) -> None:
         sources, steps, _, mask, priorities = chunk
@@ -114,11 +123,10 @@ class Queue:
             self._priorities[slots], kind = priorities, kind | _PRIORITIZED
         self._kind_bytes[slots] = _KINDS[kind] * steps
 
-    def put_break(self, mask: Any) -> None:
+    def put_break(self, mask: Any) -> bool:
         head = self._words[_HEAD]
         self._masks[head % self.capacity], self._kinds[head % self.capacity] = mask, _BREAK
-        self._fence()
-        self._words[_HEAD] = head + 1
+        return self._publish(head + 1)
 
     # The reader's side.
 

@@ -10,6 +10,7 @@ import json
 import mmap
 import os
 import socket
+import struct
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -45,6 +46,12 @@ def make(maker: Callable[[], socket.socket] = _new) -> socket.socket:
     return made
 
 
+def user_of(connection: socket.socket) -> int:
+    """The effective user id of the process at the other end, as the kernel noted it when that connected or listened."""
+    credentials = struct.Struct("iII")  # its process, user and group
+    return int(credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))[1])
+
+
 def send(connection: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> bool:
     """False if there is no room for it yet. A peer that has gone shows in `receive`."""
     data = json.dumps(message).encode()
@@ -63,20 +70,28 @@ class Receiver:
     def __init__(self) -> None:
         self._room = memoryview(mmap.mmap(-1, _MOST_BYTES, mmap.MAP_PRIVATE))  # only the pages in use cost memory
 
-    def __call__(self, connection: socket.socket) -> Message | None:
-        """The next message, or None if there is none yet. A descriptor that came with it is its "descriptor".
+    def __call__(self, connection: socket.socket, descriptors: "array.array[int] | None" = None) -> Message | None:
+        """The next message, or None if there is none yet.
+
+        Args:
+            descriptors: It gets the one that came with the message, which the caller must close even after an error.
+                Without it, the kernel discards any.
 
         Raises:
             EOFError: The peer has gone, and all that it sent has been received.
+            ValueError, RecursionError: What it sent is no message.
         """
+        room = 0 if descriptors is None else socket.CMSG_LEN(descriptors.itemsize)
         try:
-            size, extras, _, _ = connection.recvmsg_into([self._room], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+            size, extras, flags, _ = connection.recvmsg_into([self._room], room, socket.MSG_CMSG_CLOEXEC)
         except BlockingIOError:
             return None
         except ConnectionResetError:  # it left messages of ours unread. This is said once, ahead of its own.
-            return self(connection)
+            return self(connection, descriptors)
+        if descriptors is not None and extras:
+            descriptors.frombytes(extras[0][2])
         if not size:
             raise EOFError
-        message = dict(json.loads(self._room[:size].tobytes()))
-        message["descriptor"] = array.array("i", extras[0][2])[0] if extras else None
+        if flags & socket.MSG_TRUNC or not isinstance(message := json.loads(self._room[:size].tobytes()), dict):
+            raise ValueError(f"a message must be a JSON object of at most {_MOST_BYTES:,} bytes")
         return message

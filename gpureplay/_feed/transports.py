@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -12,7 +12,7 @@ from .._checkpoint.description import Description, decode
 from .._encode import Chunk
 from .._inputs.arrays import CPU
 from .._schema.leaf import MisfitRecorder
-from .hub import WRITER_CLOSED, Hub, Message, WriterSession
+from .hub import CLOSED, WRITER_CLOSED, Hub, Message, WriterSession
 from .queue import Queue, QueueLayout, part_of
 from .waiting import LONGEST_SLEEP, holding, next_sleep, with_time_to_answer
 
@@ -48,9 +48,13 @@ class Transport(ABC):
     def close(self, deadline: float) -> None: ...
 
 
-def described(reply: Message) -> Description:
+def raise_refusal(reply: Message) -> None:
     if "refusal" in reply:
-        raise _REFUSALS.get(reply["type"], RuntimeError)(reply["refusal"])
+        raise _REFUSALS.get(reply.get("type", ""), RuntimeError)(reply["refusal"])
+
+
+def described(reply: Message) -> Description:
+    raise_refusal(reply)
     return decode(reply["description"])
 
 
@@ -137,6 +141,7 @@ class QueuedTransport(Transport):
         self._credit = 0.0  # rows that may be queued without asking
         self._next_check = 0.0  # when to look again whether the learner still runs
         self._limited = False
+        self._refused = 0  # the queue's last slots, whose call has raised
 
     @abstractmethod
     def _post(self, message: Message, deadline: float) -> None:
@@ -164,18 +169,25 @@ class QueuedTransport(Transport):
             if (reply := self._receive(deadline)) is None or reply.get("number") == self._number:
                 return reply
             self._ended = reply.get("ended")
-        raise RuntimeError(self._ended)
+        raise RuntimeError(self._ended + self._loss())
 
-    def _begin(self, kind: str, deadline: float, **details: Any) -> None:
+    def _loss(self) -> str:
+        """Once the session has ended, the end of a sentence on what that has cost, if anything."""
+        steps = 0 if self._queue is None else len(self._queue) - self._refused
+        return f"; up to {steps:,} steps that this writer had taken were not stored" if steps > 0 else ""
+
+    def _numbered(self, kind: str, **details: Any) -> Message:
         self._number += 1
-        credit = int(self._credit) if self._limited else 0
-        self._post({"kind": kind, "number": self._number, "credit": credit, **details}, deadline)
+        return {"kind": kind, "number": self._number, "credit": int(self._credit) if self._limited else 0, **details}
 
-    def _request(self, kind: str, deadline: float, late: str, **details: Any) -> Message:
-        self._begin(kind, deadline, **details)
+    def _await_reply(self, deadline: float, late: str) -> Message:
         if (reply := self._reply(deadline)) is None:
             raise TimeoutError(f"{late}: the learner's process is stopped, or busy with the buffer")
         return reply
+
+    def _request(self, kind: str, deadline: float, late: str, **details: Any) -> Message:
+        self._post(self._numbered(kind, **details), deadline)
+        return self._await_reply(deadline, late)
 
     def schema(self, proposal: str | None, deadline: float) -> Description:
         deadline = with_time_to_answer(deadline)
@@ -184,18 +196,33 @@ class QueuedTransport(Transport):
             self._queue = self._make_queue(QueueLayout(description.layout.columns, self.env_axis), deadline)
         return description
 
-    def _check_open(self, queue: Queue) -> None:
-        """Raise if the session has ended."""
-        now = time.monotonic()
-        while self._reply(with_time_to_answer(now) if queue.ended else now) is not None:
+    def _check_open(self, deadline: float) -> None:
+        """Raise if the session has ended by then."""
+        while self._reply(deadline) is not None:
             pass  # to a request that was given up
-        self._next_check = now + LONGEST_SLEEP
+        self._next_check = time.monotonic() + LONGEST_SLEEP
+
+    def _await_end(self, deadline: float) -> NoReturn:
+        """The queue has ended. The learner says why once it has emptied it for the last time."""
+        self._check_open(with_time_to_answer(deadline))
+        raise RuntimeError(CLOSED)
+
+    def _confirm(self, queue: Queue, slots: int, deadline: float) -> None:
+        """The queue ended as these slots were filled. The call that filled them returns only if they are stored."""
+        self._refused = slots
+        try:
+            self._await_end(deadline)
+        except RuntimeError:
+            if len(queue):
+                raise
 
     def _room_for(self, slots: int, deadline: float) -> Queue:
         queue = self._queue
         assert queue is not None
-        if queue.ended or self._ended is not None or time.monotonic() > self._next_check:
-            self._check_open(queue)
+        if queue.ended:
+            self._await_end(deadline)
+        if self._ended is not None or time.monotonic() > self._next_check:
+            self._check_open(0)
         if len(queue) + slots > queue.capacity:
             self._request("drain", deadline, "the write timed out on a full queue, and added nothing")
         return queue
@@ -208,7 +235,8 @@ class QueuedTransport(Transport):
         if chunk.rows > self._credit:
             self._ask(chunk.rows, deadline)
         self._credit -= chunk.rows
-        queue.put(chunk)
+        if not queue.put(chunk):
+            return self._confirm(queue, chunk.steps, deadline)
         # Others may be waiting for the last of its credit; and it will itself for room, once the queue is full.
         if self._credit < chunk.rows or 0 <= len(queue) - queue.capacity // 2 < chunk.steps:
             self._post({"kind": "wake"}, 0)
@@ -241,11 +269,12 @@ class QueuedTransport(Transport):
                     raise TimeoutError(_HELD)
             self._credit = reply["credit"]
         except BaseException:
-            self._begin("drain", 0)  # withdraws the request
+            self._post(self._numbered("drain"), 0)  # withdraws the request
             raise
 
     def send_break(self, mask: Any, deadline: float) -> None:
-        self._room_for(1, deadline).put_break(mask)
+        if not (queue := self._room_for(1, deadline)).put_break(mask):
+            self._confirm(queue, 1, deadline)
 
     def _flush(self, kind: str, deadline: float) -> Message:
         if self._limited:
@@ -259,12 +288,11 @@ class QueuedTransport(Transport):
         return list(self._flush("ids", deadline)["ids"])
 
     def close(self, deadline: float) -> None:
-        """A session that has ended is an error only if that has cost rows, and no call has said so."""
-        known = self._ended is not None
+        """A session that has ended is an error only if that has cost rows."""
         try:
             self._flush("close", deadline)
         except RuntimeError:
-            if not known and self._queue is not None and len(self._queue):
+            if self._loss():
                 raise
         finally:
             self._hang_up()

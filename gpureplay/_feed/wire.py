@@ -60,8 +60,10 @@ class Wire:
             finally:
                 if reason is not None:
                     self._stuck = job is not talk
-                    end(reason)
-                    self.over.set()
+                    try:
+                        end(reason)
+                    finally:
+                        self.over.set()
 
         for job, suffix in ((talk, ""), (self._watch, "-watch")):
             thread = threading.Thread(target=run, args=(job,), name=name + suffix, daemon=True)

@@ -44,8 +44,8 @@ class FeedWriter(ABC):
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._in_call = self._closed = self._released = False
+        self._lock, self._in_call = threading.RLock(), threading.Lock()
+        self._closed = self._released = False
         self._transport: Transport | None = None
         self._encoder: Encoder | None = None
         self._env_axis: tuple[int, ...] = ()  # It is known once there is an encoder.
@@ -131,6 +131,9 @@ class FeedWriter(ABC):
         """Flush, and give up its envs. It is closed even if that times out, and the rows still arrive.
 
         Another thread's write that the rate limit holds back raises `RuntimeError`.
+
+        Raises:
+            RuntimeError: Rows of writes that had returned were not stored, as after the learner's death.
         """
         deadline = deadline_of(timeout)
         if self._lock._is_owned():  # type: ignore[attr-defined]  # noqa: SLF001
@@ -154,30 +157,28 @@ class FeedWriter(ABC):
             self.close(SHORTEST_ANSWER)
 
     def _refuse_nesting(self) -> None:
-        if self._in_call:
+        if self._in_call.locked():
             raise nested_call("writer", "Let the handler set a flag that your loop acts on")
 
     def _call(self, method: Callable[..., Tensor | None], timeout: Any, *arguments: Any) -> Tensor | None:
         deadline = math.inf if timeout is None else deadline_of(timeout)
         with holding(self._lock, deadline, _SHARED):
-            if self._in_call or self._closed:
+            if self._in_call.locked() or self._closed:
                 self._refuse_nesting()
                 raise RuntimeError(WRITER_CLOSED)
-            try:
-                self._in_call = True
-                if self._transport is None:
-                    self._transport = self._connect(deadline)
-                    self._transport.closing = self._closed
-                if self._encoder is None:
-                    self._encoder = Encoder(self._describe()[0], self._transport.device, for_feed=True)
-                    self._env_axis = self._describe()[1]
-                return method(self._transport, self._encoder, deadline, *arguments)
-            except Exception as error:
-                # Python 3.10 takes a pending Ctrl-C as it enters a handler, and skips that handler. So an error, such
-                # as a routine timeout, must not be what enters the two that clean up here.
-                failures = [error]
-            finally:
-                self._in_call = False
+            with self._in_call:
+                try:
+                    if self._transport is None:
+                        self._transport = self._connect(deadline)
+                        self._transport.closing = self._closed
+                    if self._encoder is None:
+                        self._env_axis = self._describe()[1]
+                        self._encoder = Encoder(self._describe()[0], self._transport.device, for_feed=True)
+                    return method(self._transport, self._encoder, deadline, *arguments)
+                except Exception as error:
+                    # Python 3.10 takes a pending Ctrl-C as it enters a handler, and skips that handler. So an error,
+                    # such as a routine timeout, must not be what enters the two that release the locks here.
+                    failures = [error]
         raise failures.pop()  # a local that kept it would make a cycle with its traceback
 
     def _write(

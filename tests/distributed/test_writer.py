@@ -19,6 +19,7 @@ import torch.distributed as dist
 from gpureplay import Feed, Field, Prioritized, ReplayBuffer
 from gpureplay._feed import queue
 from gpureplay._feed.wire import Wire
+from gpureplay._store import Store
 from gpureplay.distributed import Sharded, Writer
 from tests.concurrency import LOOPBACK, PATIENCE, only_rank, python, run_together, wait_until
 from tests.feed.helpers import (
@@ -173,6 +174,104 @@ def test_ranks_and_threads_share_one_limit(ranks, chunk, batch, slack):
         assert (whole_codes(buffer.get(ids)) == (ids // 3).numpy()).all()
 
     ranks(learner, *[lambda: act(Writer())] * 2)
+
+
+@pytest.mark.parametrize("ratio", [None, 1])
+def test_a_close_stores_every_row_whose_write_has_returned(ranks, ratio):
+    def learner():
+        for _ in range(5):
+            with Feed(buffer := replay(10**6), ratio) as feed:
+                feed.accept(1, env=0)
+                feed.sample(20)
+            dist.recv(returned := torch.zeros((), dtype=torch.int64), 1)
+            assert buffer.get(buffer.ids())["obs"].tolist() == [*range(returned)]
+
+    def actor():
+        for _ in range(5):
+            with Writer() as writer, pytest.raises(RuntimeError, match=r"the feed is closed$"):
+                for returned in itertools.count():
+                    writer.add({"obs": returned})
+            dist.send(torch.tensor(returned), 0)
+
+    ranks(learner, actor)
+
+
+def test_rows_that_the_learner_never_stores_make_close_raise(ranks):
+    def learner():
+        with mock.patch.object(Store, "write", side_effect=OSError("the card fell out")):
+            (feed := Feed(replay())).accept(1, env=0)
+            dist.barrier()
+        with pytest.raises(RuntimeError, match="the card fell out"):
+            feed.close()
+
+    def actor():
+        writer = Writer()
+        writer.extend({"obs": [1, 2, 3]})
+        for call in (writer.flush, writer.close):
+            with pytest.raises(RuntimeError, match=r"the card fell out; up to 3 steps .* not stored"):
+                call()
+        assert threading.active_count() == 1
+        dist.barrier()
+
+    ranks(learner, actor)
+
+
+def test_the_learner_is_told_of_a_rank_that_dies_with_its_writer_open(ranks):
+    def learner():
+        with pytest.warns(RuntimeWarning, match="rank 1 wrote after its last flush") as caught, Feed(replay()) as feed:
+            feed.accept(1, env=0)
+            wait_until(lambda: len(caught))
+
+    def actor():
+        (writer := Writer()).add({"obs": 1})
+        writer.flush()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    ranks(learner, actor, killed=[1])
+
+
+@pytest.mark.parametrize("turn", [{}, {"slots": 5, "request": None}, {"slots": 0, "request": {"kind": "ask"}}], ids=str)
+def test_a_rank_that_sends_nonsense_ends_only_itself(ranks, turn):
+    def learner():
+        with Feed(replay()) as feed:
+            feed.accept(1, env=0)
+            dist.barrier()
+            feed.writer(env=0).add({"obs": 1})
+            feed.sample(1)
+
+    def actor():
+        wire = Wire("learner", 0, None)
+        for message in ({}, turn):
+            wire.send(message)
+            reply, _ = wire.receive()
+        assert "dropped this rank" in reply["ended"]
+        dist.barrier()
+
+    ranks(learner, actor)
+
+
+def test_a_forked_copy_of_a_ranks_writer_is_refused(ranks):
+    def learner():
+        with Feed(replay(), min_size=2) as feed:
+            feed.accept(1, env=0)
+            dist.barrier()
+            assert feed.inserted == 2
+
+    def actor():
+        with Writer() as writer:
+            writer.add({"obs": 1})
+            if not (pid := os.fork()):
+                try:
+                    with pytest.raises(RuntimeError, match="forked copy"):
+                        writer.add({"obs": -1})
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            assert os.waitpid(pid, 0)[1] == 0
+            writer.add({"obs": 2})
+        dist.barrier()
+
+    ranks(learner, actor)
 
 
 def test_a_rank_can_be_accepted_again_by_the_same_feed_or_the_next(ranks):

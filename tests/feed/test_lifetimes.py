@@ -1,15 +1,16 @@
 """Who owns which envs, how rows reach the buffer, and how writers and feeds end."""
 
 import gc
+import os
 import pickle
-import socket
+import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from gpureplay import Feed
-from gpureplay._feed import queue
+from gpureplay import Feed, ReplayBuffer
+from gpureplay._feed import leases, queue
 from gpureplay._store import Store
 from tests.concurrency import run_together, threads_named, wait_until
 
@@ -65,6 +66,43 @@ def test_a_writer_holds_its_envs_until_it_is_dropped_or_its_thread_ends(target):
         with pytest.raises(RuntimeError, match="newer writer"):
             abandoned.add({"obs": 3})
         assert feed.inserted == 2
+
+
+def test_a_writer_frees_all_the_envs_of_those_that_it_replaces(target):
+    with Feed(target.replay(8, num_envs=4)) as feed:
+        feed.writer(env=range(3)).close()
+        writers = [feed.writer(env=env) for env in (1, 0, range(2, 4))]
+        for env in range(4):
+            with pytest.raises(ValueError, match=f"env {env} already has a writer"):
+                feed.writer(env=env)
+        for writer in writers:
+            writer.add({"obs": 1})
+    assert feed.inserted == 4
+
+
+@pytest.mark.parametrize("ratio", [None, 1])
+def test_a_writer_takes_no_more_lines_of_python_for_there_being_many(ratio):
+    def lines_for(env):
+        def trace(frame, event, argument):
+            lines.append(event)
+            return trace if frame.f_code.co_filename.startswith(os.path.dirname(leases.__file__)) else None
+
+        lines, previous = [], sys.gettrace()
+        sys.settrace(trace)
+        try:
+            writers.append(feed.writer(env=env))
+            writers[-1].add({"obs": 1})
+        finally:
+            sys.settrace(previous)
+        return lines.count("line")
+
+    with Feed(ReplayBuffer(200, num_envs=200, device="cpu"), ratio, min_size=200) as feed:
+        writers = []
+        counts = [lines_for(env) for env in range(2)]
+        writers += [feed.writer(env=env) for env in range(2, 199)]
+        for writer in writers[2:]:
+            writer.add({"obs": 1})
+        assert 0 < lines_for(199) <= counts[1] + 20
 
 
 @needs_linux
@@ -169,18 +207,6 @@ def test_an_error_leaves_a_with_block_while_the_learner_does_not_answer(target):
         writer.add({"obs": 1})
         with buffer._store.lock, pytest.raises(ZeroDivisionError), writer:
             writer.add({"obs": 1 / 0})
-    assert feed.inserted == 1
-
-
-@needs_linux
-@pytest.mark.parametrize("greeting", [b"hello", b"[1]", b"[" * 100_000, b'{"token": "guess"}'], ids=len)
-def test_a_connection_without_a_token_is_dropped_and_harms_nobody(target, greeting):
-    with Feed(target.replay(8)) as feed, writer_of(feed, "queued") as writer:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stranger:
-            stranger.connect(writer._address)
-            stranger.send(greeting)
-            assert b"ended" in stranger.recv(999) and not stranger.recv(999)
-        writer.add({"obs": 1})
     assert feed.inserted == 1
 
 

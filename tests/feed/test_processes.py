@@ -354,3 +354,4 @@ def test_ctrl_c_leaves_whole_rows_and_a_feed_that_works(way, ratio, no_garbage_c
         signal.signal(signal.SIGALRM, previous)
     codes = whole_codes(buffer.get(buffer.ids()))
     assert (np.diff(codes) > 0).all() and len(codes) % 5 == 1 and codes[-1] == 10**6 + 249
+    assert feed.inserted == buffer.added

@@ -14,9 +14,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpureplay import Feed, Field, Frames, Keys, Prioritized
+from gpureplay import Feed, Field, Frames, Keys, Prioritized, ReplayBuffer
 from gpureplay._encode import Encoder
 from gpureplay._feed import queue
+from tests.behaviour.test_interrupts import interrupted
 from tests.concurrency import run_together
 
 from .helpers import assert_same_state, every_way, writer_of
@@ -151,6 +152,33 @@ def test_ctrl_c_that_arrives_with_an_error_leaves_the_writer_usable(target, way)
                 time.sleep(0)  # a Python that has put the interrupt off takes it here
         run_together(lambda: writer.add({"obs": 2.0}))
     assert buffer.get(buffer.ids())["obs"].tolist() == [2.0]
+
+
+@pytest.mark.parametrize(("ratio", "masked"), [(None, False), (None, True), (1, True)])
+def test_inserted_is_exact_wherever_ctrl_c_lands(target, ratio, masked):
+    steps, mask = {"obs": np.zeros((3, 2))}, target.tensor([[True, False]] * 3) if masked else None
+    with Feed(buffer := target.replay(6, num_envs=3), ratio, slack=ratio and 1e9) as feed:
+        writer = feed.writer(env=range(1, 3))  # An env keeps fewer rows than it is given, so a write has two parts.
+        writer.extend(steps, mask=mask)
+        for point in itertools.count(0, 7 if target.is_slow else 1):
+            if not interrupted(lambda: writer.extend(steps, mask=mask), point, False):
+                break
+            assert feed.inserted == buffer.added
+    assert point > 20 and feed.inserted == buffer.added
+
+
+def test_a_subclass_whose_writes_would_be_skipped_is_refused_unless_that_is_meant():
+    class Clipping(ReplayBuffer):
+        def add(self, step):
+            super().add({"reward": np.sign(step["reward"])})
+
+    buffer = Clipping(8, device="cpu")
+    with pytest.raises(TypeError, match=r"Clipping overrides add.*skip_overrides=True"):
+        Feed(buffer)
+    with Feed(buffer, skip_overrides=True) as feed:
+        feed.writer().add({"reward": 5})
+    assert buffer.get([0])["reward"].tolist() == [5]
+    Feed(type("Plain", (ReplayBuffer,), {})(8, device="cpu")).close()
 
 
 GOOD = {"obs": np.zeros((2, 3), np.float32), "action": np.zeros(2, np.uint8)}
