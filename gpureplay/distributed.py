@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from typing import Any
+import os
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,35 +13,64 @@ from torch import Tensor
 
 from gpureplay_kernels.compat.torch import between_graphs
 from gpureplay_kernels.contract import Read, Scalar
-from gpureplay_kernels.layout import DRAW, FAULTS, NOTHING_TO_DRAW, SMALLEST
+from gpureplay_kernels.layout import DRAW, FAULTS, NO_WINDOWS, NOTHING_TO_DRAW, SMALLEST
 
 from ._batch import Batch
-from ._errors import EmptyBufferError
+from ._errors import CheckpointError, EmptyBufferError
 from ._feed.ranks import RankTransport
 from ._feed.waiting import with_time_to_answer
 from ._feed.wire import Wire
 from ._feed.writer import FeedWriter
 from ._inputs.arguments import as_seed, scalar, whole_number
 from ._replay import ReplayBuffer
+from ._saving import opened_checkpoint
+from ._saving.turns import turn_at
+from ._schema import nesting
 from ._schema.as_json import decode_schema, encode_schema
 from ._schema.names import with_reusable_fields
 from ._schema.settings import Settings
 from ._sequence import SequenceBuffer
 from ._store import Store, locked, store_of
+from ._store.identity import digest
 from ._tracing import read_in_full
 from ._types import BatchSize
 
 __all__ = ["Sharded", "Writer"]
 
-# The ranks' stats are float64 [ranks, 3]. Each rank fills in its own row, and a sum shares them.
-_MASS, _SMALLEST, _HAS_SCHEMA = range(3)
+# The ranks' stats are float64 [ranks, 4]. Each rank fills in its own row, and a sum shares them.
+_MASS, _SMALLEST, _BY_PRIORITY, _SIGNATURE = range(4)
 _SEED_BITS = 44  # of the buffer's own; the rank takes the 20 above them
 # What acts on the local shard alone. Not `batches` or `epochs`, which would give weights that ignore the other ranks.
 _LOCAL = frozenset(
     {"add", "extend", "end_episodes", "update", "update_priorities", "priorities", "get", "ids", "clear", "check"}
     | {"episode_bounds", "goal_ids", "added", "keep_newest", "reset_max_priority", "reseed"}
-    | {"save", "state_dict", "load_state_dict", "device", "backend", "capacity", "num_envs", "nbytes"}
+    | {"state_dict", "load_state_dict", "device", "backend", "capacity", "num_envs", "nbytes"}
 )
+
+
+class _Outline(NamedTuple):
+    """What the shards must have in common, in words. The last two are empty before a shard's first write."""
+
+    options: str
+    fields: str
+    schema: str  # An unwritten shard can adopt this, which may differ in the order of the fields.
+
+    @classmethod
+    def of(cls, store: Store) -> _Outline:
+        with store.lock:
+            settings, ring, schema = store.settings, store.ring, store.schema
+        entries = "rows" if settings.boundary == NO_WINDOWS else f"windows of {settings.length}"
+        options = f"{entries} with priority={settings.priority!r}"
+        if ring is None or schema is None:
+            return cls(options, "", "")
+        columns = zip(schema.leaves, ring.layout.columns, strict=False)
+        fields = sorted(nesting.describe(leaf.path, leaf.dtype, column.out_shape) for leaf, column in columns)
+        return cls(options, f"the fields {{{', '.join(fields)}}}", encode_schema(schema))
+
+    @property
+    def signature(self) -> int:
+        """A digest that float64 holds exactly."""
+        return int(digest(self.options, self.fields)[:13], 16)
 
 
 class Sharded:
@@ -50,7 +81,8 @@ class Sharded:
     wrapped again on the same rank continues exactly.
 
     Args:
-        buffer: This rank's `ReplayBuffer` or `SequenceBuffer`. All ranks need the same options for priorities.
+        buffer: This rank's `ReplayBuffer` or `SequenceBuffer`. All ranks need the same class, window length, options
+            for priorities and fields. Their capacities and `num_envs` may differ.
         group: The process group, or None for the default one.
 
     Raises:
@@ -90,6 +122,25 @@ class Sharded:
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Sharded belongs to its process group: copy or pickle its .buffer, and wrap that again")
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this rank's shard to one file, as the buffer's `save` does. It is not collective.
+
+        Raises:
+            ValueError: `path` holds the shard of another rank, which is left as it was.
+        """
+        with turn_at(path):
+            with contextlib.suppress(OSError, CheckpointError), opened_checkpoint(path) as state:
+                rank = _rank_in(state.description.seed)
+                if rank != self._global_rank and rank < dist.get_world_size():
+                    raise ValueError(
+                        f"{os.fspath(path)!r} holds the shard of rank {rank}, which rank {self._global_rank} would "
+                        'overwrite. Give each rank its own path, as in save(f"replay-{torch.distributed.get_rank()}'
+                        '.safetensors"); to replace the file on purpose, call .buffer.save(path)'
+                    )
+            if _rank_in(self._store.seed) != self._global_rank:  # A signal handler may save, but not reseed.
+                self._separate_seed()
+            self._buffer.save(path)
+
     def sample(self, batch_size: BatchSize, *, beta: float | Tensor = 0.4, **options: Any) -> Batch:
         """Sample from the local shard, with weights that make the mean over ranks that of one big buffer.
 
@@ -106,6 +157,7 @@ class Sharded:
 
         Raises:
             EmptyBufferError: No rank has anything to sample. A call that does not synchronize records a fault instead.
+            ValueError: On every rank, if their options or fields differ, or only some sample with `uniform=True`.
         """
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self._sample, batch_size, beta, options)
@@ -118,7 +170,7 @@ class Sharded:
         may_sync = not (self._warm and store.ring is not None and store.ring.defers_faults and store.known_drawable > 0)
         if not may_sync:
             store.known_drawable = math.inf  # From now on a GPU with nothing to sample records a fault.
-        rank_stats = torch.zeros(self._ranks, 3, dtype=torch.float64, device=buffer.device)
+        rank_stats = torch.zeros(self._ranks, 4, dtype=torch.float64, device=buffer.device)
         try:
             exponent = scalar("beta", beta, math.inf, buffer.device)
             if options.pop("among", None) is not None:
@@ -164,42 +216,65 @@ class Sharded:
                 mass.mul_(mass >= batch.ids.numel())
             if ring.layout.prioritized:
                 own_stats[_SMALLEST].copy_(ring.float_state[SMALLEST])
+                own_stats[_BY_PRIORITY].fill_(1)
             else:
                 own_stats[_SMALLEST].fill_(1)
             return batch
 
     def _all_reduce_stats(self, rank_stats: Tensor, may_sync: bool) -> tuple[Tensor, bool]:
         """The collective. Returns every rank's stats, and False if every shard is known to be empty."""
-        rank_stats[self._rank, _HAS_SCHEMA].fill_(self._store.ring is not None)
+        outline = None if self._warm else _Outline.of(self._store)  # Once a shard has fields, none of it can change.
+        if outline is not None:
+            rank_stats[self._rank, _SIGNATURE].fill_(outline.signature)
         rank_stats = rank_stats.to(self._reduce_on)
         dist.all_reduce(rank_stats, group=self._group)
         rank_stats = rank_stats.to(self._buffer.device)
         if not may_sync:
             _record_nothing_to_draw(self._store, rank_stats[:, _MASS].sum() == 0)
             return rank_stats, True
-        masses, _, schemas = rank_stats.T.tolist()
-        if any(masses) and not all(schemas):
-            self._share_schema(donor=schemas.index(1))
-        if any(masses) and all(schemas):
+        masses, _, by_priority, signatures = rank_stats.T.tolist()
+        if outline is not None and len(set(signatures)) > 1:
+            self._reconcile(outline, any(masses))
+        elif any(masses):
             self._warm = True
             self._store.known_drawable = math.inf  # An empty shard must not synchronize at every sample.
+        if len({flag for flag, mass in zip(by_priority, masses, strict=True) if mass}) > 1:
+            raise ValueError("only some ranks sample by priority, so no weights fit: give all the same uniform=")
         return rank_stats, any(masses)
 
-    def _share_schema(self, donor: int) -> None:
-        """A shard that was never written allocates as if for the donor's first write, so it can return zeros."""
-        message = ["" if self._store.schema is None else encode_schema(self._store.schema)]
-        source = dist.get_global_rank(self._group or dist.group.WORLD, donor)  # type: ignore[arg-type]
-        dist.broadcast_object_list(message, source, self._group, self._reduce_on)
-        self._store.adopt_schema(decode_schema(message[0], self._store.settings, self._store.device))
+    def _reconcile(self, own: _Outline, adopts: bool) -> None:
+        """Raise on every rank, unless the shards differ only in that some were never written.
+
+        With `adopts`, those allocate as if for another's first write, so that they can return zeros.
+        """
+        outlines = [own] * self._ranks
+        with torch.cuda.device(self._reduce_on if self._reduce_on.type == "cuda" else -1):
+            dist.all_gather_object(outlines, own, self._group)
+        for texts in ([outline.options for outline in outlines], [outline.fields for outline in outlines]):
+            ranks = {text: rank for rank, text in enumerate(texts) if text}
+            if len(ranks) > 1:
+                found = ", and ".join(f"rank {rank} has {text}" for text, rank in list(ranks.items())[:2])
+                raise ValueError(
+                    f"the shards are not parts of one buffer: {found}. Make the buffer with the same class and "
+                    "priority= on every rank, and write the same fields"
+                )
+        if adopts:
+            schema = next(outline.schema for outline in outlines if outline.schema)
+            self._store.adopt_schema(decode_schema(schema, self._store.settings, self._store.device))
 
     def _scale_weights(self, batch: Batch, rank_stats: Tensor, beta: Scalar) -> None:
         """Local weights are (mass / local smallest) ** -beta, so one factor turns them into global ones."""
-        masses, smallest, _ = rank_stats.unbind(1)
+        masses, smallest, _, _ = rank_stats.unbind(1)
         has_rows = masses > 0  # the others' `smallest` means nothing
         least = smallest.where(has_rows, math.inf).min()
         exponent = beta.reshape(()) if isinstance(beta, Tensor) else beta
         factor = self._ranks * masses[self._rank] / masses.sum() * (least / smallest[self._rank]) ** exponent
         batch.weights.mul_(factor.where(has_rows[self._rank], 0))
+
+
+def _rank_in(seed: int) -> int:
+    """Whose shard has this seed. That of a buffer which was never wrapped gives any number."""
+    return seed % 2**64 >> _SEED_BITS
 
 
 @locked()

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from gpureplay import Frames, Prioritized, ReplayBuffer, SequenceBuffer
+from gpureplay import Field, Frames, Prioritized, ReplayBuffer, SequenceBuffer
 from gpureplay.distributed import Sharded
 from tests.concurrency import PATIENCE
 
@@ -118,6 +118,69 @@ def collectives(rank, folder):
     return counts
 
 
+# How rank 2 differs: the options of its buffer, its step, and a word of the error.
+STEP = {"x": np.zeros(2, np.float32)}
+MISMATCHES = {
+    "alpha": ({"priority": Prioritized(alpha=1)}, STEP, "alpha=1.0"),
+    "eps": ({"priority": Prioritized(eps=1)}, STEP, "eps=1.0"),
+    "normalize": ({"priority": Prioritized(normalize="buffer")}, STEP, "'buffer'"),
+    "no priorities": ({"priority": None}, STEP, "priority=None"),
+    "unwritten": ({"priority": None}, None, "priority=None"),
+    "windows": ({"length": 1, "boundary": "pad"}, STEP, "windows of 1"),
+    "name": ({}, {"y": STEP["x"]}, "y: float32[2]"),
+    "more": ({}, STEP | {"y": 1}, "y: int64[]"),
+    "shape": ({}, {"x": np.zeros(3, np.float32)}, "x: float32[3]"),
+    "dtype": ({}, {"x": np.zeros(2, np.uint8)}, "x: uint8[2]"),
+}
+
+
+def mismatches(rank, folder):
+    results = {}
+    for case, (options, step, _) in MISMATCHES.items():
+        options, step = (options, step) if rank == 2 else ({}, STEP)
+        kind = SequenceBuffer if "length" in options else ReplayBuffer
+        sharded = Sharded(kind(8, **{"device": "cpu", "priority": Prioritized()} | options))
+        if step is not None and rank != 1:
+            sharded.add(step)
+        results[case] = [outcome(lambda: sharded.sample(2)) for _ in range(2)]  # noqa: B023
+    return results
+
+
+def variations(rank, folder):
+    fields = {"x": Field(store=torch.float16)} if rank else None
+    sharded = Sharded(ReplayBuffer(9 + rank, num_envs=1 + rank, fields=fields, device="cpu"))
+    sharded.add({"x": 1.0, "y": 2} if rank else {"y": 2, "x": 1.0}, env=0)
+    return sharded.sample(2)
+
+
+def late_fields(rank, folder):
+    sharded = Sharded(make())
+    before = outcome(lambda: sharded.sample(2))
+    sharded.add({"x" if rank else "y": 1})
+    return before, outcome(lambda: sharded.sample(2))
+
+
+def partly_uniform(rank, folder):
+    sharded = Sharded(make("rows", "batch", [4.0]))
+    return outcome(lambda: sharded.sample(2, uniform=rank == 1)), sharded.sample(2, uniform=True)
+
+
+def one_path(rank, folder):
+    """The path is new, or holds the checkpoint of a buffer that was never a shard."""
+    results = {}
+    for case in ("new", "unsharded"):
+        (path := folder / case / "replay").parent.mkdir(exist_ok=True)
+        if case == "unsharded" and rank == 0:
+            ReplayBuffer(8, device="cpu", seed=2**61).save(path)
+        sharded = Sharded(make(values=[float(rank)]))
+        sharded.reseed(5)
+        dist.barrier()
+        errors = [outcome(lambda: sharded.save(path)) for _ in range(2)]  # noqa: B023
+        dist.barrier()
+        results[case] = errors, ReplayBuffer.load(path, "cpu").get([0])["x"].tolist(), os.listdir(path.parent)
+    return results
+
+
 def subgroup(rank, folder):
     group = dist.new_group([1, 2])
     return outcome(lambda: Sharded(make(values=[1.0] * (rank == 2)), group).sample(2))
@@ -143,7 +206,8 @@ def dead(rank, folder):
     return outcome(lambda: sharded.sample(2))
 
 
-SCENARIOS = [weights, estimates, unwritten, emptied, draws, failures, collectives, subgroup, stalled, dead]
+SCENARIOS = [weights, estimates, unwritten, emptied, draws, failures, collectives, mismatches, variations]
+SCENARIOS += [late_fields, partly_uniform, one_path, subgroup, stalled, dead]
 
 
 def run(rank, folder):

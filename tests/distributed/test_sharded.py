@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from gpureplay import EmptyBufferError
+from gpureplay import EmptyBufferError, ReplayBuffer
 from gpureplay.distributed import Sharded
 from tests.concurrency import only_rank, python
 
-from .ranks import ALPHA, BETA, KINDS, RANKS, State, make, values_of
+from .ranks import ALPHA, BETA, KINDS, MISMATCHES, RANKS, State, make, values_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks its ranks")
 ALL_VALUES = np.concatenate([values_of(rank) for rank in range(RANKS)])
@@ -111,6 +111,38 @@ def test_a_sample_is_one_collective_once_all_know_the_fields(results):
     assert results("collectives") == [[3, 1, 1]] * RANKS
 
 
+@pytest.mark.parametrize("case", MISMATCHES)
+def test_shards_that_differ_are_refused_on_every_rank_each_time(results, case):
+    for rank in results("mismatches"):
+        for error in rank[case]:
+            assert isinstance(error, ValueError) and "rank 2 has" in str(error) and MISMATCHES[case][-1] in str(error)
+
+
+def test_shards_may_differ_in_size_storage_and_the_order_of_their_fields(results):
+    assert [batch.weights.tolist() for batch in results("variations")] == [[1, 1]] * RANKS
+
+
+def test_a_shard_that_gets_other_fields_after_a_first_empty_sample_is_refused(results):
+    for before, after in results("late_fields"):
+        assert isinstance(before, EmptyBufferError) and isinstance(after, ValueError)
+
+
+def test_ranks_must_agree_on_uniform(results):
+    for mixed, agreed in results("partly_uniform"):
+        assert isinstance(mixed, ValueError) and "uniform=" in str(mixed)
+        assert agreed.weights.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("case", ["new", "unsharded"])
+def test_of_ranks_that_save_to_one_path_at_once_the_first_keeps_it(results, case):
+    ranks = [rank[case] for rank in results("one_path")]
+    [winner] = [rank for rank, (errors, _, _) in enumerate(ranks) if errors == [None, None]]
+    for rank, (errors, saved, files) in enumerate(ranks):
+        assert (saved, files) == ([winner], ["replay"])
+        for error in errors if rank != winner else ():
+            assert isinstance(error, ValueError) and f"shard of rank {winner}" in str(error)
+
+
 def test_a_subgroup(results):
     outsider, empty, full = results("subgroup")
     assert isinstance(outsider, ValueError) and "not a member" in str(outsider)
@@ -133,6 +165,16 @@ def test_an_empty_shard_takes_fields_from_an_iterator(one_rank, monkeypatch):
     sharded._ranks = 2
     sharded.clear()
     assert list(sharded.sample(2, fields=iter(["x"]))) == ["x"]
+
+
+def test_a_signal_handler_may_save_a_shard(one_rank, tmp_path):
+    class Interrupting:
+        def __array__(self, dtype=None, copy=None):
+            sharded.save(tmp_path / "shard")
+            return np.zeros((), np.float32)
+
+    (sharded := Sharded(make(values=[1.0]))).add({"x": Interrupting()})
+    assert (len(ReplayBuffer.load(tmp_path / "shard", "cpu")), len(sharded)) == (1, 2)
 
 
 def test_misuse(one_rank):

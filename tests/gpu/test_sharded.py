@@ -27,7 +27,7 @@ def other_mass(monkeypatch):
     mass = [5.0]
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: 2)
     monkeypatch.setattr(
-        torch.distributed, "all_reduce", lambda stats, group: (stats[1].fill_(1), stats[1, 0].fill_(*mass))
+        torch.distributed, "all_reduce", lambda stats, group: (stats[1].copy_(stats[0]), stats[1, 0].fill_(*mass))
     )
     return mass
 
