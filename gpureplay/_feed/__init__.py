@@ -157,7 +157,7 @@ class Feed:
         self._leases = Leases(self._hub)
         self._threads = _Threads(self._hub, self._leases)
         # In this process only, and at its exit before it joins its actors, who might otherwise wait for ever.
-        Finalize(self, self._threads.close, exitpriority=10)
+        self._on_drop = Finalize(self, self._threads.close, exitpriority=10)
 
     @property
     def buffer(self) -> ReplayBuffer | SequenceBuffer | Shard:
@@ -253,6 +253,7 @@ class Feed:
         """
         if os.getpid() == self._process:
             self._threads.close()
+            self._on_drop.cancel()
             if self._hub.failure is not None and not self._hub.has_raised:
                 self._hub.require_open()
 

@@ -21,6 +21,7 @@ from .waiting import SHORTEST_ANSWER
 
 # Milliseconds between passes over the queues. Rows gather meanwhile, so that many calls become one write.
 _PERIOD, _SHORT_PERIOD = 10, 1
+_PEERS_A_PERIOD = 256  # With more, periods grow, so that passes take no larger a share of the time.
 _TURN = 256  # the most messages of one peer, or new connections, that are taken before the others have their turn
 MOST_STRANGERS = 16  # connections that have yet to greet; each holds one of the learner's descriptors
 
@@ -90,7 +91,7 @@ class Collector:
 
     def _serve_a_while(self) -> None:
         period = _SHORT_PERIOD if time.monotonic() < self._hub.drain_often_until else _PERIOD
-        pass_at = time.monotonic() + period / 1000
+        pass_at = time.monotonic() + period / 1000 * max(1, len(self._peers) / _PEERS_A_PERIOD)
         while (left := pass_at - time.monotonic()) > 0:
             for descriptor, _ in self._poll.poll(left if self._peers else None):
                 if descriptor == self._wakeup.fileno():

@@ -1,5 +1,6 @@
 """The learner's side of every writer, be it a thread, a process or a rank: admits its rows, and stores them."""
 
+import functools
 import math
 import threading
 import time
@@ -52,17 +53,23 @@ def _tallied(store: Store, tally: Tensor | None, mask: Tensor) -> Tensor:
     return tally.add_(mask.sum())
 
 
+_as_array = functools.lru_cache(4)(Tensor.numpy)
+
+
 @locked()
-def _untallied(store: Store, envs: range, tally: Tensor | None) -> Tensor:
-    """0-d, on the device: the rows that these envs have ever got, less the tally."""
+def _untallied(store: Store, envs: range, tally: Tensor | None) -> Any:
+    """Numbers on the device, whose sum is the rows that these envs have ever got, less the tally."""
     assert store.ring is not None
-    rows = store.ring.cursors[HEAD, envs.start : envs.stop].sum()
+    cursors = store.ring.cursors
+    if cursors.is_cpu and tally is None:  # Torch's sum would double the time of a small write.
+        return _as_array(cursors)[HEAD, envs.start : envs.stop].copy()
+    rows = cursors[HEAD, envs.start : envs.stop].sum()
     return rows if tally is None else rows - tally
 
 
 @inspecting
-def _read_count(store: Store, count: Any) -> int:
-    return int(count)
+def _read_count(store: Store, counts: Any) -> int:
+    return int(counts.sum())
 
 
 def count_in(message: Message, name: str, least: int = 0) -> int:

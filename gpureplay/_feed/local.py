@@ -125,13 +125,12 @@ class ProcessTransport(QueuedTransport):
         self._close.atexit = False
         reply: Message = {"again": True}
         try:
-            self._connection.connect(address)
+            if not sockets.connect(self._connection, address):
+                return reply
             if sockets.user_of(self._connection) not in (0, os.geteuid()):  # Anyone can take a closed feed's name.
                 raise RuntimeError(f"{_GONE}, or is another user's")
             self._post({"token": token}, deadline)
             reply = self._receive(deadline) or reply
-        except BlockingIOError:
-            pass  # Too many connections are waiting for the learner.
         except ConnectionError:
             raise RuntimeError(f"{_GONE}, or is on another machine") from None
         finally:

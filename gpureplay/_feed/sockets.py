@@ -6,6 +6,7 @@ it ends, which is how each side learns of the other's death.
 
 import array
 import contextlib
+import errno
 import json
 import mmap
 import os
@@ -44,6 +45,21 @@ def make(maker: Callable[[], socket.socket] = _new) -> socket.socket:
     made.setblocking(False)
     made.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MOST_BYTES)
     return made
+
+
+def connect(connection: socket.socket, address: str) -> bool:
+    """False if the listener's backlog has stayed full for a second. Only a call that blocks has a turn at its room."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 1, 0))
+    connection.setblocking(True)
+    try:
+        connection.connect(address)
+        connection.getpeername()  # A signal can end the wait without an error.
+    except OSError as error:
+        if error.errno not in (errno.EAGAIN, errno.ENOTCONN):
+            raise
+        return False
+    connection.setblocking(False)
+    return True
 
 
 def user_of(connection: socket.socket) -> int:

@@ -3,16 +3,19 @@
 import array
 import contextlib
 import json
+import multiprocessing
 import os
 import socket
 import tempfile
+import threading
 from unittest import mock
 
 import psutil
 import pytest
 
 from gpureplay import Feed, ReplayBuffer
-from gpureplay._feed import collector, sockets
+from gpureplay._feed import collector, sockets, waiting
+from gpureplay._feed.listener import Listener
 from tests.concurrency import PATIENCE, wait_until
 
 from .helpers import needs_linux, running, succeeds, writer_of
@@ -125,6 +128,18 @@ def test_a_writer_that_was_too_slow_to_greet_connects_again(feed):
     assert feed.inserted == 2 and not slow
 
 
+def test_a_writer_waits_for_its_turn_while_the_backlog_is_full(feed):
+    feed._threads._collector._listener._socket.listen(0)
+    writer, go = writer_of(feed, "queued", 1), threading.Event()
+    with mock.patch.object(Listener, "accept", lambda *_: go.wait(PATIENCE) and ()), connected(feed):
+        with mock.patch.object(waiting, "SHORTEST_ANSWER", 0), pytest.raises(TimeoutError):
+            writer.add({"obs": -1}, timeout=0)
+        go.set()
+    with writer:
+        writer.add({"obs": 1})
+    assert feed.inserted == 2
+
+
 GREETINGS = [b"", b"hello", b"\xff\xfe\xfd", b"[1]", b"5", b'{"token": "gu', b"[" * 100_000, b'{"token": "guess"}']
 
 
@@ -189,7 +204,6 @@ def test_a_queue_that_is_too_short_or_has_wild_counters_stores_nothing(feed, hea
 @pytest.mark.parametrize("free", [0, 1, 2])
 def test_a_learner_without_descriptors_tells_the_writer_and_takes_it_once_it_has_some(free):
     """It runs out at the connection, at the queue's file, or at the mapping of that."""
-    import multiprocessing
     import resource
 
     def act(writer, learner):
