@@ -52,6 +52,7 @@ def _get(store: Store, twin: Store, ids: Tensor, choice: Choice | None) -> Batch
 
 @locked(write=True)
 def _update(store: Store, twin: Store, ids: Tensor, values: Mapping[Any, Any]) -> None:
+    store.updates += 1
     update(_following(store, twin), ids, (len(ids),), values, 0)
 
 
@@ -59,9 +60,10 @@ def _following(store: Store, twin: Store) -> Store:
     """The twin never samples, so it has no use for the tree, and must leave repairs to the store's own ring."""
     ring, schema = store.ring, store.schema
     if ring is not None and schema is not None:
-        if twin.ring is None:
-            twin.attach(schema, ring.of_single_steps())
-        elif twin.ring.needs_rebuild:
+        if twin.ring is not None and twin.ring.needs_rebuild:
             ring.needs_rebuild, twin.ring.needs_rebuild = True, False
             ring.enter()
+        if twin.ring is None or twin.ring.layout.frames is not ring.layout.frames:  # The frames may have moved.
+            twin.plans.clear()
+            twin.attach(schema, ring.of_single_steps())
     return twin

@@ -24,6 +24,7 @@ from .._store import Store
 from .arrays import flat_arrays
 from .episodes import Episodes, Outline, Source
 from .items import Items
+from .lazy import with_plain_groups
 from .room import Plan, Room, overflow_error, pack
 from .states import SavedEpisodes
 from .writing import EpisodeWriter, cursors_of
@@ -34,6 +35,8 @@ def extend_episodes(store: Store, given: Any, ends: Any, overflow: str) -> None:
     if not isinstance(overflow, str) or overflow not in ("error", "newest"):
         raise ValueError(f'overflow must be "error" or "newest", got {overflow!r}')
     store.refuse_nesting()
+    for each in (store, given) if isinstance(given, Store) else (store,):
+        each.raise_faults()
     with contextlib.ExitStack() as stack:
         if (source := _as_source(store, given, ends, overflow == "newest", stack)) is None:
             return
@@ -50,8 +53,11 @@ def extend_episodes(store: Store, given: Any, ends: Any, overflow: str) -> None:
 
 def _room(store: Store, source: Source) -> tuple[Integers, Integers, int, int]:
     """The arguments of `Room`, as the buffer is now."""
-    cursors, layout = cursors_of(store), source.destination.layout
-    return cursors[HEAD] - cursors[TAIL], cursors[HEAD], layout.rows, layout.frames.length if layout.frames else 0
+    cursors, layout = cursors_of(store, TAIL + 1, range(store.settings.envs)), source.destination.layout
+    frames = layout.most_frames
+    if (ring := store.ring) is not None and ring.layout.frames and ring.table.streams.was_captured:
+        frames = ring.layout.frames.length
+    return cursors[HEAD] - cursors[TAIL], cursors[HEAD], layout.rows, frames
 
 
 def _newest(store: Store, source: Source) -> Iterator[tuple[Episodes, Plan]]:
@@ -123,6 +129,7 @@ def _as_source(store: Store, given: Any, ends: Any, newest: bool, stack: context
     """None stands for a source that is known to have no rows."""
     with store.lock:
         buffer = store.settings, store.schema, store.device
+    given = with_plain_groups(given)
     is_state = isinstance(given, dict) and isinstance(given.get("description"), str)
     if not is_state and (isinstance(given, Mapping) or hasattr(given, "_fields")):
         return flat_arrays(given, ends, *buffer)

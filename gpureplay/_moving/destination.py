@@ -46,8 +46,6 @@ def first_schema(settings: Settings, rows: Any, count: int, device: torch.device
 def encoded(leaf: Leaf, value: Any, count: int) -> Bytes:
     """`count` rows of a leaf, checked and cast as by `extend`. It may share the value's memory."""
     source = leaf.convert(value.cpu() if isinstance(value, Tensor) and value.is_cuda else value, (count,), CPU)
-    if leaf.may_hide_nan and not isinstance(source, Tensor):
-        leaf.losses.nan_flag(np.asarray(source), None)
     if isinstance(source, Tensor):
         return as_bytes(source)
     rows = np.ascontiguousarray(np.broadcast_to(source, (count, *leaf.shape)))
@@ -71,4 +69,6 @@ class Destination:
             self.leaves[index] = dataclasses.replace(self.leaves[index], shape=columns[index].out_shape)
         row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
         self.row_bytes = max(row_bytes, 1)
-        self.most_rows = max(1, min(CHUNK_ITEMS, CHUNK_BYTES // self.row_bytes))  # in one block
+        # Stacks repeat each other's frames, so a block of them is larger for the same work.
+        repeats = min(frames.stack, 4) if frames and not self.pads else 1
+        self.most_rows = max(1, min(CHUNK_ITEMS, repeats * CHUNK_BYTES // self.row_bytes))  # in one block

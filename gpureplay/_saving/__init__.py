@@ -20,6 +20,7 @@ from .._schema import nesting
 from .._schema.schema import Schema
 from .._schema.settings import Settings
 from .._store import Store, inspecting, locked
+from .._store.faults import HARMLESS, warn_of_faults
 from .._store.snapshot import Snapshot, whole_copy
 from .._types import Device
 
@@ -31,11 +32,16 @@ class _Unwritten(State):
         return {}
 
 
-def _state_of(store: Store) -> State:
-    """It can be read only while the lock is held. Between any two lines of a write, rows are whole."""
+def _state_of(store: Store, warns: bool = True) -> State:
+    """It can be read only while the lock is held. Between any two lines of a write, rows are whole.
+
+    Raising a fault would lose the copy, so it stays due, here and in the copy.
+    """
     if store.restoring.locked():
         raise nested_call("buffer", "It has no state to save until load_state_dict has returned")
     store.report_faults()  # This moves the ring's faults to `unchecked_faults`.
+    if warns:
+        warn_of_faults(store.unchecked_faults & ~HARMLESS, store.leaves)
     if store.ring is None or store.schema is None:
         return _Unwritten(Description(store.settings, store.seed))
     return RingState(store.ring, store.settings, store.schema, store.unchecked_faults)
@@ -43,7 +49,7 @@ def _state_of(store: Store) -> State:
 
 @inspecting
 def write_file(store: Store, file: BinaryIO) -> None:
-    state = _state_of(store)
+    state = _state_of(store, warns=False)  # `save` raises them once the file is in place.
     with progress(state, "saving") as chunks:
         write_state(file, state, chunks)
 
@@ -100,6 +106,7 @@ def load_state(store: Store, state: State) -> None:
     for _ in checked_chunks(state):  # All of it is checked before anything is overwritten.
         pass
     store.detach_snapshots()
+    store.writes += 1
     with store.restoring:
         _restore(store, state.description, checked_chunks(state))
 
@@ -110,7 +117,7 @@ def _restore(store: Store, description: Description, chunks: Iterable[StateChunk
         schema = Schema(description.nest, description.leaves, store.device)
         ring = store.allocate(schema)
     if ring is not None and schema is not None:
-        store.known_drawable = 0
+        store.forget_rows()
         fill(ring, schema.leaves, description, chunks)
         if store.ring is None:
             store.attach(schema, ring)
@@ -140,6 +147,8 @@ def require_kind(description: Description, kind: str) -> None:
 def _require_fit(store: Store, description: Description) -> None:
     require_kind(description, kind_of(store.settings))
     theirs, ours = _comparable_options(description.settings), _comparable_options(store.settings)
+    if theirs["frames"] and ours["frames"] and ours["frames"]["spare"] is None:  # Such frames fit any spare.
+        theirs["frames"]["spare"] = None
     for name in ours:
         if theirs[name] != ours[name]:
             raise CheckpointError(f"it has {name}={theirs[name]!r}, and this buffer has {ours[name]!r}")

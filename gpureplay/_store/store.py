@@ -16,6 +16,7 @@ from gpureplay_kernels.compat.torch import keep_with_graph
 from gpureplay_kernels.contract import Form, Read, Ring, Scalar
 from gpureplay_kernels.layout import (
     AMONG,
+    DRAW,
     DRAWS,
     FAULTS,
     FRAMES_SHORT,
@@ -33,7 +34,7 @@ from gpureplay_kernels.warn import warn
 from .. import _memory
 from .._batch import Batch, BatchOwner, attribute_names
 from .._encode import Chunk, Encoder
-from .._errors import EmptyBufferError
+from .._errors import BufferFault, EmptyBufferError
 from .._inputs.arguments import as_seed, whole_number
 from .._options import Name
 from .._schema.leaf import Leaf
@@ -46,8 +47,9 @@ from .._schema.unsettled import require_known_boundaries
 from .._types import Device
 from .allocation import allocate
 from .boundaries import StreamCheck
-from .faults import describe_faults, record_misfit, warn_of_faults
+from .faults import HARMLESS, describe_faults, record_misfit, warn_of_faults
 from .forks import LOST_WRITE, ForkState
+from .growth import FrameGrowth
 from .guard import inspecting, locked, refusal
 from .identity import Kind, kind_of, new_token
 from .locks import fork_safe_lock
@@ -66,7 +68,8 @@ class Store:
     __slots__ = (
         *("settings", "device", "backend", "seed", "offload", "lock", "in_call", "restoring", "snapshots", "fork"),
         *("ring", "schema", "encoder", "kind", "owner", "token", "plans", "known_drawable", "unchecked_faults"),
-        *("checks_roles", "stream_check", "_ring_type", "_every_env", "_fitting_bytes", "__weakref__"),
+        *("checks_roles", "stream_check", "growth", "writes", "updates"),
+        *("_ring_type", "_every_env", "_fitting_bytes", "__weakref__"),
     )
 
     def __init__(
@@ -90,11 +93,13 @@ class Store:
         self.ring: Ring | None = None
         self.schema: Schema | None = None
         self.kind: Kind | None = None
+        self.growth: FrameGrowth | None = None  # There is one for frames without a fixed `spare`.
         self.owner, self.token = BatchOwner(settings, weakref.ref(self)), new_token(self)
         self.plans: dict[Any, Any] = {}  # It has what has been checked and worked out, under all the arguments.
         self.known_drawable: float = 0  # A sample that needs more entries than this asks the device first.
-        self.unchecked_faults = 0  # These were warned of, and `check` has yet to raise them.
+        self.unchecked_faults = 0  # These were taken from the ring, and have yet to be raised.
         self.checks_roles = True
+        self.writes = self.updates = 0  # Iterators watch these counts of the calls that may evict, or overwrite, rows.
         self._fitting_bytes = 0  # This is the size of the largest batch that has been found to fit.
 
     @property
@@ -125,7 +130,15 @@ class Store:
         record = functools.partial(record_misfit, ring, schema.leaves) if ring.defers_faults else None
         self.encoder.adopt(schema, ring, record)
         self.kind = kind_of(schema, ring.layout)
+        self.growth = FrameGrowth(ring, self.plans.clear) if ring.layout.frames and ring.layout.frames.grows else None
         self.schema, self.ring = schema, ring
+
+    def forget_rows(self) -> None:
+        """Call before a state is copied in."""
+        self.known_drawable = 0
+        if self.growth is not None:
+            self.growth.restart()
+            self.plans.clear()
 
     def change_settings(self, settings: Settings) -> None:
         """Once there are rows, they may differ only in keys that settle roles which no field has."""
@@ -154,10 +167,17 @@ class Store:
     ) -> Tensor | None:
         """Encode and write the arguments of `add`, or of `extend` if `timed`. `breaks` are as for `write`."""
         envs, env_axis = self._every_env if env is None else self.settings.chosen_envs(env)
+        self.writes += 1
         if (ring := self.ring) is None:
             schema = self.encoder.first_schema(step, timed, env_axis, mask, priorities)
             self.attach(schema, self.allocate(schema))
-        elif not (timed or return_ids) and mask is None and priorities is None and breaks is None:
+        elif (
+            not (timed or return_ids)
+            and mask is None
+            and priorities is None
+            and breaks is None
+            and (self.growth is None or self.growth.passes(1, envs))
+        ):
             # A plain add has only leaves to encode and nothing to split, and a chunk would be a sixth of its time.
             if ring.write(self.encoder.leaves.sources(step, env_axis), 1, None, None, None, envs):
                 self.report_faults()
@@ -178,20 +198,24 @@ class Store:
         `stacks`, the chunk is for `Ring.write_stacks`.
         """
         sources, steps, _, mask, priorities = chunk
+        self.writes += 1
         ring = self.ring
         assert ring is not None
         if breaks is not None:
             ring.may_jump = True
-        write = ring.write_stacks if stacks else ring.write
-        if steps == 1 or 0 < steps <= ring.layout.most_steps(len(envs)):  # One step may have no time axis to slice.
+        write, growth = ring.write_stacks if stacks else ring.write, self.growth
+        fits = steps == 1 or 0 < steps <= ring.layout.most_steps(len(envs))
+        if fits and (growth is None or growth.passes(steps, envs)):
             return write(sources, steps, mask, priorities, ids, envs, breaks) != 0
         size, faults = ring.layout.most_steps(len(envs)), 0
-        whole: list[Any] = [*sources, mask, priorities, ids, breaks]
-        for start in range(0, steps, size):
-            parts: list[Any] = [x[start : start + size] if isinstance(x, Tensor | np.ndarray) else x for x in whole]
-            *columns, mask, priorities, ids, breaks = parts
-            faults |= write(columns, min(size, steps - start), mask, priorities, ids, envs, breaks)
-        return faults != 0
+        pieces = growth.pieces(steps, envs) if growth else ((at, min(at + size, steps)) for at in range(0, steps, size))
+        for start, stop in pieces:
+            parts: list[Any] = [*sources, mask, priorities, ids, breaks]
+            if steps > 1:  # One step may have no time axis to slice.
+                parts = [x[start:stop] if isinstance(x, Tensor | np.ndarray) else x for x in parts]
+            *columns, some_mask, some_priorities, some_ids, some_breaks = parts
+            faults |= write(columns, stop - start, some_mask, some_priorities, some_ids, envs, some_breaks)
+        return faults != 0 or (growth is not None and growth.is_short)
 
     write = locked(write=True)(_write)
 
@@ -205,6 +229,7 @@ class Store:
     @locked(write=True)
     def keep_newest(self, count: int) -> None:
         if (ring := self.ring) is not None and count < ring.layout.rows:
+            self.writes += 1
             self.known_drawable = min(self.known_drawable, count if count >= ring.layout.length else 0)
             if count:
                 ring.keep_newest(count)
@@ -273,6 +298,9 @@ class Store:
         if needed > self._fitting_bytes and not capturing(self.device):
             _memory.require_memory(f"a batch of {entries:,}", needed, self.device, f"lower {name}")
             self._fitting_bytes = needed
+        waits = ring.defers_faults and read.mode == DRAW and not self.known_drawable
+        if self.growth and waits and not (ring.table.streams.was_captured or self.snapshots):
+            self.growth.estimate_now()  # This may be the last call before a capture, after which frames cannot grow.
         if len(self.plans) >= KEPT_PLANS:
             self.plans.clear()
         attributes = attribute_names(settings, read.discounted)
@@ -288,7 +316,7 @@ class Store:
         if total <= (math.prod(read.axes) - 1 if read.distinct else 0):
             raise nothing_to_draw(ring, read)
         self.known_drawable = total if read.distinct else 1
-        self.report_faults()
+        self.raise_faults()
 
     def link_episodes(self, ring: Ring) -> None:
         """Call before a look-up of episodes. It raises unless their boundaries are known."""
@@ -308,18 +336,19 @@ class Store:
     # These synchronize, and so they also report faults.
 
     @inspecting
-    def count_live(self) -> int:
-        self.report_faults()
+    def count_live(self, raises: bool = True) -> int:
+        if raises:
+            self.raise_faults()
         return 0 if self.ring is None else int(self.ring.live_rows())
 
     @inspecting
     def count_added(self) -> int:
-        self.report_faults()
+        self.raise_faults()
         return 0 if self.ring is None else int(self.ring.cursors[HEAD].sum())
 
     @locked()
     def live_ids(self, newest: int | None, only_drawable: bool) -> Tensor:
-        self.report_faults()
+        self.raise_faults()
         if (ring := self.ring) is None:
             return torch.empty(0, dtype=torch.int64, device=self.device)
         ids = ring.live_ids(newest)
@@ -341,11 +370,23 @@ class Store:
         if faults:
             self.unchecked_faults |= faults  # This comes first, so that Ctrl-C cannot lose them.
             ring.header[FAULTS].zero_()
-        return faults
+        if self.growth is None:
+            return faults
+        self.growth.warn_of_lost_rows(bool(faults & FRAMES_SHORT))
+        return faults & ~FRAMES_SHORT
 
     def report_faults(self) -> None:
-        """Warn of what the kernels have recorded. It synchronizes."""
-        warn_of_faults(self._take_faults(), self.leaves)
+        """Warn of the harmless faults, and keep the others for `raise_faults`. It synchronizes."""
+        warn_of_faults(self._take_faults() & HARMLESS, self.leaves)
+
+    @inspecting
+    def raise_faults(self, outcome: str = "This call did nothing, and can be repeated") -> None:
+        """For a call that synchronizes, at a point where it has nothing to lose."""
+        self.report_faults()
+        if faults := self.unchecked_faults & ~HARMLESS:
+            error = BufferFault(f"{describe_faults(faults, self.leaves)}. {outcome}")
+            self.unchecked_faults &= HARMLESS
+            raise error
 
     @inspecting
     def check(self) -> str:

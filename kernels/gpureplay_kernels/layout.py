@@ -1,6 +1,7 @@
 """What every backend agrees on: the description of a buffer, and the meaning of each number in its state."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -50,6 +51,8 @@ GOALS_AT = -1073741824  # the word of a call's key that is the key of its goals
 VERBATIM, LOOKUP, FLOAT16, BFLOAT16, FLOAT32, SIGNED, UNSIGNED = range(7)
 INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
+LEAST_SPARE = 0.03  # A ring of frames that grows begins with this share of its rows as extra room.
+
 MAX_LOG2_MASS = 900.0  # masses are clamped to 2 ** +-this, so that sums stay finite and nonzero
 
 # SplitMix64. Word i of a call is mix(key + (i + 2) * GOLDEN), with key = mix(mix(seed) + draws * GOLDEN).
@@ -59,6 +62,11 @@ SCRAMBLE_ODD, SCRAMBLE_ROUNDS = 0x2C1B3C6D, 3
 # A draw without replacement takes the first places of a swap-or-not shuffle (Hoang, Morris and Rogaway, 2012), which
 # needs no memory. Each round halves what is left of any bias in a pair of places.
 SHUFFLE_ROUNDS = 32
+
+
+def misfit_bit(column: int) -> int:
+    """The bit of header[FAULTS] that says, beside MISFIT, which column had one. Past 55 columns they are shared."""
+    return 1 << 8 + column % 55
 
 
 @dataclass(frozen=True)
@@ -116,6 +124,11 @@ class Column:
         return torch.arange(256**size, device="cpu").to(INT_OF_SIZE[size]).view(self.stored).to(self.dtype)
 
 
+def frame_bytes(columns: Iterable[Column]) -> int:
+    """The bytes of one frame slot, in all of these columns together."""
+    return sum(column.slot_bytes for column in columns if column.lane == OBS_FRAMES)
+
+
 @dataclass(frozen=True)
 class FrameRing:
     """Frame `position` of an env is in slot `position % length * envs + env`."""
@@ -125,6 +138,12 @@ class FrameRing:
     stacked: bool
     zero_padding: bool
     has_next: bool
+    grows: bool = False  # The length follows the need, so that no row is evicted early.
+
+    @property
+    def most_a_row(self) -> int:
+        """The most frames that one row can append."""
+        return self.stack + self.has_next * (self.stack if self.stacked else 1)
 
     @property
     def overlap(self) -> int:
@@ -134,7 +153,7 @@ class FrameRing:
 
 @dataclass(frozen=True)
 class Layout:
-    """Everything about a buffer that never changes. Roles are indices into `columns`, or -1."""
+    """Only the length of its frame ring can change in a buffer's life. Roles are indices into `columns`, or -1."""
 
     columns: tuple[Column, ...]
     envs: int
@@ -189,6 +208,12 @@ class Layout:
     @cached_property
     def frame_slots(self) -> int:
         return self.envs * self.frames.length if self.frames else 0
+
+    @cached_property
+    def most_frames(self) -> int:
+        """The most frames that one env can ever hold."""
+        frames = self.frames
+        return 0 if frames is None else self.rows * frames.most_a_row + frames.stack if frames.grows else frames.length
 
     def most_steps(self, envs: int) -> int:
         """The steps that one write to so many envs takes: no slot twice, and bounded scratch and staging memory."""

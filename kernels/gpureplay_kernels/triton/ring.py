@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import triton
 
+from ..gpu.flags import flag_arguments
 from ..gpu.geometry import BLOCK
 from ..gpu.ring import GpuRing
 from ..layout import Layout
@@ -49,6 +50,10 @@ class TritonRing(GpuRing):
     def _write_sizes(self) -> None:
         self.state["sizes"].copy_(torch.tensor([self.numbers()[name] for name in SIZES], device="cpu"))
 
+    def _rebind(self) -> None:
+        self._write_sizes()
+        super()._rebind()
+
     def _own_sizes(self) -> None:
         self.state = self.state | {"sizes": self.allocate_late("read of single rows", len(SIZES), torch.int64)}
         self._write_sizes()
@@ -64,8 +69,7 @@ class TritonRing(GpuRing):
             "ring": State(*(self.state[name] for name in State._fields)),
             "kind": Kind(**{field.name: numbers[field.name] for field in dataclasses.fields(Kind)}),
             "entries": self.program_entries,
-            "terminated_bits": layout.truth_bits(layout.terminated),
-            "truncated_bits": layout.truth_bits(layout.truncated),
+            **flag_arguments(layout),
             "step_discounts": self.step_discounts,
         }
 
