@@ -309,6 +309,7 @@ class Buffer:
             CheckpointError: The checkpoint is damaged. Nothing is added.
             RuntimeError: A sequence gave other episodes when it was written than when it was measured.
         """
+        self._store.fork.require_original()
         _moving.extend_episodes(self._store, store_of(source) if isinstance(source, Buffer) else source, ends, overflow)
 
     @traced_only_inline
@@ -634,11 +635,16 @@ class Buffer:
         return pickling.pickled_state(self._store) | {"attributes": dict(vars(self))}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        self._hold(pickling.unpickled_store(pickled, self._kind))
+        store = pickling.unpickled_store(pickled, self._kind)
+        if hasattr(self, "_store"):
+            pickling.take_over(self._store, store)
+        else:
+            self._hold(store)
         vars(self).update(pickled["attributes"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = copy_to(self, self.device, self.backend)
+        store_of(twin).fork.inherited_from = None
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 

@@ -36,7 +36,7 @@ def locked(*, write: bool = False, random: bool = False) -> Callable[[Call], Cal
             with store.lock:
                 if store.in_call.locked():
                     raise refusal()
-                if write and (store.snapshots or store.fork.inherited):
+                if write and (store.snapshots or store.fork.inherited_from):
                     store.before_change()
                 with store.in_call:
                     if (ring := store.ring) is not None:

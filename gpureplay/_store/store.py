@@ -29,7 +29,6 @@ from gpureplay_kernels.layout import (
     SEED,
 )
 from gpureplay_kernels.streams import capturing
-from gpureplay_kernels.warn import warn
 
 from .. import _memory
 from .._batch import Batch, BatchOwner, attribute_names
@@ -48,7 +47,7 @@ from .._types import Device
 from .allocation import allocate
 from .boundaries import StreamCheck
 from .faults import HARMLESS, describe_faults, record_misfit, warn_of_faults
-from .forks import LOST_WRITE, ForkState
+from .forks import ForkState
 from .growth import FrameGrowth
 from .guard import inspecting, locked, refusal
 from .identity import Kind, kind_of, new_token
@@ -150,9 +149,7 @@ class Store:
     # Writing.
 
     def before_change(self) -> None:
-        if self.fork.inherited:
-            self.fork.inherited = False
-            warn(LOST_WRITE)
+        self.fork.require_original()
         self.detach_snapshots()
 
     def detach_snapshots(self) -> None:

@@ -404,6 +404,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Take steps of `n_envs` envs from now on. It copies the transitions, ends every episode, and synchronizes."""
         if (n_envs := whole_number("n_envs", n_envs, 1)) == self.n_envs:
             return
+        store_of(self._buffer).fork.require_original()
         self._follow_cursor()
         old, rows = self._buffer, -(-self._buffer.capacity // n_envs)
         new = _replay.ReplayBuffer(

@@ -175,7 +175,7 @@ def test_a_child_forked_amid_large_copies_gets_a_whole_buffer_and_helpers_of_its
         assert_untorn(batch)
         assert len(set(batch["code"].numpy() // 10**6)) == 1, "half of a write"
         assert threads_named("gpureplay-copy")
-        with pytest.warns(RuntimeWarning, match="parent never sees"):
+        with pytest.raises(RuntimeError, match="only a copy"):
             run_together(lambda: buffer.extend(chunks[0]))  # the lock is free for other threads too
 
     def fork():
