@@ -42,7 +42,7 @@ class _Look(NamedTuple):
     event: "torch.cuda.Event | None"
 
     def has_arrived(self) -> bool:
-        return self.event is None or self.event.query()
+        return self.event is None or bool(self.event.query())  # type: ignore[no-untyped-call, unused-ignore]
 
 
 class FrameGrowth:
