@@ -30,8 +30,10 @@ def test_a_fast_env_cannot_use_a_slow_ones_share(target):
     assert len(filled(target.replay(8, num_envs=2), {"x": np.zeros((8, 2))}, mask=[[True, False]] * 8)) == 4
 
 
-@pytest.mark.parametrize(("frames", "rows"), [(Frames(1), 282), (Frames(1, spare=1 / 10), 300)])
-def test_short_episodes_cost_rows_without_enough_spare(target, frames, rows):
+@pytest.mark.parametrize(
+    ("frames", "rows"), [(Frames(1), 300), (Frames(1, spare=0.03), 282), (Frames(1, spare=0.1), 300)]
+)
+def test_short_episodes_cost_rows_only_with_too_small_a_spare(target, frames, rows):
     t = np.arange(300)
     assert len(filled(target.replay(300, frames=frames), transitions(t + t // 10, terminated=t % 10 == 9))) == rows
 
