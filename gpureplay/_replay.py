@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -83,6 +83,7 @@ class ReplayBuffer(Buffer):
         hindsight: Hindsight | None = None,
         uniform: bool = False,
         replace: bool = True,
+        by: Literal["episode"] | None = None,
         n_step: int = 1,
         gamma: float | Tensor | None = None,
         beta: float | Tensor = 0.4,
@@ -101,11 +102,13 @@ class ReplayBuffer(Buffer):
             hindsight: Relabel rows with goals that their episodes reached.
             uniform: Ignore priorities: every live row is equally likely, and has weight 1.
             replace: If false, the rows are distinct and equally likely, and there must be enough of them.
+            by: With "episode", each row is from an episode that is chosen uniformly, so long episodes count no more
+                than short ones. With priorities it needs `uniform`. The first such call builds an index.
             n_step: Each row covers up to this many steps, and stops at an episode's end or the newest row. Its reward
                 and `Keys.sums` are discounted sums, and its flags and next_obs are those of its last step.
             gamma: The discount rate. It is needed for `n_step > 1` and for `batch.discounts`.
             beta: The exponent of the importance weights.
-            among: Sample uniformly from these ids instead, and return them as `get` would.
+            among: Sample uniformly from those of these ids that are live. It does not synchronize to find that none is.
             out: An earlier batch of the same size and fields, to refill in place.
 
         Returns:
@@ -119,7 +122,7 @@ class ReplayBuffer(Buffer):
         """
         if torch.compiler.is_dynamo_compiling():
             options: dict[str, Any] = {"n_step": n_step, "gamma": gamma, "beta": beta, "among": among, "out": out}
-            options |= {"hindsight": hindsight, "uniform": uniform, "replace": replace}
+            options |= {"hindsight": hindsight, "uniform": uniform, "replace": replace, "by": by}
             return route()(ReplayBuffer.sample, self, batch_size=batch_size, fields=fields, images=images, **options)
         axes = (batch_size,) if type(batch_size) is int else batch_axes(self._store.settings, batch_size)
         rate: Scalar = 0.0
@@ -128,6 +131,8 @@ class ReplayBuffer(Buffer):
         read = described(DRAW if among is None else AMONG, axes, False, n_step, gamma is not None)
         if uniform or not replace:
             read = read._replace(uniform=bool(uniform), distinct=not replace)
+        if by is not None:
+            read = _reads.by_episode(self._store.settings, read, by, among)
         choice = None if fields is None and images is None else as_choice(fields, images)
         if hindsight is not None:
             return sample_in_hindsight(self._store, hindsight, read, choice, rate, beta, among, out)

@@ -93,6 +93,7 @@ class SequenceBuffer(Buffer):
         images: Images | None = None,
         uniform: bool = False,
         replace: bool = True,
+        by: Literal["episode"] | None = None,
         time_major: bool = False,
         beta: float | Tensor = 0.4,
         among: Ids | None = None,
@@ -104,6 +105,7 @@ class SequenceBuffer(Buffer):
 
         Args:
             batch_size, fields, images, uniform, replace, beta, among, out: As for `ReplayBuffer.sample`.
+            by: With "episode", choose uniformly an episode in which a window starts, and then one of those windows.
             time_major: Put the time axis ahead of the batch axes.
 
         Returns:
@@ -117,12 +119,14 @@ class SequenceBuffer(Buffer):
         """
         if torch.compiler.is_dynamo_compiling():
             options = {"time_major": time_major, "beta": beta, "among": among, "out": out}
-            options |= {"uniform": uniform, "replace": replace}
+            options |= {"uniform": uniform, "replace": replace, "by": by}
             return route()(SequenceBuffer.sample, self, batch_size=batch_size, fields=fields, images=images, **options)
         axes = (batch_size,) if type(batch_size) is int else batch_axes(self._store.settings, batch_size)
         read = described(DRAW if among is None else AMONG, axes, bool(time_major))
         if uniform or not replace:
             read = read._replace(uniform=bool(uniform), distinct=not replace)
+        if by is not None:
+            read = _reads.by_episode(self._store.settings, read, by, among)
         choice = None if fields is None and images is None else as_choice(fields, images)
         return _reads.sample(self._store, read, choice, 0.0, beta, among, out)
 

@@ -39,8 +39,22 @@ BAD_PRIORITY, NOTHING_TO_DRAW, FRAMES_SHORT, MISFIT, NO_STREAM = 1, 2, 4, 8, 16
 NO_WINDOWS, INSIDE, PAD, CROSS = range(4)
 EPISODE_STRIDE = 1 << 62  # a stride that only step 0 is a multiple of
 
-# Read.mode: draw among all rows, read the given ids, or draw among the given ids.
-DRAW, GET, AMONG = range(3)
+# Read.mode: draw among all rows, read the given ids, draw among the given ids that are drawable, or draw an episode
+# and then one of its rows.
+DRAW, GET, AMONG, BY_EPISODE = range(4)
+# With AMONG, try `a` of entry `i` takes word `a * entries + i`. After so many dead ids, the next such word is its rank
+# among the drawable ones, which takes a pass over them. A distinct draw passes over the dead places of its shuffle.
+AMONG_TRIES = 64
+
+# Ring.episode_list, int64: [LIST_WORDS, envs], and then a ring of items [rows + 1, envs, 2]. Zeros are an empty list.
+# The drawable rows of an episode are every `stride`th from its first drawable one, up to some last. An item has the t
+# of that first one, and a running count of the env's drawable rows before it. So the next item tells how many there
+# are, and the newest is followed by one that has only the count.
+# An env has EPISODES items from place OLDEST on, which cover the rows DROPPED <= t < LISTED. BEGUN is the last of those
+# rows that began an episode. Envs are cut into bands: EPISODE_SUM counts a band's episodes up to and with the env, and
+# word b of BAND_SUM those before band b. The first word of TOTAL counts all.
+LISTED, DROPPED, BEGUN, OLDEST, EPISODES, EPISODE_SUM, BAND_SUM, TOTAL = range(8)
+LIST_WORDS = 8
 
 # How a goal is chosen within a row's episode.
 FUTURE, FINAL, EPISODE, GEOMETRIC = range(4)

@@ -16,7 +16,7 @@ from gpureplay import BufferFault, Prioritized
 from tests.behaviour.actor import Actor, Schema, random_like
 from tests.behaviour.helpers import assert_close, assert_nothing_to_draw, assert_same, records_a_fault
 from tests.behaviour.image_model import assert_same_numbers, expected_images
-from tests.behaviour.model import ReplayModel, SequenceModel, leaves, paths, pick, stack, tree_map
+from tests.behaviour.model import ReplayModel, SequenceModel, leaves, paths, pick, random_units, stack, tree_map
 
 SUMMED = {"reward", "cost"}
 
@@ -348,12 +348,35 @@ class History:
         among, options = self._some_ids(rng), self._options(rng)
         if self._refuses(options):
             return
-        batch = self.buffer.sample(5, among=self._held(rng, among), **options)
+        live = sorted(among[np.isin(among, self.model.ids())].tolist())
+        given = {"among": self._held(rng, among), "uniform": True, **options}
+        if len(live) < len(among):
+            assert_nothing_to_draw(self.target, self.buffer, has_drawn=True, size=len(live) + 1, replace=False, **given)
+        if not live:
+            assert_nothing_to_draw(self.target, self.buffer, has_drawn=True, **given)
+        for size, replaces in [(5, True), (len(live), False)] if live else []:
+            batch = self.buffer.sample(size, replace=replaces, **given)
+            self.random_reads += 1
+            ids = batch.ids.tolist()
+            assert set(ids) <= set(live) if replaces else sorted(ids) == live
+            self._compare(batch, ids, options)
+            assert batch.weights.tolist() == [1] * size
+
+    def sample_by_episode(self, rng):
+        """The very rows are known, so an index that has drifted from the episodes cannot go unseen."""
+        options, given = self._options(rng), {"by": "episode", "uniform": True}
+        if self._is_refused(lambda: self.buffer.episode_bounds([0])):
+            return
+        episodes = self.model.drawable_by_episode()
+        if not episodes:
+            return assert_nothing_to_draw(self.target, self.buffer, has_drawn=self.has_drawn, **given)
+        batch = self.buffer.sample(size := 24, **given, **options)
+        units = random_units(0, self.random_reads, 2 * size)
+        self.has_drawn = True
         self.random_reads += 1
-        ids = batch.ids.tolist()
-        assert set(ids) <= set(among.tolist())
-        self._compare(batch, ids, options)
-        assert_close(batch.weights, np.isin(ids, self.model.ids()))
+        chosen = [episodes[int(unit * len(episodes))] for unit in units[:size]]
+        self._compare(batch, [ids[int(u * len(ids))] for ids, u in zip(chosen, units[size:], strict=True)], options)
+        assert batch.weights.tolist() == [1] * size
 
     def read_chosen(self, rng):
         """A batch of (2, 3) with some of the fields, and images if the schema has one; and then a refill of it."""

@@ -15,6 +15,28 @@ import numpy as np
 from gpureplay import Keys
 
 ENDING_NAMES = ("done", "masks")  # These are the names without a role that the schemas use.
+GOLDEN, ALL_BITS = 0x9E3779B97F4A7C15, 2**64 - 1
+
+
+def _mix(word):
+    word &= ALL_BITS
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & ALL_BITS
+    word = (word ^ word >> 27) * 0x94D049BB133111EB & ALL_BITS
+    return word ^ word >> 31
+
+
+def random_key(seed, reads):
+    """Of a buffer's `reads`th random read."""
+    return _mix(_mix(seed) + reads * GOLDEN)
+
+
+def random_word(key, index):
+    return _mix(key + (index + 2) * GOLDEN)
+
+
+def random_units(seed, reads, count):
+    """That read's first words, as numbers in [0, 1)."""
+    return [(random_word(random_key(seed, reads), index) >> 11) / 2**53 for index in range(count)]
 
 
 def tree_map(function, tree, *others):
@@ -314,6 +336,22 @@ class Model:
         masses = self.masses()
         total = sum(masses.values())
         return {i: mass / total for i, mass in masses.items()}
+
+    def drawable_by_episode(self):
+        """The drawable ids of each episode that has any, env by env and oldest first."""
+        episodes, drawable = self.episodes(), {}
+        for i in self.drawable():
+            drawable.setdefault(episodes[i][0].id, []).append(i)
+        return list(drawable.values())
+
+    def probabilities_by_episode(self):
+        episodes = self.drawable_by_episode()
+        return {i: 1 / len(episodes) / len(ids) for ids in episodes for i in ids}
+
+    def probabilities_among(self, ids):
+        drawable = self.drawable()
+        live = [i for i in ids if i in drawable]
+        return {i: live.count(i) / len(live) for i in live}
 
     def weights(self, ids, beta):
         masses = self.masses()

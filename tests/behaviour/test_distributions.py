@@ -8,7 +8,7 @@ import pytest
 
 from gpureplay import Frames, Prioritized
 from tests.behaviour.helpers import PROPORTIONAL, filled, numbered, transitions
-from tests.behaviour.model import SequenceModel
+from tests.behaviour.model import ReplayModel, SequenceModel
 
 
 @pytest.fixture
@@ -77,9 +77,37 @@ def test_a_masked_reset_step_takes_no_share_of_the_draws(target, size):
     assert fits(drawn, uniform([(10, 11), (20, 21), (50, 51), (51, 52), (52, 53)]))
 
 
-def test_among_draws_each_entry_of_the_list_equally(target, size):
+def test_among_draws_each_live_entry_of_the_list_equally(target, size):
     ids = filled(target.replay(8), numbered(8)).sample(size, among=[5, 2, 5, 99, 5]).ids.tolist()
-    assert fits(ids, {5: 0.6, 2: 0.2, 99: 0.2})
+    assert fits(ids, {5: 0.75, 2: 0.25})
+
+
+def test_among_is_uniform_when_nearly_none_is_live(target, size):
+    """About half of the entries find a live id by trying, and the others by the pass over the ids."""
+    among, model = [*range(100, 400), 1, 5, *range(400, 450), 5, 7], filled(ReplayModel(8), numbered(8))
+    ids = filled(target.replay(8), numbered(8)).sample(size // 4, among=among).ids.tolist()
+    assert fits(ids, model.probabilities_among(among))
+
+
+def test_among_without_replacement_gives_every_order_of_live_ids_equally(target):
+    buffer, among = filled(target.replay(4), numbered(30)), target.tensor(range(40))
+    draws = [tuple(buffer.sample(2, among=among, replace=False).ids.tolist()) for _ in range(target.scaled(3000, 100))]
+    assert fits(draws, uniform((a, b) for a in range(26, 30) for b in range(26, 30) if a != b))
+
+
+@pytest.mark.parametrize("windows", [None, ("inside", 1), ("inside", 2), ("pad", 2), ("pad", None), ("cross", 3)])
+def test_episodes_are_equally_likely_and_so_are_the_rows_of_each(target, size, windows):
+    """The envs are uneven, their oldest episodes have partly left, and some episodes are shorter than a window."""
+    options = {"num_envs": 18} | (dict(zip(("boundary", "stride"), windows, strict=True)) if windows else {})
+    sizes = (18 * 14, 3) if windows else (18 * 14,)
+    buffer = (target.sequences if windows else target.replay)(*sizes, **options)
+    model, rng = (SequenceModel if windows else ReplayModel)(*sizes, **options), np.random.default_rng(0)
+    for count in (11, 9):
+        ended = rng.random((count, 18)) < np.resize([0, 0.1, 0.3, 0.8], 18)
+        mask = rng.random((count, 18)) < np.resize([1, 0, 0.9, 0.2, 0], 18)
+        for each in (buffer, model):
+            each.extend(numbered(count, 18) | {"terminated": ended}, mask=mask)
+        assert fits(buffer.sample(size // 4, by="episode").ids.tolist(), model.probabilities_by_episode())
 
 
 def test_draws_follow_the_masses(target, size):

@@ -15,11 +15,11 @@ OVER_BUFFER = Prioritized(alpha=0.5, normalize="buffer")
 PRIORITIES = [None, None, PROPORTIONAL, OVER_BUFFER, Prioritized(alpha=0, eps=0)]
 
 EVERY_CALL = [
-    *("extend", "end_episodes", "overflow", "update_priorities", "update", "add", "sample", "read_chosen", "audit"),
-    *("update", "resume", "add"),
+    *("extend", "sample_by_episode", "end_episodes", "overflow", "update_priorities", "update", "add", "sample"),
+    *("read_chosen", "audit", "sample_by_episode", "update", "resume", "add", "sample_by_episode"),
     *("look_up_episodes", "sample_uniformly", "write_some_envs", "keep_newest", "sample", "look_up_episodes"),
-    *("clear", "extend", "sample_among", "sample_uniformly"),
-    *("take_episodes", "read_episodes", "sample"),
+    *("sample_by_episode", "clear", "extend", "sample_among", "sample_uniformly"),
+    *("take_episodes", "read_episodes", "sample", "sample_by_episode"),
 ]
 CALLS = st.lists(
     st.tuples(st.sampled_from([*EVERY_CALL, "add", "add", "get", "sample"]), st.integers(0, 2**16)),
@@ -130,8 +130,9 @@ def test_writes_of_hundreds_of_rows_follow_the_model(target, setup):
         "extend",
         "sample",
         "look_up_episodes",
+        "sample_by_episode",
         "keep_newest",
         *["write_some_envs"] * 3,
     ]
-    calls += ["sample_uniformly", "look_up_episodes", "sample"]
+    calls += ["sample_uniformly", "look_up_episodes", "sample", "sample_by_episode", "sample_among"]
     History(target, setup).play([*zip(calls, range(1, 20), strict=False)])

@@ -19,7 +19,7 @@ from .values import Scalar
 class Read(NamedTuple):
     """The one description of a read. Only its ids, gamma and beta may change from call to call."""
 
-    mode: int  # DRAW, GET or AMONG
+    mode: int  # DRAW, GET, AMONG or BY_EPISODE
     axes: tuple[int, ...]  # of the entries, which are rows or windows
     time_major: bool = False
     n_step: int = 1
@@ -112,5 +112,5 @@ class PreparedRead(ABC):
     def run(self, output: Output, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:
         """Draw or look up at least one entry, and gather it. Returns the faults, as `Ring.write` does.
 
-        `ids` is int64 on the device, or None for DRAW. A draw that finds rows advances DRAWS.
+        `ids` is int64 on the device, or None for DRAW and BY_EPISODE. A draw that finds rows advances DRAWS.
         """

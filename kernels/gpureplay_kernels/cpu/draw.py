@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..layout import (
-    AMONG,
+    AMONG_TRIES,
     DRAWS,
     EVEN_ROWS,
     GOLDEN,
@@ -32,6 +32,7 @@ from .native import (
     inlined,
     int64s,
     least,
+    most,
     quotient,
     remainder,
 )
@@ -45,6 +46,7 @@ IDS_AT, STEPS_AT, WEIGHTS_AT, DISCOUNTS_AT, MASK_AT = 0, 8, 16, 20, 24
 # Scratch is the plan, then these arrays of one word for each entry of the batch.
 ENVS, TIMES, TARGETS = range(3)
 ENTRY_WORDS = 3
+FEWEST_SHUFFLED = 16  # places at a time, which share the cost of each round's pivot
 
 
 @inlined
@@ -76,16 +78,23 @@ def random_below(key: Any, index: int, bound: int) -> Any:
 
 
 @helper
-def _draw_ranks(key: Any, ranks: Any, count: int, total: int, distinct: int) -> None:
-    """Uniform below `total`. If distinct, the first places of a shuffle whose rounds each swap random mirror images."""
-    for i in range(count):
-        ranks[i] = i if distinct else random_below(key, i, total)
-    for round_ in range(SHUFFLE_ROUNDS if distinct else 0):
+def _shuffle(key: Any, ranks: Any, count: int, total: int) -> None:
+    """Turn places into what a shuffle of `total` ranks has there. Its rounds each swap random mirror images."""
+    for round_ in range(SHUFFLE_ROUNDS):
         pivot, coins = random_below(key, round_, total), random_word(key, round_)
         for i in range(count):
             partner = pivot - ranks[i] + (total & pivot - ranks[i] >> 63)
             swaps = np.int64(random_word(coins, max(ranks[i], partner))) >> 63
             ranks[i] ^= (ranks[i] ^ partner) & swaps
+
+
+@inlined
+def _draw_ranks(key: Any, ranks: Any, count: int, total: int, distinct: int) -> None:
+    """Uniform below `total`. If distinct, the first places of a shuffle."""
+    for i in range(count):
+        ranks[i] = i if distinct else random_below(key, i, total)
+    if distinct:
+        _shuffle(key, ranks, count, total)
 
 
 @inlined
@@ -117,7 +126,7 @@ def _rows_of_ranks(ring: Any, count: int, attributes: int) -> None:
 
 
 @inlined
-def _next_key(ring: Any) -> Any:
+def next_key(ring: Any) -> Any:
     int64s(ring.header)[DRAWS] += 1
     return random_key(ring, int64s(ring.header)[DRAWS] - 1)
 
@@ -188,7 +197,7 @@ def choose_uniformly(
     total, ranks = cursor(ring, LIVE_SUM)[ring.envs - 1], int64s(entry_array(ring, count, TIMES))
     if not total:
         return NOTHING_TO_DRAW
-    key = _next_key(ring)
+    key = next_key(ring)
     for i in range(count):
         ranks[i] = random_below(key, i, total)
     _rows_of_ranks(ring, count, attributes)
@@ -201,7 +210,7 @@ def choose_distinct(ring_address: int, read_address: int, ids: int, id_count: in
     total = cursor(ring, LIVE_SUM)[ring.envs - 1]
     if total < count:
         return NOTHING_TO_DRAW
-    _draw_ranks(_next_key(ring), int64s(entry_array(ring, count, TIMES)), count, total, read_at(read_address).distinct)
+    _draw_ranks(next_key(ring), int64s(entry_array(ring, count, TIMES)), count, total, read_at(read_address).distinct)
     _rows_of_ranks(ring, count, attributes)
     return 0
 
@@ -216,7 +225,7 @@ def choose_by_mass(ring_address: int, read_address: int, ids: int, id_count: int
     envs, times = int64s(entry_array(ring, count, ENVS)), int64s(entry_array(ring, count, TIMES))
     for i in range(count):
         weights[i] = 1
-    _draw_by_mass(ring, _next_key(ring), count, read_at(read_address).distinct, beta, weights)
+    _draw_by_mass(ring, next_key(ring), count, read_at(read_address).distinct, beta, weights)
     for i in range(count):
         chosen[i] = times[i] * ring.envs + envs[i]
     return 0
@@ -224,15 +233,81 @@ def choose_by_mass(ring_address: int, read_address: int, ids: int, id_count: int
 
 @Option
 def choose_given(ring_address: int, read_address: int, ids: int, id_count: int, beta: float, attributes: int) -> int:
-    ring, read = ring_at(ring_address), read_at(read_address)
-    count, draws = read.entries, read.mode == AMONG
+    ring, count = ring_at(ring_address), read_at(read_address).entries
     chosen, weights = int64s(attributes), float32s(attributes + WEIGHTS_AT * count)
     envs, times = int64s(entry_array(ring, count, ENVS)), int64s(entry_array(ring, count, TIMES))
-    if draws:
-        _draw_ranks(_next_key(ring), times, count, id_count, read.distinct)
     for i in range(count):
-        chosen[i] = int64s(ids)[times[i] if draws else i]
+        chosen[i] = int64s(ids)[i]
         envs[i], t = split_id(ring, chosen[i])
         weights[i] = live = drawable(ring, envs[i], t)
         times[i] = t if live else -1
+    return 0
+
+
+@inlined
+def _is_drawable(ring: Any, row_id: int) -> bool:
+    env, t = split_id(ring, row_id)
+    return drawable(ring, env, t)
+
+
+@inlined
+def _pick(ring: Any, key: Any, ids: Any, id_count: int, picked: Any, count: int) -> bool:
+    """Whether any of the ids is drawable. The entries without one try together, so that cache misses overlap."""
+    waiting, left = int64s(entry_array(ring, count, TARGETS)), count
+    for i in range(count):
+        waiting[i] = i
+    for try_ in range(AMONG_TRIES):
+        for at in range(left):
+            picked[waiting[at]] = ids[random_below(key, try_ * count + waiting[at], id_count)]
+        tried, left = left, 0
+        for at in range(tried):
+            waiting[left] = i = waiting[at]
+            left += not _is_drawable(ring, picked[i])
+        if not left:
+            return True
+    kept, total = int64s(entry_array(ring, count, ENTRY_WORDS)), 0
+    for place in range(id_count):
+        kept[total] = ids[place]
+        total += _is_drawable(ring, ids[place])
+    for at in range(left if total else 0):
+        picked[waiting[at]] = kept[random_below(key, AMONG_TRIES * count + waiting[at], total)]
+    return total > 0
+
+
+@inlined
+def _pick_distinct(ring: Any, key: Any, ids: Any, id_count: int, picked: Any, count: int) -> bool:
+    """Whether enough of the ids are drawable."""
+    tried, found, start = int64s(entry_array(ring, count, ENTRY_WORDS)), 0, 0
+    while found < count and start < id_count:
+        size = least(most(count - found, FEWEST_SHUFFLED), id_count - start)
+        for at in range(size):
+            tried[at] = start + at
+        _shuffle(key, tried, size, id_count)
+        for at in range(size):
+            tried[at] = ids[tried[at]]
+        for at in range(size):
+            if found < count:
+                picked[found] = tried[at]
+                found += _is_drawable(ring, tried[at])
+        start += size
+    return found == count
+
+
+@Option
+def choose_among(ring_address: int, read_address: int, ids: int, id_count: int, beta: float, attributes: int) -> int:
+    """The scratch has a word for each of the ids after the entries' arrays."""
+    ring, count = ring_at(ring_address), read_at(read_address).entries
+    chosen, weights = int64s(attributes), float32s(attributes + WEIGHTS_AT * count)
+    envs, times = int64s(entry_array(ring, count, ENVS)), int64s(entry_array(ring, count, TIMES))
+    key = random_key(ring, int64s(ring.header)[DRAWS])
+    if read_at(read_address).distinct:
+        found = _pick_distinct(ring, key, int64s(ids), id_count, times, count)
+    else:
+        found = _pick(ring, key, int64s(ids), id_count, times, count)
+    if not found:
+        return NOTHING_TO_DRAW
+    int64s(ring.header)[DRAWS] += 1
+    for i in range(count):
+        chosen[i], weights[i] = times[i], 1
+        envs[i], times[i] = split_id(ring, chosen[i])
     return 0

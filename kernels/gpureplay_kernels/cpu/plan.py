@@ -4,11 +4,13 @@ from typing import Any
 
 from ..contract import Read
 from ..layout import (
+    AMONG,
+    BY_EPISODE,
     CROSS,
-    DRAW,
     FAULTS,
     FIRST,
     FIRST_ROW,
+    GET,
     HEAD,
     INSIDE,
     LAST_ROW,
@@ -20,6 +22,7 @@ from ..layout import (
     TERMINAL,
     Layout,
 )
+from .by_episode import choose_by_episode
 from .copy import begin, column_of, end
 from .draw import (
     DISCOUNTS_AT,
@@ -27,6 +30,7 @@ from .draw import (
     MASK_AT,
     STEPS_AT,
     TIMES,
+    choose_among,
     choose_by_mass,
     choose_distinct,
     choose_given,
@@ -202,9 +206,10 @@ def _plan(ring_address: int, read_address: int, gamma: float, attributes: int) -
 def options_of(layout: Layout, read: Read) -> dict[str, int]:
     """For a READ record."""
     choose = choose_by_mass if layout.has_tree else choose_distinct if read.distinct else choose_uniformly
+    choose = {GET: choose_given, AMONG: choose_among, BY_EPISODE: choose_by_episode}.get(read.mode, choose)
     plan = plan_transitions if read.discounted or layout.frames else None
     plan = plan if layout.boundary == NO_WINDOWS else plan_windows
-    return {"choose": (choose if read.mode == DRAW else choose_given).address, "plan": plan.address if plan else 0}
+    return {"choose": choose.address, "plan": plan.address if plan else 0}
 
 
 @kernel

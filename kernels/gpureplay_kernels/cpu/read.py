@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..contract import NUMPY_DTYPES, Output, PreparedRead, Read, Scalar
-from ..layout import NOTHING_TO_DRAW, READ_LANES, Layout
+from ..layout import AMONG, BY_EPISODE, NOTHING_TO_DRAW, READ_LANES, Layout
 from . import draw, plan, records
 from .native import direct
 from .recycler import Recycler
@@ -95,6 +95,8 @@ class ReadSource(Protocol):
 
     def reserve(self, words: int) -> None: ...
 
+    def episode_list(self) -> Tensor: ...
+
 
 class CpuRead(PreparedRead):
     def __init__(self, ring: ReadSource, read: Read) -> None:
@@ -111,6 +113,7 @@ class CpuRead(PreparedRead):
         ).pack
         self._block_bytes = (draw.MASK_AT + 2 * layout.length) * entries + 1
         self._scratch_words = (READ_LANES * layout.length + draw.ENTRY_WORDS) * entries
+        self._picks = read.mode == AMONG
         self._image_places = [form.columns.index(image.column) for image in self.images]
         self._images = None
         if self.images:
@@ -119,10 +122,9 @@ class CpuRead(PreparedRead):
             self._images = CpuImages(ring.address, layout, self.images, entries, read.time_major, self.advance)
         self._copied_bytes = sum(self._sizes) - sum(self._sizes[place] for place in self._image_places)
         row_bytes = max(1, self._copied_bytes // max(1, entries * layout.length))
-        self._record = records.make_records(
-            records.READ,
-            [read._asdict() | plan.options_of(layout, read) | {"entries": entries, "row_bytes": row_bytes}],
-        )
+        listed = ring.episode_list().data_ptr() if read.mode == BY_EPISODE else 0
+        own = {"entries": entries, "row_bytes": row_bytes, "listed": listed}
+        self._record = records.make_records(records.READ, [read._asdict() | plan.options_of(layout, read) | own])
         self._address = self._record.ctypes.data
 
     def allocate(self) -> CpuOutput:
@@ -153,6 +155,8 @@ class CpuRead(PreparedRead):
         if self._copied_bytes >= THREADED_BYTES:
             table.invite_helpers(self._copied_bytes)
         given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
+        if self._picks and self._scratch_words + given_count > ring.scratch_words:
+            ring.reserve(self._scratch_words + 2 * given_count)  # The ids may grow from call to call.
         faults: int = _read_rows()(ring.address, self._address, given, given_count, gamma, beta, output.address)
         if self._images is not None and not faults & NOTHING_TO_DRAW:  # or else there is no plan
             self._images.gather([output.addresses[place] for place in self._image_places])

@@ -43,8 +43,9 @@ RING = _int64_record(
     "linked sums discount terminated truncated terminated_bits truncated_bits compare place_frames evict update_tree"
 )
 
-# The numbers of a contract.Read, and the bytes of a row that the plain gather copies. Then its options, or 0.
-READ = _int64_record("mode entries time_major n_step discounted distinct row_bytes choose plan")
+# The numbers of a contract.Read, and the bytes of a row that the plain gather copies. Then its options and the list
+# of episodes, or 0.
+READ = _int64_record("entries time_major n_step discounted distinct row_bytes choose plan listed")
 
 # An ImageCopy. `out` is the call's output. `way` says how a band of `lines` lines of a plane is converted; if by
 # table, `lookup` has the output for each stored element. `terms` are four float32s, and `affine` two float64s.

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..contract import Read, Ring, Scalar, Source
 from ..forks import cached_property
 from ..layout import GET
-from . import encode, episodes, link, place, records, rows, tree
+from . import by_episode, encode, episodes, link, place, records, rows, tree
 from .native import direct
 from .read import CpuRead
 from .recycler import Recycler
@@ -152,6 +152,9 @@ class CpuRing(Ring):
         self.reserve(min(self._refresh_words(steps, len(envs), dropped), tree.MOST_PENDING))
         evicted = 2 * self.layout.frames.stack * steps if self.layout.frames else 0
         tree.refresh(self.address, steps, envs.start, len(envs), evicted + dropped)
+
+    def list_episodes(self) -> None:
+        by_episode.list_episodes(self.address, self.episode_list().data_ptr())
 
     def episode_bounds(self, ids: Tensor, first: Tensor, last: Tensor, ended: Tensor) -> None:
         numbers, indexed = map(Tensor.data_ptr, self.episode_index())

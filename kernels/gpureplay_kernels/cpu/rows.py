@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..layout import HEAD, NEXT_MARK, NO_WINDOWS, PAD, STEP_SHIFT, TAIL
-from .native import inlined, int64s, kernel, quotient, remainder
+from .native import inlined, int64s, kernel, least, most, quotient, remainder
 from .records import ring_at
 
 
@@ -37,6 +37,15 @@ def drawable(ring: Any, env: int, t: int) -> bool:
     if ring.boundary == PAD:  # whole, or the row to come is not of this episode
         return bool(t + rest < head or cursor(ring, NEXT_MARK)[env] >> STEP_SHIFT != step + head - t)
     return bool(t + rest < head and step_of(ring, env, t + rest) == step + rest)
+
+
+@inlined
+def settled(ring: Any, env: int) -> int:
+    """Rows from this t on are not drawable yet, and later writes do not change whether the live ones before it are."""
+    waiting = ring.length - 1
+    if ring.boundary == PAD:
+        waiting = least(waiting, cursor(ring, NEXT_MARK)[env] >> STEP_SHIFT)
+    return most(cursor(ring, HEAD)[env] - waiting, cursor(ring, TAIL)[env])
 
 
 @inlined
