@@ -126,6 +126,10 @@ def _check_boundaries(place: Place) -> None:
     _expect("steps between resets", batch.steps, covered)
     _expect("n-step sums", batch["cost"], torch.tensor([3, 3, 2, 7, 4, 5, 21, 15, 8]))
     _expect("windows between resets", windows.get(ids).lengths, covered)
+    # Row 5 is one of its env's nine, and the whole of one of its four episodes.
+    if abs((rows.sample(DRAWS, by="episode").ids // ENVS == 5).sum() - DRAWS / 4) > DRAWS / 20:
+        raise WrongResult("wrong frequencies of draws by episode")
+    _expect("draws among ids", rows.sample(2, among=[-1, 4, 9 * ENVS]).ids, torch.tensor([4, 4]))
 
 
 def _check_pool(place: Place, fields: int) -> None:
@@ -147,6 +151,19 @@ def _uniform_draws(place: Place) -> Results:
     yield from _contents("a draw without replacement", buffer.sample(64, replace=False))
     buffer.update(batch.ids % 8 + STEPS * ENVS - 8, {"reward": torch.arange(64.0)})  # The ids repeat.
     yield from _contents("updated rows", buffer.get(range(STEPS * ENVS - 9, STEPS * ENVS + 1)))
+
+
+def _chosen_draws(place: Place) -> Results:
+    rows = _transitions(place, plain=True)
+    windows = SequenceBuffer(KEPT * ENVS, WINDOW, boundary="inside", stride=2, num_envs=ENVS, seed=0, **place)
+    _fill(windows)
+    for step in range(STEPS, STEPS + 3):  # The oldest episodes have then partly left.
+        for buffer in (rows, windows):
+            buffer.add(_rows(step * ENVS + torch.arange(ENVS)))
+            yield from _contents("a draw by episode", buffer.sample(64, by="episode"))
+    among = torch.arange((STEPS - KEPT + 4) * ENVS + 1)  # So few are live that some entries pass over them all.
+    yield from _contents("a draw among ids", rows.sample(64, among=among))
+    yield from _contents("a draw among ids without replacement", rows.sample(3, among=among, replace=False))
 
 
 def _episodes_and_images(place: Place) -> Results:
@@ -210,6 +227,7 @@ def _training(how: str, place: Place) -> Results:
 
 _SCENARIOS: list[Callable[[Place], Results]] = [
     _uniform_draws,
+    _chosen_draws,
     _episodes_and_images,
     _large_calls,
     *(partial(_training, how) for how in ("with no waits", "in a CUDA graph", "on a second stream", "with offload")),

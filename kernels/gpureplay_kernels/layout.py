@@ -50,9 +50,10 @@ AMONG_TRIES = 64
 # The drawable rows of an episode are every `stride`th from its first drawable one, up to some last. An item has the t
 # of that first one, and a running count of the env's drawable rows before it. So the next item tells how many there
 # are, and the newest is followed by one that has only the count.
-# An env has EPISODES items from place OLDEST on, which cover the rows DROPPED <= t < LISTED. BEGUN is the last of those
-# rows that began an episode. Envs are cut into bands: EPISODE_SUM counts a band's episodes up to and with the env, and
-# word b of BAND_SUM those before band b. The first word of TOTAL counts all.
+# An env has EPISODES items from place OLDEST on, which cover its live rows before t = LISTED. BEGUN is the last of
+# those rows that began an episode. The CPU keeps the TAIL of the time in DROPPED, to pass over envs that are unchanged.
+# Envs are cut into bands: EPISODE_SUM counts a band's episodes up to and with the env, and word b of BAND_SUM those
+# before band b. The first word of TOTAL counts all.
 LISTED, DROPPED, BEGUN, OLDEST, EPISODES, EPISODE_SUM, BAND_SUM, TOTAL = range(8)
 LIST_WORDS = 8
 

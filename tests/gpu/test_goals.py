@@ -40,6 +40,28 @@ def test_a_graph_follows_episodes_round_the_ring(target, kind):
 
 
 @every_kind
+def test_a_graph_draws_by_episode_and_among_ids_as_the_cpu_does_while_rows_come_and_leave(target, kind):
+    def turn(loop):
+        loop.buffer.add(loop.inputs)
+        options = [{"by": "episode"}, {"among": among}, {"among": among, "replace": False}]
+        return [loop.buffer.sample(4, uniform=True, **each, **loop.read) for each in options]
+
+    loop, on_cpu = Loop(target, kind), Loop(target, kind, device="cpu", backend="cpu")
+    among = torch.arange(4 * CAPACITY, device=target.device)
+    for each in (loop, on_cpu):
+        each.advance()
+        turn(each)
+    replay = capture(lambda: turn(loop), target.device)
+    for _ in range(2 * CAPACITY // ENVS):
+        loop.advance()
+        on_cpu.advance()
+        for batch, expected in zip(replay(), turn(on_cpu), strict=True):
+            assert batch.ids.tolist() == expected.ids.tolist()
+            loop.assert_right(batch)
+    loop.buffer.check()
+
+
+@every_kind
 def test_no_such_call_waits(target, kind):
     loop = Loop(target, kind)
     buffer, one = loop.buffer, {name: value[1] for name, value in loop.inputs.items()}
@@ -48,6 +70,8 @@ def test_no_such_call_waits(target, kind):
         ids = choose(loop)[0]
         buffer.goal_ids(ids, "geometric", gamma=0.9)
         buffer.sample(4, among=ids, replace=False, uniform=True)
+        buffer.sample(4, among=ids)
+        buffer.sample(4, by="episode", uniform=True)
         next(passes)
         buffer.add(one, env=1)
         buffer.end_episodes(env=range(2))
@@ -91,6 +115,8 @@ def test_state_that_is_made_on_first_use_is_refused_where_a_graph_would_miss_it(
     ids = loop.buffer.ids()
     with pytest.raises(RuntimeError, match="before a graph is captured"):
         capture(lambda: (ids.clone(), loop.buffer.goal_ids(ids)), target.device)
+    with pytest.raises(RuntimeError, match="before a graph is captured"):
+        capture(lambda: (ids.clone(), loop.buffer.sample(2, by="episode", uniform=True)), target.device)
     capture(loop.turn, target.device)
     with pytest.raises(RuntimeError, match="draw once before capturing"):
         loop.buffer.sample(2, uniform=True)

@@ -18,7 +18,8 @@ constexpr int HEAD = 0, TAIL = 1, FLOOR = 2, FRAME_HEAD = 3, NEXT_MARK = 4, LIVE
 constexpr int FIRST = 1, TERMINAL = 2, JUMP = 4, COMPARED = 8, STEP_SHIFT = 4;
 constexpr int BAD_PRIORITY = 1, NOTHING_TO_DRAW = 2, FRAMES_SHORT = 4;
 constexpr int NO_WINDOWS = 0, PAD = 2, CROSS = 3;
-constexpr int DRAW = 0, GET = 1, AMONG = 2;
+constexpr int DRAW = 0, GET = 1, AMONG = 2, BY_EPISODE = 3, AMONG_TRIES = 64;
+constexpr int LISTED = 0, BEGUN = 2, OLDEST = 3, EPISODES = 4, EPISODE_SUM = 5, BAND_SUM = 6, TOTAL = 7, LIST_WORDS = 8;
 constexpr int VERBATIM = 0, LOOKUP = 1, FLOAT16 = 2, BFLOAT16 = 3, SIGNED = 5, UNSIGNED = 6;
 constexpr double MAX_LOG2_MASS = 900;
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15, MIX_A = 0xBF58476D1CE4E5B9, MIX_B = 0x94D049BB133111EB;

@@ -1,6 +1,6 @@
 // The first launch of a read: picks rows, and resolves them into a plan.
-#include "choose.cuh"
 #include "copy.cuh"
+#include "episode_list.cuh"
 
 // A column that n-step rows sum.
 struct Summand {
@@ -10,14 +10,14 @@ struct Summand {
 
 struct Draw {
     IoColumns returns;  // Each is [count, width] for the n-step sums of a summand, or null to leave that one out.
-    i64 *ids, *steps;
+    i64 *ids, *steps;   // With AMONG, `ids` is already filled.
     float* weights;
     bool* mask;
     void* discounts_or_first;     // the `first` of windows, or the discounts of rows, or null without gamma
-    const i64* given;
+    i64* given;                   // the ids of a GET, or the list of episodes
     const void* gamma;
     i64* plan;
-    i64 count, given_count, n_step, gamma_bits, time_major;
+    i64 count, band_bits, n_step, gamma_bits, time_major;
     const float* step_discounts;
     const Summand* summands;
     char* const* pointed;  // These are the addresses of the `returns` beyond CARRIED.
@@ -111,6 +111,8 @@ DEVICE void note_masses(const Draw& call, double* masses, i64 index, bool leads,
     if (threadIdx.x == 0) masses[call.count + blockIdx.x] = __longlong_as_double(least);
 }
 
+DEVICE i64 id_of(const Ring& ring, const Row& row) { return row.real ? row.t * ring.envs + row.env : -1; }
+
 // Fills the attributes and the plan of `count` entries. With a tree a team takes an entry, and else a thread.
 KERNEL draw(const Draw call) {
     wait_for_previous_kernel();
@@ -128,20 +130,25 @@ KERNEL draw(const Draw call) {
         double mass = 0;
         row = ring.has_tree ? choose_by_mass(ring, key, index, call.count, call.distinct, mass)
                             : choose_uniform(ring, key, index, call.count, call.distinct);
-        id = row.real ? row.t * ring.envs + row.env : -1;
+        id = id_of(ring, row);
         if (ring.prioritized) note_masses(call, (double*)after_plan + 1, index, leads, mass);
-        if (thread == 0 && !row.real) record_fault(ring, NOTHING_TO_DRAW);
+    } else if (call.mode == BY_EPISODE) {
+        row = choose_by_episode(call.given, call.band_bits, ring, key, index, call.count);
+        id = id_of(ring, row);
     } else {
-        id = call.given[call.mode == GET ? index : random_rank(key, index, call.given_count, call.distinct)];
+        id = (call.mode == GET ? call.given : call.ids)[index];
         row = locate(ring, id);
     }
-    if (thread == 0) *after_plan = draws + (call.mode == DRAW ? row.real : call.mode == AMONG);
+    if (thread == 0) {
+        *after_plan = draws + (call.mode != GET && row.real);
+        if (call.mode != GET && !row.real) record_fault(ring, NOTHING_TO_DRAW);
+    }
 
     i64 taken = 0;
     if (ring.boundary != NO_WINDOWS) taken = team_sum(valid ? plan_window(call, index, row) : 0);
     else if (valid) taken = plan_transition(call, index, row, member, members);
     if (leads) {
-        call.ids[index] = id;
+        if (call.mode != AMONG) call.ids[index] = id;
         call.steps[index] = taken;
         call.weights[index] = row.real;
     }

@@ -20,8 +20,10 @@ SOURCES = Path(__file__).parent
 FILES = {
     **{name: f"{name}.cu" for name in ("compare", "link", "place", "scatter", "gather", "gather_images")},
     **dict.fromkeys(("set_priorities", "refresh", "repair", "keep_last", "find"), "tree.cu"),
+    **dict.fromkeys(("pick", "pick_distinct"), "among.cu"),
     **dict.fromkeys(("draw", "fold_minima"), "draw.cu"),
     **dict.fromkeys(("number_episodes", "episode_bounds", "choose_goals"), "episodes.cu"),
+    "list_episodes": "list_episodes.cu",
     **dict.fromkeys(("scatter_slots", "gather_slots", "point"), "table.cu"),
 }
 

@@ -34,6 +34,13 @@ DEVICE bool drawable(const Ring& ring, i64 env, i64 t) {
     return written && step_of(ring, env, t + rest) == step + rest;
 }
 
+// Rows from this t on are not drawable yet, and later writes do not change whether the live ones before it are.
+DEVICE i64 settled(const Ring& ring, i64 env) {
+    i64 waiting = ring.length - 1;
+    if (ring.boundary == PAD) waiting = lesser(waiting, cursor(ring, NEXT_MARK, env) >> STEP_SHIFT);
+    return greater(cursor(ring, HEAD, env) - waiting, cursor(ring, TAIL, env));
+}
+
 // Any int64 is safe.
 DEVICE Row locate(const Ring& ring, i64 id) {
     if (id < 0) return {0, 0, false};

@@ -18,5 +18,10 @@ PLACED_ENVS = 16  # in a program of `place` that has several steps and many envs
 STAGED_WORDS, PLAN_GAP, MARK, DIFFERS = NEXT_MARK + 1, 2, 1, 9
 
 
+def listed_band(envs: int) -> int:
+    """The envs of a program of `list_episodes`. It adds to the sum of each later band, so bands must be few."""
+    return 1 if envs < PLACED_ENVS else PLACED_ENVS if envs <= PLACED_ENVS * BLOCK else BLOCK
+
+
 def blocks(count: int, block: int = BLOCK) -> int:
     return -(-count // block)

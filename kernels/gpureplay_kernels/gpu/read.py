@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..compat.torch import gpu_getter, tensor_maker
 from ..contract import Output, PreparedRead, Read, Scalar
-from ..layout import DRAW, GET, NO_WINDOWS, READ_LANES, Layout
-from .geometry import MOST_MINIMA, blocks
+from ..layout import AMONG, BY_EPISODE, DRAW, GET, NO_WINDOWS, READ_LANES, Layout
+from .geometry import BLOCK, MOST_MINIMA, blocks, listed_band
 from .launch import BoundLaunch, Late, Launcher, Packed
 from .table import GpuTable
 
@@ -52,9 +52,16 @@ class ReadSource(Protocol):
 
     def known_faults(self) -> int: ...
 
+    def episode_list(self) -> Tensor: ...
+
+    def bind_listing(self) -> BoundLaunch: ...
+
 
 class GpuRead(PreparedRead):
-    """`draw` picks the rows and resolves them into a plan, and `gather` copies by it."""
+    """`draw` picks the rows and resolves them into a plan, and `gather` copies by it.
+
+    A draw by episode first launches `list_episodes`, and one among given ids `pick` or `pick_distinct`.
+    """
 
     def __init__(self, ring: ReadSource, read: Read) -> None:
         layout, axes = ring.layout, read.axes
@@ -81,6 +88,9 @@ class GpuRead(PreparedRead):
         self._weighs = read.mode == DRAW and layout.prioritized
         self._drawers = blocks(self.entries, ring.program_entries)
         self._scratch_words = (READ_LANES * layout.length + 1) * self.entries + 1 + self._drawers
+        if read.mode == AMONG:  # Each program of `pick` borrows BLOCK words.
+            self._scratch_words = max(self._scratch_words, blocks(self.entries) * BLOCK)
+        self._given = ring.episode_list() if read.mode == BY_EPISODE else _GIVEN if read.mode == GET else None
         self._launches: dict[tuple[type, type], list[BoundLaunch]] = {}  # by the types of gamma and beta
         # Of the latest plain draw: its arguments, the words made of them, its output's addresses, and its launches.
         self._latest: tuple[Any, list[int], list[int], list[Packed]] = None, [], [], []
@@ -134,7 +144,7 @@ class GpuRead(PreparedRead):
     def _bind(self, gamma_type: type, beta_type: type) -> list[BoundLaunch]:
         late = [Late(_OUTPUT.place + index) for index in range(len(self._shapes))]
         outs, attributes = dict(zip(self.form.columns, late, strict=False)), late[-ATTRIBUTE_COUNT:]
-        launches = [self._bind_draw(outs, attributes, gamma_type)]
+        launches = [*self._bind_choice(attributes[_PLACES["ids"]]), self._bind_draw(outs, attributes, gamma_type)]
         if self._weighs and self._drawers > MOST_MINIMA:  # whose minima end the scratch
             minima = {"minima_at": self._scratch_words - self._drawers, "count": self._drawers}
             launches.append(BoundLaunch(self._ring.launcher("fold_minima"), blocks(MOST_MINIMA), plan=_PLAN, **minima))
@@ -142,17 +152,27 @@ class GpuRead(PreparedRead):
         self._launches[gamma_type, beta_type] = launches
         return launches
 
+    def _bind_choice(self, ids: Late) -> list[BoundLaunch]:
+        """What comes before `draw`."""
+        ring, read = self._ring, self._read
+        if read.mode != AMONG:
+            return [ring.bind_listing()] if read.mode == BY_EPISODE else []
+        arguments = {"ids": ids, "given": _GIVEN, "count": self.entries, "given_count": _GIVEN_COUNT}
+        if read.distinct:
+            return [BoundLaunch(ring.launcher("pick_distinct"), 1, **arguments)]
+        return [BoundLaunch(ring.launcher("pick"), blocks(self.entries), scratch=_PLAN, **arguments)]
+
     def _bind_draw(self, outs: dict[int, Late], attributes: Sequence[Any], gamma_type: type) -> BoundLaunch:
         ring, read = self._ring, self._read
         summed = tuple(index if index in self._summed else -1 for index in ring.layout.sums) if self._summed else (-1,)
         return BoundLaunch(
-            ring.launcher("draw", mode=read.mode, distinct=read.distinct, summed=summed),
+            ring.launcher("draw", mode=read.mode, distinct=read.distinct and read.mode == DRAW, summed=summed),
             self._drawers,
             **{name: attributes[_PLACES[name]] for name in ("ids", "steps", "weights", "mask")},
             discounts_or_first=attributes[-1] if read.discounted or self._windows else None,
             returns=[outs.get(index, _PLAN) for index in summed],  # Any tensor stands in for a column left out.
-            given=None if read.mode == DRAW else _GIVEN,
-            given_count=_GIVEN_COUNT,
+            given=self._given,
+            band_bits=listed_band(ring.layout.envs).bit_length() - 1,
             gamma=None if gamma_type is float else _GAMMA,
             gamma_bits=_GAMMA_BITS,
             plan=_PLAN,

@@ -21,8 +21,9 @@ from .geometry import (
     PLAN_GAP,
     STAGED_WORDS,
     blocks,
+    listed_band,
 )
-from .launch import Launcher
+from .launch import BoundLaunch, Launcher
 from .read import GpuRead, address_and_bits
 from .table import GpuTable
 
@@ -244,6 +245,15 @@ class GpuRing(Ring):
             self.launcher("keep_last", claims=claims)(blocks(rows), slots=slots, count=rows)
         self.needs_rebuild = False
         self.table.scatter_rows(slots, rows, sources)
+
+    def bind_listing(self) -> BoundLaunch:
+        band = listed_band(self.layout.envs)
+        launcher = self.launcher("list_episodes", step_block=BLOCK // band, env_block=band)
+        bands = blocks(self.layout.envs, band)
+        return BoundLaunch(launcher, bands, listed=self.episode_list(), bands=bands)
+
+    def list_episodes(self) -> None:
+        self.bind_listing()([], [])
 
     def _numbered_episodes(self, advance: int) -> Tensor:
         """Brings the index up to date, and moves DRAWS on by `advance`."""

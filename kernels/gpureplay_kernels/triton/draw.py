@@ -7,10 +7,12 @@ draw program's least mass.
 import triton
 import triton.language as tl
 
-from .choose import choose_by_mass, choose_uniform, random_key, random_rank
+from .by_episode import choose_by_episode
+from .choose import choose_by_mass, choose_uniform, random_key
 from .constants import (
     AMONG,
     BLOCK,
+    BY_EPISODE,
     DRAW,
     DRAWS,
     ENVS,
@@ -193,7 +195,7 @@ def draw(
     gamma: tl.tensor,
     plan: tl.tensor,
     count: tl.int64,
-    given_count: tl.int64,
+    band_bits: tl.int64,
     n_step: tl.int64,
     gamma_bits: tl.int64,
     time_major: tl.int64,
@@ -209,38 +211,41 @@ def draw(
     """A program takes ENTRIES of the batch's `count` entries, and fills their attributes and their plan.
 
     `discounts_or_first` is the `first` of windows, or the discounts of rows, or None without gamma. Each of
-    `returns` receives the n-step sums of one of the stores in `summands`, as SUMS describes it.
+    `returns` receives the n-step sums of one of the stores in `summands`, as SUMS describes it. `given` is the
+    ids of a GET, or the list of episodes. With AMONG, `ids` is already filled.
     """
     wait_for_previous_kernel()
     program, count = tl.program_id(0).to(tl.int64), count.to(tl.int64)
     index = program * ENTRIES + tl.arange(0, ENTRIES)
     valid, draws = index < count, tl.load(ring.header + DRAWS)
     key, after_plan = random_key(ring, draws), plan + count * READ_LANES * size(ring, LENGTH)
-    if MODE == DRAW:
-        if KIND.has_tree:
+    if MODE == GET or MODE == AMONG:  # noqa: SIM109 (Triton has no `in`.)
+        chosen = tl.load((given if MODE == GET else ids) + index, mask=valid, other=-1)
+        env, t, real = locate(ring, chosen, valid, KIND)
+    else:
+        if MODE == BY_EPISODE:
+            env, t, real = choose_by_episode(given, band_bits.to(tl.int64), ring, key, index, count)
+        elif KIND.has_tree:
             env, t, mass = choose_by_mass(ring, key, index, count, KIND, DISTINCT)
             real = valid & (mass > 0)
         else:
             env, t, real = choose_uniform(ring, key, index, valid, count, DISTINCT)
         chosen = tl.where(real, t * size(ring, ENVS) + env, -1)
-        if KIND.prioritized:
+        if MODE == DRAW and KIND.prioritized:
             masses = (after_plan + 1).to(tl.pointer_type(tl.float64))
             tl.store(masses + index, mass, mask=valid)
             if KIND.has_min_tree:
                 tl.store(masses + count + program, least_positive(tl.load(ring.min_tree + tl.arange(0, FAN)), 0))
             else:
                 tl.store(masses + count + program, least_positive(tl.where(real, mass, 0.0), 0))
-        if program == 0:
+    if program == 0:
+        if MODE == GET:
+            tl.store(after_plan, draws)
+        else:
             found = tl.max(real.to(tl.int64))
             tl.store(after_plan, draws + found)
             if found == 0:
                 tl.atomic_or(ring.header + FAULTS, NOTHING_TO_DRAW, sem="relaxed")
-    else:
-        pick = index if MODE == GET else random_rank(key, index, given_count.to(tl.int64), DISTINCT)
-        chosen = tl.load(given + pick, mask=valid, other=-1)
-        env, t, real = locate(ring, chosen, valid, KIND)
-        if program == 0:
-            tl.store(after_plan, draws + (1 if MODE == AMONG else 0))
 
     if KIND.boundary != NO_WINDOWS:
         taken = _plan_windows(plan, mask, discounts_or_first, index, count, env, t, real, time_major, ring, KIND)
@@ -269,7 +274,8 @@ def draw(
         first, last = slot_of(ring, env, t, KIND), slot_of(ring, env, t + tl.maximum(taken - 1, 0), KIND)
         _plan_rows(plan + index, count, env, first, last, real, valid, ring, KIND)
         tl.store(mask + index, real, mask=valid)
-    tl.store(ids + index, chosen, mask=valid)
+    if MODE != AMONG:
+        tl.store(ids + index, chosen, mask=valid)
     tl.store(steps + index, taken, mask=valid)
     tl.store(weights + index, real.to(tl.float32), mask=valid)
 

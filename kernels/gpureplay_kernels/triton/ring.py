@@ -9,7 +9,7 @@ import triton
 from ..gpu.geometry import BLOCK
 from ..gpu.ring import GpuRing
 from ..layout import Layout
-from . import compare, draw, episodes, link, place, rows, scatter, tree
+from . import among, by_episode, compare, draw, episodes, link, place, rows, scatter, tree
 from .constants import SIZES, Kind, State, Sum
 from .images import gather_images
 from .launch import TritonLauncher
@@ -32,6 +32,8 @@ KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
     "fold_minima": (draw.fold_minima, TREE),
     "gather": (draw.gather, {}),
     "gather_images": (gather_images, {"enable_fp_fusion": False}),
+    "list_episodes": (by_episode.list_episodes, TREE),
+    **{name: (getattr(among, name), TREE) for name in ("pick", "pick_distinct")},
     "find": (rows.find, {}),
     **{name: (getattr(tree, name), TREE) for name in ("set_priorities", "refresh", "repair", "keep_last")},
     **{name: (getattr(episodes, name), TREE) for name in ("number_episodes", "episode_bounds", "choose_goals")},

@@ -55,6 +55,15 @@ def drawable(ring: tl.tuple, env: tl.tensor, t: tl.tensor, valid: tl.tensor, KIN
 
 
 @triton.jit
+def settled(ring: tl.tuple, env: tl.tensor, valid: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Rows from this t on are not drawable yet, and later writes do not change whether the live ones before it are."""
+    waiting = env * 0 + size(ring, LENGTH) - 1
+    if KIND.boundary == PAD:
+        waiting = tl.minimum(waiting, cursor(ring, NEXT_MARK, env, valid) >> STEP_SHIFT)
+    return tl.maximum(cursor(ring, HEAD, env, valid) - waiting, cursor(ring, TAIL, env, valid))
+
+
+@triton.jit
 def locate(ring: tl.tuple, ids: tl.tensor, valid: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
     """Each id's env and t, and whether it is drawable. Any int64 is safe."""
     valid = valid & (ids >= 0)

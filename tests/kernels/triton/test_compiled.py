@@ -32,6 +32,8 @@ def use_control(target):
     buffer.sample(256)
     buffer.sample(256, among=ids(9))
     buffer.sample(256, replace=False)
+    buffer.sample(8, among=ids(9), replace=False)
+    buffer.sample(256, by="episode")
     buffer.episode_bounds(ids(9))
     buffer.goal_ids(ids(9), "geometric", gamma=zeros())
     buffer.update(ids(8), {"action": zeros(8, 6)})
@@ -53,15 +55,22 @@ def use_compact(target):
     buffer, step = compact(target)
     buffer.extend(step(3, 32))
     buffer.sample(256, n_step=5, gamma=zeros(), beta=zeros(dtype=torch.float64))
+    buffer, step = control(target, envs=5000)
+    buffer.add(step(5000))
+    buffer.sample(256, by="episode")
 
 
 def use_windows(target):
     buffer, step = windows(target, "pad", frames=Frames(4, stacked=False, padding="zero"), priority=Prioritized())
     buffer.add(step(8), mask=zeros(8, dtype=torch.bool))
     buffer.sample(64, time_major=True)
+    buffer.sample(64, by="episode", uniform=True)
     buffer, step = windows(target, "cross", envs=16, frames=Frames(2))
     buffer.extend(step(10, 16), mask=zeros(10, 16, dtype=torch.bool))
     buffer.get(ids(3))
+    buffer.sample(3, by="episode")
+    buffer.sample(3, among=ids(9))
+    buffer.sample(3, among=ids(9), replace=False)
 
 
 def use_links(target):
