@@ -163,7 +163,8 @@ def _chosen_draws(place: Place) -> Results:
             yield from _contents("a draw by episode", buffer.sample(64, by="episode"))
     among = torch.arange((STEPS - KEPT + 4) * ENVS + 1)  # So few are live that some entries pass over them all.
     yield from _contents("a draw among ids", rows.sample(64, among=among))
-    yield from _contents("a draw among ids without replacement", rows.sample(3, among=among, replace=False))
+    for size, ids in [(3, among), (300, torch.arange(STEPS * ENVS).repeat(4))]:
+        yield from _contents("a draw among ids without replacement", rows.sample(size, among=ids, replace=False))
 
 
 def _episodes_and_images(place: Place) -> Results:

@@ -44,9 +44,10 @@ def test_if_none_is_live_there_is_nothing_to_draw_and_the_counter_stays(target, 
 
 
 def test_too_few_live_ids_are_nothing_to_draw_without_replacement(target):
-    buffer = filled(target.replay(400), numbered(700))
-    assert_nothing_to_draw(target, buffer, has_drawn=True, size=301, among=range(600), replace=False)
-    assert sorted(buffer.sample(300, among=range(600), replace=False).ids.tolist()) == [*range(300, 600)]
+    buffer = filled(target.replay(400), numbered(1500))
+    for among in (range(1099, 1400), range(1400)):
+        assert_nothing_to_draw(target, buffer, has_drawn=True, size=301, among=among, replace=False)
+        assert sorted(buffer.sample(300, among=among, replace=False).ids.tolist()) == [*range(1100, 1400)]
 
 
 @pytest.mark.needs("cpu")

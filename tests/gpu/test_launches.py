@@ -39,12 +39,13 @@ def test_a_plain_buffer_takes_two_launches_a_call(target, launches, extra_fields
     assert launches(lambda: buffer.sample(1024, n_step=3, gamma=0.99)) == ["draw", "gather"]  # No row is new.
 
 
-def test_a_draw_by_episode_or_among_ids_takes_three_launches(target, launches):
-    (buffer, step), some = control(target), ids(9)
+def test_a_draw_by_episode_or_among_ids_first_lists_or_picks(target, launches):
+    (buffer, step), some = control(target), ids(999)
     buffer.add(step(8))
     assert launches(lambda: buffer.sample(8, by="episode", n_step=3, gamma=0.9)) == ["list_episodes", "draw", "gather"]
     assert launches(lambda: buffer.sample(8, among=some)) == ["pick", "draw", "gather"]
     assert launches(lambda: buffer.sample(8, among=some, replace=False)) == ["pick_distinct", "draw", "gather"]
+    assert launches(lambda: buffer.sample(257, among=some, replace=False)) == ["pick_distinct"] * 2 + ["draw", "gather"]
 
 
 def test_frames_add_one_launch_and_a_small_repair_at_most_two(target, launches):

@@ -55,23 +55,39 @@ KERNEL pick(const Pick call) {
 struct PickDistinct {
     i64* ids;
     const i64* given;
+    i64* scratch;
     i64 count, given_count;
+    i64 tallies;
     Ring ring;
 };
 
-// One block fills all the `count` ids, with -1 if too few of the given are drawable.
+// The id at this thread's place of the shuffle, or -1.
+DEVICE i64 shuffled(const PickDistinct& call, u64 key, i64 start) {
+    const i64 place = start + threadIdx.x;
+    const i64 rank = random_rank(key, lesser(place, call.given_count - 1), call.given_count, true);
+    return if_drawable(call.ring, call.given, rank, place < call.given_count);
+}
+
+// A block has BLOCK places of the shuffle, and the last all the rest. It ends `ids` with -1 if too few are live.
+// If there are several blocks, a launch with `tallies` first leaves in `scratch` how many drawable ids each has.
 KERNEL pick_distinct(const PickDistinct call) {
     wait_for_previous_kernel();
     const u64 key = random_key(call.ring, call.ring.header[DRAWS]);
-    i64 found = 0;
-    for (i64 start = 0; found < call.count && start < call.given_count; start += BLOCK) {
-        const i64 place = start + threadIdx.x;
-        const i64 rank = random_rank(key, lesser(place, call.given_count - 1), call.given_count, true);
-        const i64 id = if_drawable(call.ring, call.given, rank, place < call.given_count);
+    i64 start = (i64)blockIdx.x * BLOCK, found = 0;
+    if (call.tallies) {
+        const i64 total = scan<Sum>(shuffled(call, key, start) >= 0).total;
+        if (threadIdx.x == 0) call.scratch[blockIdx.x] = total;
+        return;
+    }
+    for (i64 other = threadIdx.x; other < blockIdx.x; other += BLOCK) found += call.scratch[other];
+    found = scan<Sum>(found).total;
+    const bool is_last = blockIdx.x + 1 == gridDim.x;
+    const i64 stop = is_last ? call.given_count : start + BLOCK;
+    for (; found < call.count && start < stop; start += BLOCK) {
+        const i64 id = shuffled(call, key, start);
         const Scanned live = scan<Sum>(id >= 0);
         if (id >= 0 && found + live.before < call.count) call.ids[found + live.before] = id;
         found += live.total;
     }
-    __syncthreads();
-    for (i64 index = threadIdx.x; found < call.count && index < call.count; index += BLOCK) call.ids[index] = -1;
+    if (is_last && found < call.count && threadIdx.x == 0) call.ids[call.count - 1] = -1;
 }

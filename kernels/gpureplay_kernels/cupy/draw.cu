@@ -10,7 +10,7 @@ struct Summand {
 
 struct Draw {
     IoColumns returns;  // Each is [count, width] for the n-step sums of a summand, or null to leave that one out.
-    i64 *ids, *steps;   // With AMONG, `ids` is already filled.
+    i64 *ids, *steps;   // With AMONG, `ids` is already filled, unless it ends with -1.
     float* weights;
     bool* mask;
     void* discounts_or_first;     // the `first` of windows, or the discounts of rows, or null without gamma
@@ -136,7 +136,7 @@ KERNEL draw(const Draw call) {
         row = choose_by_episode(call.given, call.band_bits, ring, key, index, call.count);
         id = id_of(ring, row);
     } else {
-        id = (call.mode == GET ? call.given : call.ids)[index];
+        id = call.mode == GET ? call.given[index] : call.ids[call.count - 1] < 0 ? -1 : call.ids[index];
         row = locate(ring, id);
     }
     if (thread == 0) {
@@ -148,7 +148,7 @@ KERNEL draw(const Draw call) {
     if (ring.boundary != NO_WINDOWS) taken = team_sum(valid ? plan_window(call, index, row) : 0);
     else if (valid) taken = plan_transition(call, index, row, member, members);
     if (leads) {
-        if (call.mode != AMONG) call.ids[index] = id;
+        if (call.mode != AMONG || id < 0) call.ids[index] = id;
         call.steps[index] = taken;
         call.weights[index] = row.real;
     }

@@ -157,10 +157,13 @@ class GpuRead(PreparedRead):
         ring, read = self._ring, self._read
         if read.mode != AMONG:
             return [ring.bind_listing()] if read.mode == BY_EPISODE else []
-        arguments = {"ids": ids, "given": _GIVEN, "count": self.entries, "given_count": _GIVEN_COUNT}
-        if read.distinct:
-            return [BoundLaunch(ring.launcher("pick_distinct"), 1, **arguments)]
-        return [BoundLaunch(ring.launcher("pick"), blocks(self.entries), scratch=_PLAN, **arguments)]
+        bind = partial(BoundLaunch, ids=ids, given=_GIVEN, scratch=_PLAN, count=self.entries, given_count=_GIVEN_COUNT)
+        if not read.distinct:
+            return [bind(ring.launcher("pick"), blocks(self.entries))]
+        if self.entries <= BLOCK:
+            return [bind(ring.launcher("pick_distinct", tallies=False), 1)]
+        programs = blocks(2 * self.entries)  # They have about enough places if half of the ids are live.
+        return [bind(ring.launcher("pick_distinct", tallies=tallies), programs) for tallies in (True, False)]
 
     def _bind_draw(self, outs: dict[int, Late], attributes: Sequence[Any], gamma_type: type) -> BoundLaunch:
         ring, read = self._ring, self._read

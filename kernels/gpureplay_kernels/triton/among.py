@@ -76,25 +76,49 @@ def pick(
     tl.store(ids + index, picked, mask=index < count)
 
 
+@triton.jit
+def _shuffled(
+    given: tl.tensor, given_count: tl.tensor, key: tl.tensor, start: tl.tensor, ring: tl.tuple, KIND: tl.constexpr
+) -> tl.tensor:
+    """The ids at BLOCK places of the shuffle, or -1."""
+    place = start + tl.arange(0, BLOCK)
+    return _if_drawable(given, random_rank(key, place, given_count, True), place < given_count, ring, KIND)
+
+
 @kernel()
 def pick_distinct(
-    ids: tl.tensor, given: tl.tensor, count: tl.int64, given_count: tl.int64, ring: tl.tuple, KIND: tl.constexpr
+    ids: tl.tensor,
+    given: tl.tensor,
+    scratch: tl.tensor,
+    count: tl.int64,
+    given_count: tl.int64,
+    ring: tl.tuple,
+    KIND: tl.constexpr,
+    TALLIES: tl.constexpr,
 ) -> None:
-    """One program fills all the `count` ids, with -1 if too few of the given are drawable."""
+    """A program has BLOCK places of the shuffle, and the last all the rest. It ends `ids` with -1 if too few are live.
+
+    If there are several programs, a launch with TALLIES first leaves in `scratch` how many drawable ids each has.
+    """
     wait_for_previous_kernel()
-    count, given_count = count.to(tl.int64), given_count.to(tl.int64)
-    key, found, start = random_key(ring, tl.load(ring.header + DRAWS)), count * 0, count * 0
-    while start < given_count:
-        place = start + tl.arange(0, BLOCK)
-        tried = _if_drawable(given, random_rank(key, place, given_count, True), place < given_count, ring, KIND)
-        live = (tried >= 0).to(tl.int32)
-        index = found + tl.cumsum(live, 0) - 1
-        tl.store(ids + index, tried, mask=(tried >= 0) & (index < count))
-        found += tl.sum(live)
-        start = tl.where(found < count, start + BLOCK, given_count)
-    tl.debug_barrier()
-    start = tl.where(found < count, 0, count)
-    while start < count:
-        entry = start + tl.arange(0, BLOCK)
-        tl.store(ids + entry, entry * 0 - 1, mask=entry < count)
-        start += BLOCK
+    program, count, given_count = tl.program_id(0).to(tl.int64), count.to(tl.int64), given_count.to(tl.int64)
+    key, start = random_key(ring, tl.load(ring.header + DRAWS)), program * BLOCK
+    if TALLIES:
+        tl.store(scratch + program, tl.sum((_shuffled(given, given_count, key, start, ring, KIND) >= 0).to(tl.int64)))
+    else:
+        found, summed = count * 0, count * 0
+        while summed < program:
+            other = summed + tl.arange(0, BLOCK)
+            found += tl.sum(tl.load(scratch + other, mask=other < program, other=0))
+            summed += BLOCK
+        is_last = program + 1 == tl.num_programs(0)
+        stop = tl.where(is_last, given_count, start + BLOCK)
+        while start < tl.where(found < count, stop, 0):
+            tried = _shuffled(given, given_count, key, start, ring, KIND)
+            live = (tried >= 0).to(tl.int32)
+            index = found + tl.cumsum(live, 0) - 1
+            tl.store(ids + index, tried, mask=(tried >= 0) & (index < count))
+            found += tl.sum(live)
+            start += BLOCK
+        if tl.where(is_last, found, count) < count:
+            tl.store(ids + count - 1, count * 0 - 1)

@@ -36,7 +36,7 @@ from .constants import (
 )
 from .copy import gather_tiles
 from .kernel import kernel
-from .rows import cursor, locate, mark_of, size, slot_of
+from .rows import cursor, locate, mark_of, only_if, size, slot_of
 from .tree import least_positive
 from .turns import wait_for_previous_kernel
 
@@ -212,15 +212,18 @@ def draw(
 
     `discounts_or_first` is the `first` of windows, or the discounts of rows, or None without gamma. Each of
     `returns` receives the n-step sums of one of the stores in `summands`, as SUMS describes it. `given` is the
-    ids of a GET, or the list of episodes. With AMONG, `ids` is already filled.
+    ids of a GET, or the list of episodes. With AMONG, `ids` is already filled, unless it ends with -1.
     """
     wait_for_previous_kernel()
     program, count = tl.program_id(0).to(tl.int64), count.to(tl.int64)
     index = program * ENTRIES + tl.arange(0, ENTRIES)
     valid, draws = index < count, tl.load(ring.header + DRAWS)
     key, after_plan = random_key(ring, draws), plan + count * READ_LANES * size(ring, LENGTH)
-    if MODE == GET or MODE == AMONG:  # noqa: SIM109 (Triton has no `in`.)
-        chosen = tl.load((given if MODE == GET else ids) + index, mask=valid, other=-1)
+    if MODE == GET:
+        chosen = tl.load(given + index, mask=valid, other=-1)
+        env, t, real = locate(ring, chosen, valid, KIND)
+    elif MODE == AMONG:
+        chosen = tl.load(ids + index, mask=only_if(valid, tl.load(ids + count - 1) >= 0), other=-1)
         env, t, real = locate(ring, chosen, valid, KIND)
     else:
         if MODE == BY_EPISODE:
@@ -274,8 +277,7 @@ def draw(
         first, last = slot_of(ring, env, t, KIND), slot_of(ring, env, t + tl.maximum(taken - 1, 0), KIND)
         _plan_rows(plan + index, count, env, first, last, real, valid, ring, KIND)
         tl.store(mask + index, real, mask=valid)
-    if MODE != AMONG:
-        tl.store(ids + index, chosen, mask=valid)
+    tl.store(ids + index, chosen, mask=valid & (chosen < 0) if MODE == AMONG else valid)
     tl.store(steps + index, taken, mask=valid)
     tl.store(weights + index, real.to(tl.float32), mask=valid)
 

@@ -32,7 +32,7 @@ def use_control(target):
     buffer.sample(256)
     buffer.sample(256, among=ids(9))
     buffer.sample(256, replace=False)
-    buffer.sample(8, among=ids(9), replace=False)
+    buffer.sample(300, among=ids(999), replace=False)
     buffer.sample(256, by="episode")
     buffer.episode_bounds(ids(9))
     buffer.goal_ids(ids(9), "geometric", gamma=zeros())
