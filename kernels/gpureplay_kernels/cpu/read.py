@@ -147,16 +147,15 @@ class CpuRead(PreparedRead):
     def run(self, output: CpuOutput, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:  # type: ignore[override]
         ring = self._ring
         table = ring.table
-        if self._scratch_words > ring.scratch_words:
-            ring.reserve(self._scratch_words)
+        given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
+        kept = given_count if self._picks else 0  # Most of these words are touched only by a pass over the ids.
+        if self._scratch_words + kept > ring.scratch_words:
+            ring.reserve(self._scratch_words + 2 * kept)  # The ids may grow from call to call.
         table.io_bytes[:] = output.pointers
         for image in self.images:
             table.io_columns[image.column] = 0
         if self._copied_bytes >= THREADED_BYTES:
             table.invite_helpers(self._copied_bytes)
-        given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
-        if self._picks and self._scratch_words + given_count > ring.scratch_words:
-            ring.reserve(self._scratch_words + 2 * given_count)  # The ids may grow from call to call.
         faults: int = _read_rows()(ring.address, self._address, given, given_count, gamma, beta, output.address)
         if self._images is not None and not faults & NOTHING_TO_DRAW:  # or else there is no plan
             self._images.gather([output.addresses[place] for place in self._image_places])

@@ -45,7 +45,7 @@ def settled(ring: Any, env: int) -> int:
     waiting = ring.length - 1
     if ring.boundary == PAD:
         waiting = least(waiting, cursor(ring, NEXT_MARK)[env] >> STEP_SHIFT)
-    return most(cursor(ring, HEAD)[env] - waiting, cursor(ring, TAIL)[env])
+    return int(most(cursor(ring, HEAD)[env] - waiting, cursor(ring, TAIL)[env]))
 
 
 @inlined

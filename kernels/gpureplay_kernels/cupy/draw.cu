@@ -148,7 +148,8 @@ KERNEL draw(const Draw call) {
     if (ring.boundary != NO_WINDOWS) taken = team_sum(valid ? plan_window(call, index, row) : 0);
     else if (valid) taken = plan_transition(call, index, row, member, members);
     if (leads) {
-        if (call.mode != AMONG || id < 0) call.ids[index] = id;
+        // With AMONG every block reads the last id, which is right either way.
+        if (call.mode != AMONG || (id < 0 && index < call.count - 1)) call.ids[index] = id;
         call.steps[index] = taken;
         call.weights[index] = row.real;
     }

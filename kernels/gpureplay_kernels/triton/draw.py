@@ -277,7 +277,8 @@ def draw(
         first, last = slot_of(ring, env, t, KIND), slot_of(ring, env, t + tl.maximum(taken - 1, 0), KIND)
         _plan_rows(plan + index, count, env, first, last, real, valid, ring, KIND)
         tl.store(mask + index, real, mask=valid)
-    tl.store(ids + index, chosen, mask=valid & (chosen < 0) if MODE == AMONG else valid)
+    # With AMONG every program reads the last id, which is right either way.
+    tl.store(ids + index, chosen, mask=(index < count - 1) & (chosen < 0) if MODE == AMONG else valid)
     tl.store(steps + index, taken, mask=valid)
     tl.store(weights + index, real.to(tl.float32), mask=valid)
 
