@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from bench import actors, boundaries, first_call, fresh, groups, moving, pairs, steps, writes
+from bench import actors, boundaries, draws, first_call, fresh, groups, moving, pairs, steps, writes
 from bench.results import Result
 from bench.workloads import GROUPS, Setup, cases_of
 
@@ -16,6 +16,7 @@ WORKLOADS: dict[str, Measure] = {
     "writes": partial(pairs.measure, "writes", writes.pairs),
     "moving": partial(pairs.measure, "moving", moving.pairs),
     "boundaries": partial(pairs.measure, "boundaries", boundaries.pairs),
+    "draws": partial(pairs.measure, "draws", draws.pairs),
     "fresh": fresh.measure,
     "actors": actors.measure,
 }

@@ -28,7 +28,7 @@ from ._inputs.ids import ids_and_priorities, shaped_ids
 from ._options import Keys
 from ._prefetch import MOST_PREFETCH, Batches
 from ._read_options import check_strategy
-from ._reads import batch_axes
+from ._reads import ONLY_CHECK, batch_axes
 from ._saving import pickling
 from ._schema import nesting
 from ._schema.names import with_reusable_fields
@@ -449,7 +449,7 @@ class Buffer:
             options["among"] = shaped_ids("among", options["among"], store.device)[0]
         sample = functools.partial(self.sample, batch_size, **options)
         with contextlib.suppress(EmptyBufferError):  # This checks every other option, and samples nothing.
-            sample(among=torch.empty(0, dtype=torch.int64, device=store.device))
+            sample(among=ONLY_CHECK if options.get("among") is None else options["among"][:0])
         destination = store.device if device is None else torch.empty(0, device=device).device
         return Batches(sample, store.device, destination, prefetch, store.refuse_nesting)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpureplay_kernels.compat.torch import between_graphs
 from gpureplay_kernels.contract import Read, Scalar
-from gpureplay_kernels.layout import DRAW, FAULTS, NO_WINDOWS, NOTHING_TO_DRAW, SMALLEST
+from gpureplay_kernels.layout import BY_EPISODE, DRAW, FAULTS, NO_WINDOWS, NOTHING_TO_DRAW, SMALLEST
 
 from ._batch import Batch
 from ._errors import CheckpointError, EmptyBufferError
@@ -22,6 +22,7 @@ from ._feed.waiting import with_time_to_answer
 from ._feed.wire import Wire
 from ._feed.writer import FeedWriter
 from ._inputs.arguments import as_seed, scalar, whole_number
+from ._reads import ONLY_ZEROS
 from ._replay import ReplayBuffer
 from ._saving import opened_checkpoint
 from ._saving.turns import turn_at
@@ -153,7 +154,8 @@ class Sharded:
         Returns:
             The buffer's `Batch`, whose `weights` are `ranks * (local sum of p / total of p) * (p / least) ** -beta`.
             Here `p` is `(|priority| + eps) ** alpha`, or 1 without priorities, and `least` is taken across ranks. An
-            empty shard returns zeros with `mask` false and weight 0, and takes another's fields if it has none.
+            empty shard returns zeros with `mask` false and weight 0, and takes another's fields if it has none. With
+            `by="episode"`, each episode has a `p` of 1.
 
         Raises:
             EmptyBufferError: No rank has anything to sample. A call that does not synchronize records a fault instead.
@@ -184,8 +186,7 @@ class Sharded:
         if not anything:
             raise EmptyBufferError(f"there is nothing to draw on any of the {self._ranks} ranks")
         if batch is None:
-            options.pop("replace", None)
-            batch = buffer.sample(batch_size, among=[-1], **options)
+            batch = buffer.sample(batch_size, among=ONLY_ZEROS, **options)
         self._scale_weights(batch, rank_stats, exponent)
         return batch
 
@@ -210,11 +211,11 @@ class Sharded:
             assert ring is not None
             if kept_faults is not None:
                 ring.header[FAULTS].bitwise_and_(kept_faults)
-            ring = ring.drawn_from(Read(DRAW, (), uniform=bool(options.get("uniform"))))
-            mass = own_stats[_MASS].copy_(ring.total_mass())
+            read = Read(BY_EPISODE if options.get("by") else DRAW, (), uniform=bool(options.get("uniform")))
+            mass = own_stats[_MASS].copy_(ring.mass_for(read))
             if not options.get("replace", True):  # A GPU may have had too few rows, and has not said so.
                 mass.mul_(mass >= batch.ids.numel())
-            if ring.layout.prioritized:
+            if ring.layout.prioritized and not read.uniform:
                 own_stats[_SMALLEST].copy_(ring.float_state[SMALLEST])
                 own_stats[_BY_PRIORITY].fill_(1)
             else:

@@ -54,7 +54,7 @@ WAVES = (
     ),
     # No card has a figure for these workloads yet.
     Wave(
-        _timed("new-benchmarks", "pixels", "offload", "steps", "hindsight", "boundaries", "moving", "writes"),
+        _timed("new-benchmarks", "pixels", "offload", "steps", "hindsight", "boundaries", "moving", "writes", "draws"),
         limit_s=200,
     ),
     Wave(

@@ -15,7 +15,7 @@ from gpureplay_kernels.backends import choose
 from gpureplay_kernels.compat.torch import keep_with_graph
 from gpureplay_kernels.contract import Form, Read, Ring, Scalar
 from gpureplay_kernels.layout import (
-    AMONG,
+    BY_EPISODE,
     DRAW,
     DRAWS,
     FAULTS,
@@ -252,7 +252,7 @@ class Store:
         plan = self.plans.get((read, choice)) or self.plan(read, choice)
         _, _, ring, prepared, schema, attributes, depends_on_episodes = plan
         needed = prepared.entries if read.distinct else 1
-        if ids is not None and read.mode == AMONG and (count := ids.numel()) < needed:
+        if ids is not None and read.mode != GET and (count := ids.numel()) < needed:
             reason = f"among has {count:,} ids, too few for replace=False" if count else "among is empty"
             raise EmptyBufferError(f"there is nothing to draw: {reason}")
         if out is None:
@@ -294,7 +294,7 @@ class Store:
         if needed > self._fitting_bytes and not capturing(self.device):
             _memory.require_memory(f"a batch of {entries:,}", needed, self.device, f"lower {name}")
             self._fitting_bytes = needed
-        waits = ring.defers_faults and read.mode == DRAW and not self.known_drawable
+        waits = ring.defers_faults and read.mode in (DRAW, BY_EPISODE) and not self.known_drawable
         if self.growth and waits and not (ring.table.streams.was_captured or self.snapshots):
             self.growth.estimate_now()  # This may be the last call before a capture, after which frames cannot grow.
         if len(self.plans) >= KEPT_PLANS:
@@ -308,7 +308,7 @@ class Store:
         """It synchronizes, unless the sample is being captured."""
         if ring.table.streams.is_captured:
             return
-        total = ring.drawn_from(read).total_mass().item()  # Without priorities, this is the count of entries.
+        total = ring.mass_for(read).item()  # Without priorities, this is the count of entries.
         if total <= (math.prod(read.axes) - 1 if read.distinct else 0):
             raise nothing_to_draw(ring, read)
         self.known_drawable = total if read.distinct else 1

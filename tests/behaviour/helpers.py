@@ -89,17 +89,17 @@ def records_a_fault(buffer):
         buffer.check()
 
 
-def assert_nothing_to_draw(target, buffer, *, has_drawn):
+def assert_nothing_to_draw(target, buffer, *, has_drawn, size=2, **options):
     if has_drawn and target.defers_faults:
-        batch = buffer.sample(2)
+        batch = buffer.sample(size, **options)
         with pytest.raises(BufferFault, match="nothing to draw"):
             len(buffer)
         assert not batch.mask.any()
-        assert batch.weights.tolist() == [0, 0]
-        assert batch.ids.tolist() == [-1, -1]
+        assert batch.weights.tolist() == [0] * size
+        assert batch.ids.tolist() == [-1] * size
     else:
         with pytest.raises(EmptyBufferError):
-            buffer.sample(2)
+            buffer.sample(size, **options)
 
 
 @contextlib.contextmanager

@@ -3,20 +3,12 @@
 import numpy as np
 import torch
 
-GOLDEN, ALL_BITS = 0x9E3779B97F4A7C15, 2**64 - 1
-
-
-def _mix(word):
-    word &= ALL_BITS
-    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & ALL_BITS
-    word = (word ^ word >> 27) * 0x94D049BB133111EB & ALL_BITS
-    return word ^ word >> 31
+from tests.behaviour.model import random_key, random_word
 
 
 def shift_of(seed, reads, stream, index, shift):
     """(dy, dx) in the buffer's `reads`th random read. Stream 0 is shared, and the others are the leaves by name."""
-    key = _mix(_mix(seed) + reads * GOLDEN)
-    word = _mix(_mix(key - (1 + stream) * GOLDEN) + (index + 2) * GOLDEN)
+    word = random_word(random_word(random_key(seed, reads), -3 - stream), index)
     return tuple((half * (2 * shift + 1) >> 32) - shift for half in divmod(word, 2**32))
 
 

@@ -50,7 +50,7 @@ def test_extreme_ids_read_zeros_and_change_nothing(target, kind):
     batch = buffer.get(ids, **options)
     assert_nothing_real(batch)
     assert torch.equal(batch.ids, ids)
-    assert_nothing_real(buffer.sample(32, among=ids, **options))
+    assert buffer.sample(32, among=torch.cat([ids, live[:1]]), **options).ids.eq(live[0]).all()
     assert not buffer.priorities(ids).any()
 
     buffer.update(ids, {"x": torch.full_like(batch["x"], -1)})

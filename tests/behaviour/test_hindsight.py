@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gpureplay import Field, Frames, Hindsight, Image, Keys
+from gpureplay._reads import ONLY_ZEROS
 from tests.behaviour.frequencies import assert_frequencies
 from tests.behaviour.helpers import PROPORTIONAL, assert_same, filled
 from tests.behaviour.image_model import assert_same_numbers, expected_images
@@ -190,7 +191,7 @@ def test_other_names_nested_goals_and_results_in_numpy(target):
 
 def test_rows_that_are_not_real_stay_zeros(target):
     batch = filled(target.replay(8), steps()).sample(
-        2, among=[99], hindsight=Hindsight(lambda a, _: a[:, 0] + 1, share=1)
+        2, among=ONLY_ZEROS, hindsight=Hindsight(lambda a, _: a[:, 0] + 1, share=1)
     )
     assert batch.goal_ids.tolist() == [-1, -1] and not batch["reward"].any()
 

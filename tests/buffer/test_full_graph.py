@@ -173,6 +173,7 @@ def test_options_of_reads(target):
             buffer.sample((2, 3), n_step=3, gamma=gamma),
             buffer.sample(5, uniform=True, replace=False, fields="obs"),
             buffer.sample(5, among=ids, fields=[]),
+            buffer.sample(5, by="episode", uniform=True),
             buffer.get(ids.view(2, 2), fields=["reward", "obs"], n_step=2, gamma=gamma),
             buffer.get(ids[:, None]),
             buffer.get(ids[:0]),

@@ -58,6 +58,14 @@ def estimates(rank, folder):
     return {normalize: sharded.sample(40_000, beta=torch.tensor(BETA)) for normalize, sharded in shards.items()}
 
 
+def episodes(rank, folder):
+    """Rank 0 has one long episode, and rank 1 two short ones."""
+    sharded = Sharded(make("rows", "batch", values_of(rank)))
+    if rank == 1:
+        sharded.add({"x": np.float32(7)})
+    return sharded.sample(4, by="episode", uniform=True)
+
+
 def unwritten(rank, folder):
     """Rank 1 writes first, and the others later."""
     sharded = Sharded(ReplayBuffer(8, device="cpu", frames=Frames(2, stacked=False)))
@@ -206,7 +214,7 @@ def dead(rank, folder):
     return outcome(lambda: sharded.sample(2))
 
 
-SCENARIOS = [weights, estimates, unwritten, emptied, draws, failures, collectives, mismatches, variations]
+SCENARIOS = [weights, estimates, episodes, unwritten, emptied, draws, failures, collectives, mismatches, variations]
 SCENARIOS += [late_fields, partly_uniform, one_path, subgroup, stalled, dead]
 
 

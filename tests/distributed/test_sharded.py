@@ -64,6 +64,12 @@ def test_the_mean_over_ranks_is_one_big_buffers(results, normalize):
     assert np.mean([estimate(batch) for batch in batches]) == pytest.approx(estimate(whole), rel=0.01)
 
 
+def test_a_draw_by_episode_weighs_each_shard_by_its_episodes(results):
+    one, two, empty = results("episodes")
+    assert (one.weights.tolist(), two.weights.tolist()) == ([1] * 4, [2] * 4)
+    assert_blank(empty)
+
+
 def test_a_shard_that_was_never_written_returns_zeros_of_the_right_shapes(results):
     for rank, (before, first, in_place, second, cleared) in enumerate(results("unwritten")):
         assert isinstance(before, EmptyBufferError)

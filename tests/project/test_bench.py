@@ -242,7 +242,9 @@ def test_results_hold_no_paths_of_the_machine():
     assert machine.without_paths(text) == 'bench/cli.py:3 and File "a.py", b.py, 1/2'
 
 
-@pytest.mark.parametrize(("workload", "count"), [("moving", 9), ("writes", 10), ("boundaries", 4), ("fresh", 1)])
+@pytest.mark.parametrize(
+    ("workload", "count"), [("moving", 9), ("writes", 10), ("boundaries", 4), ("draws", 8), ("fresh", 1)]
+)
 @pytest.mark.slow
 def test_each_pair_is_timed_and_judged(tmp_path, capsys, workload, count):
     assert run_suite(tmp_path, workload, "--peers") == 0

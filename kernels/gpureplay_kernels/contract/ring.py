@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..layout import (
     ALPHA,
+    BY_EPISODE,
     CURSOR_WORDS,
     DRAW,
     EPS,
@@ -32,12 +33,14 @@ from ..layout import (
     INSIDE,
     JUMPS,
     LARGEST,
+    LIST_WORDS,
     LIVE_SUM,
     NEXT_MARK,
     NO_WINDOWS,
     PAD,
     SEED,
     TAIL,
+    TOTAL,
     Layout,
     frame_bytes,
     level_sizes,
@@ -98,6 +101,7 @@ class Ring(ABC):
         self.every_env = range(layout.envs)
         # These are made on first use, so that they cost other programs nothing.
         self._episode_index: EpisodeIndex | None = None
+        self._episode_list: Tensor | None = None
         self._unprioritized: Ring | None = None
         self._takes_stacks: Ring | None = None
         self._counts_windows = layout.prioritized and layout.boundary != NO_WINDOWS  # in a second tree, once it is made
@@ -163,7 +167,7 @@ class Ring(ABC):
         """With what was allocated on first use."""
         counts = self._unprioritized.tree if self._unprioritized and self._unprioritized.layout.has_tree else None
         return self.bytes_needed(self.layout) + sum(
-            x.nbytes for x in (counts, *(self._episode_index or ())) if x is not None
+            x.nbytes for x in (counts, self._episode_list, *(self._episode_index or ())) if x is not None
         )
 
     @abstractmethod
@@ -234,6 +238,10 @@ class Ring(ABC):
     @abstractmethod
     def _refresh(self, steps: int, envs: range, dropped: int) -> None:
         """As `refresh`, for this ring's own trees."""
+
+    @abstractmethod
+    def list_episodes(self) -> None:
+        """Bring `episode_list` up to date, after `link`. It visits only what has come or left since."""
 
     @abstractmethod
     def episode_bounds(self, ids: Tensor, first: Tensor, last: Tensor, ended: Tensor) -> None:
@@ -424,6 +432,12 @@ class Ring(ABC):
             self._episode_index = EpisodeIndex(numbers, self.allocate_late("such call", self.layout.envs, torch.int64))
         return self._episode_index
 
+    def episode_list(self) -> Tensor:
+        if self._episode_list is None:
+            words = (LIST_WORDS + 2 * (self.layout.rows + 1)) * self.layout.envs
+            self._episode_list = self.allocate_late('sample with by="episode"', words, torch.int64)
+        return self._episode_list
+
     def refresh(self, steps: int, envs: range, dropped: int = 0) -> None:
         """Recompute the masses that the newest `steps` steps of `envs` can have changed, and `dropped` older ones."""
         self._refresh(steps, envs, dropped)
@@ -463,7 +477,7 @@ class Ring(ABC):
         self.needs_rebuild = False
 
     def rebuild(self) -> None:
-        """Recompute all derived state: LIVE_SUM, EVEN_ROWS, the trees, the votes and the index of episodes."""
+        """Recompute all derived state: LIVE_SUM, EVEN_ROWS, the trees, the votes and the indexes of episodes."""
         self.needs_rebuild = True
         self.finish_resize()
         for derived in (self.state["votes"], self.state["link_cursors"], self.header[JUMPS : FOLLOWS + 1]):
@@ -474,6 +488,8 @@ class Ring(ABC):
             self.refresh(self.layout.rows, self.every_env)
         if self._episode_index is not None:
             self._episode_index.indexed.zero_()
+        if self._episode_list is not None:
+            self._episode_list[: LIST_WORDS * self.layout.envs].zero_()
         self.needs_rebuild = False
 
     def recount(self) -> None:
@@ -504,6 +520,13 @@ class Ring(ABC):
     def total_mass(self) -> Tensor:
         """float64, 0-d. Without priorities each drawable row or window has mass 1."""
         return self.tree[: self.levels[0]].sum() if self.layout.has_tree else self.live_rows().double()
+
+    def mass_for(self, read: Read) -> Tensor:
+        """float64, 0-d: the total mass that this draw is from. With BY_EPISODE each episode has mass 1."""
+        if read.mode != BY_EPISODE:
+            return self.drawn_from(read).total_mass()
+        self.list_episodes()
+        return self.episode_list()[TOTAL * self.layout.envs].double()
 
     def live_ids(self, newest: int | None = None) -> Tensor:
         """The ids of the live rows, or of each env's `newest`, ascending. Waits for the device."""
