@@ -32,7 +32,7 @@ from .._inputs.arrays import CPU
 
 _LEAST_EVIDENCE = 16  # The need of a full ring is not estimated from fewer rows.
 _LEAST_SAVING = 64  # A ring does not shrink by fewer frames, in all envs together.
-_LOOKS_A_LAP, _LEAST_INTERVAL = 128, 16  # A ring shrinks in time if it is looked at so often.
+_LOOKS_A_LAP, _LEAST_INTERVAL = 128, 16  # A ring that has grown shrinks in time if it is looked at so often.
 _NEVER = 1 << 62
 
 
@@ -123,8 +123,10 @@ class FrameGrowth:
         """From the frames that were in use at that time. A GPU is asked when half of the room may be gone."""
         layout = self._ring.layout
         assert layout.frames is not None
-        # A graph may be captured at any time, so looks also keep up with a ring that is filling.
-        interval = max(_LEAST_INTERVAL, min(layout.rows // _LOOKS_A_LAP, in_use // 16))
+        # A graph may be captured at any time, so looks keep up with a ring that is filling.
+        interval = max(_LEAST_INTERVAL, max(in_use, clock) // 8)
+        if self.is_short or layout.frames.length > (1 + 2 * LEAST_SPARE) * layout.rows:
+            interval = min(interval, max(_LEAST_INTERVAL, layout.rows // _LOOKS_A_LAP))
         room = 2 * interval if self.is_short else (layout.frames.length - in_use) // layout.frames.most_a_row
         self._safe, self._due = clock + room, clock + min(room // 2 if self._ring.defers_faults else room, interval)
 
