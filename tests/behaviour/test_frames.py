@@ -198,3 +198,9 @@ def test_stacks_from_another_buffer_are_never_stacked_twice(target, frames):
     with pytest.raises(ValueError, match="stacked=True"):
         buffer.extend_episodes(source)
     assert buffer.nbytes == 0
+
+
+@pytest.mark.parametrize(("spare", "rows"), [(None, 300), (0.03, 282), (0.1, 300)])
+def test_short_episodes_cost_rows_only_with_too_small_a_spare(target, spare, rows):
+    t, buffer = np.arange(300), target.replay(300, frames=Frames(1, spare=spare))
+    assert len(filled(buffer, transitions(t + t // 10, terminated=t % 10 == 9))) == rows

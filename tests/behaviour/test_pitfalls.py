@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gpureplay import Frames, Keys, Prioritized
+from gpureplay import Keys, Prioritized
 from tests.behaviour.helpers import everything, filled, not_interpreted, transitions
 
 pytestmark = not_interpreted
@@ -28,14 +28,6 @@ def test_a_done_that_includes_timeouts_bootstraps_only_as_truncated(target):
 
 def test_a_fast_env_cannot_use_a_slow_ones_share(target):
     assert len(filled(target.replay(8, num_envs=2), {"x": np.zeros((8, 2))}, mask=[[True, False]] * 8)) == 4
-
-
-@pytest.mark.parametrize(
-    ("frames", "rows"), [(Frames(1), 300), (Frames(1, spare=0.03), 282), (Frames(1, spare=0.1), 300)]
-)
-def test_short_episodes_cost_rows_only_with_too_small_a_spare(target, frames, rows):
-    t = np.arange(300)
-    assert len(filled(target.replay(300, frames=frames), transitions(t + t // 10, terminated=t % 10 == 9))) == rows
 
 
 def test_priorities_weigh_episodes_equally(target):
