@@ -104,9 +104,9 @@ def test_an_actor_may_be_forked_while_a_thread_works_out_the_layout(buffer, monk
 
     buffer.add({"obs": 0}, env=0)
     monkeypatch.setattr(Settings, "layout", slowly)
-    with Feed(buffer) as feed:
+    with Feed(buffer) as feed, writer_of(feed, "queued", 0) as queued:
         writer = feed.writer(env=1)
-        run_together(lambda: feed.writer(env=0).add({"obs": 2}), fork)
+        run_together(lambda: queued.add({"obs": 2}), fork)
     assert feed.inserted == 2
 
 
