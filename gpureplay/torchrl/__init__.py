@@ -1,69 +1,94 @@
 """A replay buffer of TensorDicts, in place of TorchRL's TensorDictReplayBuffer and its prioritized twin."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 try:
-    import tensordict  # noqa: F401
+    from tensordict import TensorDict, TensorDictBase
 except ModuleNotFoundError as error:
     raise ImportError(
         'gpureplay.torchrl needs TorchRL. In a checkout of gpureplay, run: pip install ".[torchrl]"'
     ) from error
 
-from .. import _adapting, _replay
-from .._inputs.arguments import real_number, whole_number
-from .._options import Field, Frames, Keys, Name, Prioritized, Unset
+from .._inputs.arguments import whole_number
+from .._options import Field, Frames, Keys, Name, Prioritized
 from .._read_options import Image
 from .._schema.selection import as_choice
-from .._sequence import SequenceBuffer
-from . import _advice, _data, _slices
-from ._epochs import Epoch
-from ._reading import ReadMethods
-from ._writing import WriteMethods
+from .._types import Values
+from . import _arguments
+from ._capacity_form import CapacityForm
+from ._data import batch_size_of
+from ._storage_form import StorageForm
 
 __all__ = ["ReplayBuffer"]
 
 
-class ReplayBuffer(WriteMethods, ReadMethods):
+def _of_the_form(name: str, doc: str) -> Any:
+    def read(buffer: Any) -> Any:
+        return getattr(vars(buffer)["_form"], name)
+
+    def write(buffer: Any, value: Any) -> None:
+        setattr(vars(buffer)["_form"], name, value)
+
+    return property(read, write, doc=doc)
+
+
+class ReplayBuffer:
     """Stands in for TorchRL's TensorDictReplayBuffer and its prioritized twin. It takes and returns TensorDicts.
 
+    With `storage=`, it behaves as they do with the same arguments, and an index is a position in the storage. With a
+    `capacity` instead, it has n-step returns and shared frames, and an index is an id that is never reused.
+
     Args:
-        capacity: The number of transitions that it holds, over all envs.
+        storage: A LazyTensorStorage, LazyMemmapStorage or TensorStorage, whose size, `ndim` and device are used.
+        sampler: With `storage`: a RandomSampler, PrioritizedSampler, SamplerWithoutReplacement, SliceSampler or
+            PrioritizedSliceSampler.
+        **torchrl_options: With `storage`: TorchRL's other arguments, such as `transform`, `reduction` and `generator`.
         batch_size: The default for `sample`, and the size of the batches that iteration yields.
+        alpha: Sample by priority, as TensorDictPrioritizedReplayBuffer does.
+        eps: It goes with `alpha`, and is 1e-8 unless given.
+        beta: The exponent of the importance weights, which is 0.4 unless given.
+        priority_key: The entry that holds priorities.
+        device: Where rows are stored. By default it is the storage's device, or with a capacity a GPU if there is one.
+        images: An `Image` for each entry that every read is to shift, scale or cast. Name those in "next" too.
+        fields, backend, seed, offload: As for `gpureplay.ReplayBuffer`.
+        capacity: The number of transitions that it holds, over all envs. The arguments below go only with it.
         num_envs: Take data as [num_envs, time], keeping each env's order. None takes rows in any batch shape.
         n_step: The steps in a return, reported in "steps_to_next_obs". Above 1, it needs `num_envs` and `gamma`.
         gamma: The loss's discount rate.
-        alpha: Sample by priority as TorchRL does. It is short for `Prioritized(alpha, eps, normalize="buffer")`.
-        eps: It goes with `alpha`, and is 1e-8 unless given.
-        beta: The exponent of the importance weights. Assign to `buffer.beta` to anneal it.
-        priority_key: The entry that holds priorities.
         keys: Roles left at their defaults take TorchRL's names: "observation", ("next", "reward") and so on.
-        images: An `Image` for each entry that every read is to shift, scale or cast. Name those in "next" too.
         replace: False gives each row once an epoch, as SamplerWithoutReplacement does. Iteration ends with the epoch.
-        slice_len: Samples are runs of this many steps of one episode, one after another, as from SliceSampler.
-        device, priority, frames, fields, backend, seed, offload: As for `gpureplay.ReplayBuffer`.
+        slice_len: Samples are runs of this many steps of one episode. Every such run is equally likely.
+        priority, frames: As for `gpureplay.ReplayBuffer`.
 
     Raises:
-        TypeError: An argument is TorchRL's own, such as `storage`. The message gives the call to write instead.
-        ValueError: Options conflict, as `n_step` does with `slice_len`, or `replace=False` with priorities.
+        TypeError, ValueError: A setting cannot be honoured, or conflicts with another. The message names it.
     """
 
     shared = False  # so that multi-process collectors call share(), rather than fill a copy
+
+    batch_size = _of_the_form("batch_size", "The default for `sample`, or None.")
+    beta = _of_the_form("beta", "The exponent of the importance weights. Assign to it to anneal it.")
+    priority_key = _of_the_form("priority_key", "The entry that holds priorities.")
+    images = _of_the_form("images", "The `Image` of each entry that has one, or None.")
 
     def __init__(
         self,
         capacity: int | None = None,
         *,
+        storage: Any = None,
+        sampler: Any = None,
         batch_size: int | None = None,
         num_envs: int | None = None,
         n_step: int = 1,
         gamma: float | None = None,
         alpha: float | None = None,
         eps: float | None = None,
-        beta: float | Tensor = 0.4,
+        beta: float | Tensor | None = None,
         priority_key: str | tuple[str, ...] = "td_error",
         device: torch.device | str | int | None = None,
         priority: Prioritized | None = None,
@@ -76,111 +101,191 @@ class ReplayBuffer(WriteMethods, ReadMethods):
         offload: Iterable[Name] | None = None,
         replace: bool = True,
         slice_len: int | None = None,
-        **unsupported: NoReturn,
+        **torchrl_options: Any,
     ) -> None:
-        if unsupported or capacity is None or hasattr(capacity, "max_size"):
-            raise TypeError(_advice.for_torchrls_arguments(ReplayBuffer, locals()))
-        self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-        self.beta, self.priority_key = beta, priority_key
+        self._form: CapacityForm | StorageForm
         as_choice(None, images)  # which checks them
-        self.images = dict(images.items()) if images else None
-        self._n_step = whole_number("n_step", n_step, 1)
-        self._gamma = None if gamma is None else real_number("gamma", gamma, 0, 1)
-        if self._n_step > 1 and gamma is None:
-            raise ValueError(f"n_step={n_step} needs gamma, to sum the rewards")
-        self._ordered = self._n_step > 1 or (isinstance(frames, Frames) and not frames.stacked)
-        if slice_len is not None:
-            self._slice_len = whole_number("slice_len", slice_len, 1)
-            if self._n_step > 1:
-                raise ValueError("slices hold single steps, so slice_len takes no n_step: use TorchRL's TD estimators")
-            if self.batch_size is not None:
-                _slices.count(self.batch_size, self._slice_len)
-            self._ordered, self._flat_slices = True, num_envs is None
-        elif self._ordered and num_envs is None:
-            raise ValueError(
-                "n_step and Frames(stacked=False) need each env's steps in order, which flat data does not give: "
-                "pass num_envs, and extend with [num_envs, time]"
-            )
-        if alpha is not None and priority is None:
-            priority = Prioritized(alpha, 1e-8 if eps is None else eps, normalize="buffer")
-        elif alpha is not None or eps is not None:
-            raise ValueError("pass either alpha, with eps if you like, or priority=Prioritized(...)")
-        if replace not in (True, False):
-            raise TypeError(f"replace must be True or False, got {replace!r}")
-        if not replace:
-            if priority is not None:
-                raise ValueError("replace=False gives every row once an epoch, so it takes no alpha or priority")
-            self._epoch = Epoch()
-        self._given_keys = keys
-        if isinstance(keys, Keys) and self._slice_len is not None:
-            keys, self._endings = _slices.roles(_data.with_torchrl_names(keys, frames is not None, False))
-        elif isinstance(keys, Keys):
-            keys = _data.with_torchrl_names(keys, frames is not None, frames is not None or self._ordered)
-        options: dict[str, Any] = {"device": device, "priority": priority, "frames": frames, "fields": fields}
-        options |= {"keys": keys, "backend": backend, "seed": seed, "offload": offload}
-        if self._slice_len is None:
-            self._buffer = _replay.ReplayBuffer(capacity, num_envs=num_envs, **options)
-        else:
-            envs = 1 if num_envs is None else num_envs
-            self._buffer = SequenceBuffer(capacity, self._slice_len, boundary="inside", num_envs=envs, **options)
-        if any(field.batch_dim for field in (fields or {}).values()):
+        if isinstance(fields, Mapping) and any(getattr(field, "batch_dim", 0) for field in fields.values()):
             raise ValueError("a TensorDict's batch axes come first, so its fields take no batch_dim")
-        if keys.discount not in (None, Unset.UNSET):
-            raise ValueError(
-                "TorchRL's losses discount by gamma alone, so Keys.discount is not supported: where a discount is 0, "
-                "set ('next', 'terminated') and ('next', 'done') instead"
-            )
-        self._prioritized, self._unsettled_keys = priority is not None, keys
-        self._groups = {}
-        self._stopped_at = []
-        self._write_count = 0
-        self._set_unsaved_state()
+        core: dict[str, Any] = {"device": device, "fields": fields, "backend": backend, "seed": seed}
+        core["offload"] = offload
+        own: dict[str, Any] = {"num_envs": num_envs, "n_step": n_step, "gamma": gamma, "priority": priority}
+        own |= {"frames": frames, "keys": keys, "replace": replace, "slice_len": slice_len}
+        asked = _arguments.asked_for(torchrl_options | {"sampler": sampler})
+        if storage is None:
+            _arguments.require_capacity(capacity, asked)
+            self._form = CapacityForm(capacity, alpha, eps, 0.4 if beta is None else beta, core, **own)
+        else:
+            _arguments.refuse_capacity_options(own | {"capacity": capacity})
+            sampler = _arguments.sampler_of(asked.pop("sampler", None), alpha, beta, eps, asked.pop("reduction", None))
+            self._form = StorageForm(_arguments.storage_of(storage), sampler, core, **asked)
+        self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+        self.priority_key, self.images = priority_key, dict(images.items()) if images else None
+        if self.batch_size is not None:
+            self._form.check_batch_size(self.batch_size)
 
     @property
     def write_count(self) -> int:
-        """The number of rows given to `add` and `extend`, padding included."""
-        return self._write_count
+        """The number of rows written, padding included. With `ndim=2`, a step of all envs counts once."""
+        return self._form.write_count
 
     def __len__(self) -> int:
-        """Return the number of stored transitions. It synchronizes."""
-        return len(self._buffer)
+        """Return the number of stored transitions. With a capacity, it synchronizes."""
+        return len(self._form)
 
     def __repr__(self) -> str:
-        return f"gpureplay.torchrl.ReplayBuffer({self._buffer!r}, batch_size={self.batch_size})"
+        return f"gpureplay.torchrl.ReplayBuffer({self._form!r}, batch_size={self.batch_size})"
+
+    # Writing.
+
+    def add(self, data: TensorDictBase) -> Any:
+        """Append one step, which has no time axis, as `extend` would. Return its index."""
+        return self._form.add(data)
+
+    def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
+        """Append transitions, evicting the oldest if the buffer is full. It does not synchronize.
+
+        Args:
+            data: A TensorDict [N, ...], or [E, T] with `ndim=2` or `num_envs=E`.
+            update_priority: Unless it is False, priorities are taken from `priority_key` if `data` has it.
+
+        Returns:
+            int64 indices. With `storage=` they are [N], or [T * E, 2] pairs of time and env. With a capacity they are
+            shaped like `data`, and are also set as its "index" unless it is locked.
+
+        Raises:
+            ValueError, TypeError: `data` is no TensorDict of that batch size, or does not fit the stored entries.
+        """
+        if not batch_size_of(data):
+            raise ValueError("extend needs a TensorDict with a batch size, got []; add takes one row")
+        return self._form.extend(data, update_priority is not False)
+
+    def __setitem__(self, index: Any, data: TensorDictBase) -> None:
+        """Overwrite the entries that `data` has, in the rows that `buffer[index]` gives. It synchronizes.
+
+        With a capacity, frames and the entries that episodes were cut by must be as stored or left out.
+        """
+        self._form[index] = data
+
+    def update_priority(self, index: Any, priority: Values) -> None:
+        """Set the priorities of the transitions at `index`. A uniform buffer ignores the call.
+
+        Args:
+            index: As `extend` or `sample` gave it. With a capacity, evicted ids are skipped.
+            priority: One number, or some for each index. Those of one index are reduced, by default to the largest.
+
+        Raises:
+            IndexError, ValueError: The shapes differ, there is no such position, or positions were given for ids.
+        """
+        self._form.update_priority(index, priority)
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Call `update_priority` with a sample's "index" and the `priority_key` that a loss has written into it."""
+        self._form.update_tensordict_priority(data)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Remove every transition, and set `write_count` to 0 unless `empty_write_count` is false."""
-        with self._store.lock:
-            self._buffer.clear()
-            self._epoch = self._epoch and Epoch()
-            if empty_write_count:
-                self._write_count = 0
+        self._form.empty(empty_write_count)
+
+    # Reading.
+
+    def sample(self, batch_size: int | None = None, return_info: bool = False, include_info: bool | None = None) -> Any:
+        """Sample transitions or slices. It synchronizes as `gpureplay.ReplayBuffer.sample` does.
+
+        Without replacement it also does at the start of an epoch and after a write, and with slices whose lengths
+        can differ at every call.
+
+        Args:
+            batch_size: The number B of transitions. By default it is the constructor's.
+            return_info: Also return a dict of "index", "priority_weight" and whatever else the sampler adds.
+            include_info: Unless it is False, the sample holds those entries too.
+
+        Returns:
+            A TensorDict [B]. It is shorter at the end of an epoch, or if some slices are.
+
+        Raises:
+            EmptyBufferError: There is nothing to sample.
+            ValueError: There is no batch size, or the sample depends on episodes and their boundaries are in doubt.
+        """
+        form = self._form
+        batch_size = form.batch_size if batch_size is None else batch_size
+        if batch_size is None:
+            raise ValueError("pass batch_size to sample(), or to the constructor")
+        data, info = form.sample(batch_size, include_info is None or include_info)
+        return (data, info) if return_info else data
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        """Yield samples without end, or without replacement until the epoch ends."""
+        while True:
+            with self._form.lock:
+                data, is_last = self.sample(), self._form.ran_out
+            yield data
+            if is_last:
+                return
+
+    def __getitem__(self, index: Any) -> Any:
+        """Return a copy of the transitions at these positions, or with a capacity with these ids. It synchronizes.
+
+        Raises:
+            IndexError: There is no such transition.
+        """
+        return self._form[index]
+
+    # TorchRL's parts, which a buffer with a capacity lacks.
+
+    @property
+    def storage(self) -> Any:
+        """The rows as TorchRL's storage shows them: `shape`, `max_size`, `ndim`, `device`, `len` and indexing."""
+        return self._storage_form().storage
+
+    @property
+    def sampler(self) -> Any:
+        """The sampler's settings. Assigning to its `beta`, as TorchRL's schedulers do, takes effect at once."""
+        return self._storage_form().sampler_view()
+
+    @property
+    def transform(self) -> Any:
+        """The `Compose` that is applied to what is read, and whose inverse is applied to what is written."""
+        return self._storage_form().transform
+
+    def append_transform(self, transform: Any, *, invert: bool = False) -> Self:
+        """Add a transform or a callable after the others, and return the buffer. `invert` swaps its two directions."""
+        _arguments.holding(self.transform).append_transform(transform, invert=invert)
+        return self
+
+    def insert_transform(self, index: int, transform: Any, *, invert: bool = False) -> Self:
+        """As `append_transform`, at this place among the others."""
+        _arguments.holding(self.transform).insert_transform(index, transform, invert=invert)
+        return self
+
+    def _storage_form(self) -> StorageForm:
+        if not isinstance(self._form, StorageForm):
+            raise AttributeError  # `__getattr__` gives the message.
+        return self._form
+
+    def share(self, shared: bool = True) -> NoReturn:
+        """Raise `NotImplementedError`, since other processes cannot write to this buffer."""
+        raise NotImplementedError(_arguments.unsupported("share"))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_arguments.unsupported(name))
+
+    # Saving.
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the transitions, the priorities and the sampler's state. It synchronizes."""
-        with self._store.lock:
-            return {
-                "buffer": self._buffer.state_dict(),
-                "groups": dict(self._groups),
-                "stopped_at": list(self._stopped_at),
-                "write_count": self._write_count,
-                "beta": self.beta,
-            } | ({} if self._epoch is None else {"epoch": dict(vars(self._epoch))})
+        return self._form.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from the `state_dict()` of a buffer made with the same arguments. TorchRL's raises `ValueError`."""
         if "buffer" not in state:
             raise ValueError("this is not the state of a gpureplay.torchrl.ReplayBuffer; copy rows in with extend()")
-        with self._store.lock:
-            self._host_indices.forget()
-            _adapting.load_state_dict(self._store, state["buffer"], self._settle_roles)
-            self._groups, self._stopped_at = dict(state["groups"]), list(state["stopped_at"])
-            self._write_count, self.beta = state["write_count"], state["beta"]
-            self._epoch = self._epoch and Epoch(**state.get("epoch", {}))
+        if ("storage" in state) != isinstance(self._form, StorageForm):
+            saved = "storage=" if "storage" in state else "a capacity"
+            raise ValueError(f"this is the state of a buffer with {saved}: load it into one, and extend with its rows")
+        self._form.load_state_dict(state)
 
-    def share(self, shared: bool = True) -> NoReturn:
-        """Raise `NotImplementedError`, since other processes cannot write to this buffer."""
-        raise NotImplementedError(_advice.unsupported("share"))
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(_advice.unsupported(name))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_form" not in state:  # Up to 0.2.0 the form's attributes were the buffer's own.
+            self._form = CapacityForm.taken_from(vars(self))

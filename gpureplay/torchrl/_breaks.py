@@ -47,11 +47,9 @@ def links_of(steps: Step) -> list[Link]:
     if (ids := entry(steps, _COLLECTORS_IDS)) is not None:
         links[_COLLECTORS_IDS] = Link(_COLLECTORS_IDS, ids, ids)
     ordered = [links[path] for path in sorted(links)]
-    for path in _OTHER_IDS:
-        ids = None if path in links else one_a_row(steps, path)
-        if ids is not None and not ids.is_floating_point():
-            ordered.append(Link(path, ids, ids))
-    return ordered
+    others = {path: one_a_row(steps, path) for path in _OTHER_IDS if path not in links}
+    more = [Link(path, ids, ids) for path, ids in others.items() if ids is not None]
+    return ordered + sorted(more, key=lambda link: link.start.is_floating_point())
 
 
 def one_a_row(steps: Step, path: Path | None) -> Tensor | None:

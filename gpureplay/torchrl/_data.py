@@ -29,6 +29,22 @@ def with_torchrl_names(keys: Keys, frames: bool, episodes: bool) -> Keys:
     return dataclasses.replace(keys, **changes)
 
 
+def batch_size_of(data: Any) -> torch.Size:
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"data must be a TensorDict, got {type(data).__name__}; gpureplay.ReplayBuffer takes dicts")
+    size: torch.Size = data.batch_size
+    return size
+
+
+def is_key(index: Any) -> bool:
+    return isinstance(index, str) or (isinstance(index, tuple) and any(isinstance(part, str) for part in index))
+
+
+def key_path(key: Any) -> Path:
+    """From a TensorDict's key, whose tuples may be nested."""
+    return (key,) if isinstance(key, str) else tuple(name for part in key for name in key_path(part))
+
+
 def to_step(data: TensorDictBase, groups: Groups, path: Path = ()) -> Step:
     """`data` as nested dicts of tensors. Its `groups` are noted on the way."""
     if isinstance(data, LazyStackedTensorDict):
@@ -123,6 +139,19 @@ def entry(step: Mapping[Any, Any], path: Path) -> Tensor | None:
 
 def with_entry(step: Step, path: Path, value: Tensor) -> Step:
     return step | {path[0]: with_entry(step.get(path[0], {}), path[1:], value) if path[1:] else value}
+
+
+def with_entries(step: Step, entries: Mapping[Any, Tensor]) -> Step:
+    """`entries` are under a TensorDict's keys."""
+    for key, value in entries.items():
+        step = with_entry(step, key_path(key), value)
+    return step
+
+
+def expanded(tensor: Tensor, size: torch.Size) -> Tensor:
+    """Repeated along the last axes of a batch size, if it lacks them."""
+    lacking = len(size) - tensor.ndim
+    return tensor[(..., *[None] * lacking)].expand(size) if lacking > 0 else tensor
 
 
 def leaf_paths(step: Mapping[Any, Any], path: Path = ()) -> Iterator[Path]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._batch import Batch
 from .._errors import EmptyBufferError
+from .._inputs.arguments import whole_number
 from .._replay import ReplayBuffer
 from .._sequence import SequenceBuffer
 
@@ -24,8 +25,21 @@ class Epoch:
     def is_over(self) -> bool:
         return self.unseen is None or not len(self.unseen)
 
-    def take(self, buffer: ReplayBuffer | SequenceBuffer, count: int, get: Callable[[Tensor], Batch]) -> Batch:
-        """The next `count` ids, or those that are left, read by `get`. It synchronizes at first and after a write."""
+    def take(
+        self,
+        buffer: ReplayBuffer | SequenceBuffer,
+        batch_size: int,
+        get: Callable[[Tensor], Batch],
+        drop_last: bool = False,
+        in_order: Callable[[], Tensor] | None = None,
+    ) -> Batch:
+        """The next ids, read by `get`. It synchronizes at first and after a write.
+
+        Args:
+            drop_last: The epoch ends when less than a batch is left.
+            in_order: Gives the ids of a new epoch. By default they are shuffled.
+        """
+        count = whole_number("batch_size", batch_size, 1)
         unseen = None if self.unseen is None else self.unseen.to(buffer.device)
         if unseen is not None and len(unseen) and self.is_stale:
             live = buffer.ids()
@@ -33,9 +47,12 @@ class Epoch:
         if unseen is None or not len(unseen):
             if not (size := len(buffer.ids())):
                 raise EmptyBufferError("there is nothing to draw: the buffer has no rows, or no whole slice yet")
-            unseen, self.size = next(buffer.epochs(size, fields=[])).ids, size
-        batch = get(unseen[:count])
-        self.unseen, self.is_stale = unseen[count:], False
+            if drop_last and size < count:
+                raise ValueError(f"drop_last=True gives only whole batches of {count}, and there are {size} rows")
+            unseen = next(buffer.epochs(size, fields=[])).ids if in_order is None else in_order()
+            self.size = size
+        batch, rest = get(unseen[:count]), unseen[count:]
+        self.unseen, self.is_stale = rest[:0] if drop_last and len(rest) < count else rest, False
         return batch
 
 

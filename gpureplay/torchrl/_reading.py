@@ -1,40 +1,19 @@
 """The adapter's calls that give TensorDicts."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from tensordict import TensorDict
 from torch import Tensor
 
 from .._batch import Batch
 from .._errors import NoStreamError
-from .._inputs.arguments import whole_number
 from .._replay import ReplayBuffer
 from .._types import Ids
 from . import _breaks, _data, _rewards, _slices
+from ._indices import mark_as_ids
 from ._state import AdapterState
 
 
 class ReadMethods(AdapterState):
-    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
-        """Sample transitions or slices. It synchronizes as `gpureplay.ReplayBuffer.sample` does.
-
-        With `replace=False` it also synchronizes at the start of an epoch, and after a write.
-
-        Args:
-            batch_size: The number B of transitions. By default it is the constructor's.
-            return_info: Also return a dict of "index" and, with priorities, "priority_weight".
-
-        Returns:
-            A TensorDict [B] that holds those entries too. The last of an epoch may be shorter.
-
-        Raises:
-            EmptyBufferError: There is nothing to sample.
-            ValueError: There is no batch size, or the sample depends on episodes and the steps were not added in order.
-        """
-        batch_size = self.batch_size if batch_size is None else batch_size
-        if batch_size is None:
-            raise ValueError("pass batch_size to sample(), or to the constructor")
+    def sample(self, batch_size: int, include_info: bool) -> tuple[TensorDict, dict[str, Tensor]]:
         try:
             with self._store.lock:  # rewards may be read in a second call
                 data, info = (
@@ -42,7 +21,8 @@ class ReadMethods(AdapterState):
                 )
         except NoStreamError:
             raise _breaks.no_stream(leaf.path for leaf in self._store.leaves) from None
-        return (data, info) if return_info else data
+        self._was_sampled = True
+        return data if include_info else data.exclude(*info), info
 
     def _sample_rows(self, batch_size: int) -> tuple[TensorDict, dict[str, Tensor]]:
         buffer, epoch = self._buffer, self._epoch
@@ -52,19 +32,22 @@ class ReadMethods(AdapterState):
                 batch_size, images=self.images, n_step=self._n_step, gamma=self._horizon(), beta=self.beta
             )
         else:
-            batch = epoch.take(buffer, whole_number("batch_size", batch_size, 1), self._get)
+            batch = epoch.take(buffer, batch_size, self._get)
         info = {"index": batch.ids, "priority_weight": batch.weights} if self._prioritized else {"index": batch.ids}
         return self._as_tensordict(buffer, batch, info), info
 
     def _sample_slices(self, batch_size: int) -> tuple[TensorDict, dict[str, Tensor]]:
         buffer, length = self._buffer, self._slice_len or 1
-        count = _slices.count(batch_size, length)
+        count, _ = _slices.count_and_length(batch_size, None, length)
+        if not self._has_endings and self._store.leaves:
+            _slices.require_known_endings(self._store.settings, self._store.leaves, self._given_keys)
+            self._has_endings = True
         if self._epoch is None:
             batch = buffer.sample(count, images=self.images, beta=self.beta)
         else:
             batch = self._epoch.take(buffer, count, self._get)
         entries, info = _slices.flattened(batch, buffer.num_envs or 1, self._prioritized)
-        return _data.to_tensordict(entries | info, info["index"].shape, buffer.device, self._groups), info
+        return _data.to_tensordict(entries | info, mark_as_ids(info["index"]).shape, buffer.device, self._groups), info
 
     def _get(self, ids: Tensor) -> Batch:
         try:
@@ -74,22 +57,7 @@ class ReadMethods(AdapterState):
         except NoStreamError:
             raise _breaks.no_stream(leaf.path for leaf in self._store.leaves) from None
 
-    def __iter__(self) -> Iterator[TensorDict]:
-        """Yield samples without end, or with `replace=False` until the epoch ends."""
-        while True:
-            with self._store.lock:
-                data = self.sample()
-                is_last = self._epoch is not None and self._epoch.is_over
-            yield data
-            if is_last:
-                return
-
     def __getitem__(self, index: Ids | slice) -> TensorDict:
-        """Return the transitions with these values of "index", or a slice of all in that order. It synchronizes.
-
-        Raises:
-            IndexError: A transition has been evicted, or was never added.
-        """
         with self._store.lock:
             ids, axes = self._live_ids(index)
             if isinstance(self._rows, ReplayBuffer):
@@ -98,6 +66,7 @@ class ReadMethods(AdapterState):
                 batch = self._rows.get(ids, images=self.images)
                 entries = _slices.stored_entries(batch) | {"index": batch.ids}
                 data = _data.to_tensordict(entries, ids.shape, self._buffer.device, self._groups)
+        mark_as_ids(batch.ids)
         return data if len(axes) == 1 else data.reshape(axes) if axes else data[0]
 
     def _horizon(self) -> float | None:

@@ -14,7 +14,7 @@ from .._replay import ReplayBuffer
 from .._schema.leaf import Leaf
 from .._schema.settings import Settings
 from .._schema.unsettled import line, require_known_sums
-from ._data import entry
+from ._data import entry, expanded
 
 STEPS = "steps_to_next_obs"
 _WHERE = "Pass it to the constructor. The rows of an existing buffer move with new.load_state_dict(old.state_dict())"
@@ -66,7 +66,8 @@ class Rewards(NamedTuple):
                 rewards: Any = entry(rows, path)
                 data.set(path, discounted_sum(rewards, ids, gamma))
         for path in self.in_groups:
-            data.set((*path[:-1], STEPS), steps_like(entry(batch, path), batch.steps))
+            steps = steps_like(entry(batch, path), batch.steps)
+            data.set((*path[:-1], STEPS), expanded(steps, data.get(path[:-1]).batch_size))
 
 
 def steps_like(reward: Tensor | None, steps: Tensor) -> Tensor:

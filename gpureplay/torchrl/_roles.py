@@ -38,5 +38,4 @@ def without_doubts(keys: Keys) -> Keys:
 
 def _is_an_id(leaf: Leaf, paths: set[Path]) -> bool:
     """One that also stands in "next" is compared with that."""
-    is_number = math.prod(leaf.shape) == 1 and leaf.verbatim and not leaf.dtype.is_floating_point
-    return is_number and ("next", *leaf.path) not in paths
+    return math.prod(leaf.shape) == 1 and leaf.verbatim and ("next", *leaf.path) not in paths

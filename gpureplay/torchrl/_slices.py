@@ -1,6 +1,7 @@
-"""Slices as TorchRL's SliceSampler lays them out, made of a SequenceBuffer's windows."""
+"""Slices as TorchRL's SliceSampler lays them out."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,21 +9,50 @@ from torch import Tensor
 
 from .._batch import Batch
 from .._inputs.arguments import whole_number
-from .._options import Keys, Path, as_path
-from ._breaks import one_a_row, union
-from ._data import Step, entry, leaf_paths, map_tensors, with_entry
+from .._options import Keys, Path, Unset, as_path
+from .._schema.leaf import Leaf
+from .._schema.settings import Settings, below
+from .._schema.unsettled import as_name, require_known_boundaries
+from ._breaks import EVIDENCE, one_a_row, union
+from ._data import Step, entry, key_path, leaf_paths, map_tensors, with_entries
 
 ENDED = "_episode_ended"  # a field of the adapter's own, so that data needs none of TorchRL's flags
 FLAGS = (("next", "done"), ("next", "terminated"), ("next", "truncated"))
 
 
-def count(batch_size: Any, slice_len: int) -> int:
-    slices, rest = divmod(whole_number("batch_size", batch_size, 1), slice_len)
+def count_and_length(batch_size: Any, num_slices: int | None, slice_len: int | None) -> tuple[int, int]:
+    """Of the slices in a sample. One of the two is given."""
+    name, given = ("slice_len", slice_len) if num_slices is None else ("num_slices", num_slices)
+    given = whole_number(name, given, 1)
+    other, rest = divmod(whole_number("batch_size", batch_size, 1), given)
     if rest:
-        raise ValueError(
-            f"batch_size counts steps, so it must be a multiple of slice_len={slice_len}, got {batch_size}"
-        )
-    return slices
+        raise ValueError(f"batch_size counts steps, so it must be a multiple of {name}={given}, got {batch_size}")
+    return (other, given) if num_slices is None else (given, other)
+
+
+def marked(rows: Tensor | slice, flags: Tensor) -> Tensor:
+    flags[rows] = True
+    return flags
+
+
+def end_flags(entries: Step, ids: Tensor, lasts: Tensor | slice, truncated_key: Any) -> dict[Any, Tensor]:
+    """The three flags of the rows `ids` [N], under TensorDict keys. Each slice's last row is truncated and done."""
+    truncated_path = key_path(truncated_key)
+    paths = [truncated_path, *((*truncated_path[:-1], name) for name in ("done", "terminated"))]
+    truncated, done, terminated = (entry(entries, path) for path in paths)
+    done = torch.zeros(len(ids), 1, dtype=torch.bool, device=ids.device) if done is None else done.clone()
+    truncated = torch.zeros_like(done if truncated is None else truncated)
+    flags = marked(lasts, truncated), marked(lasts, done), torch.zeros_like(done) if terminated is None else terminated
+    return dict(zip(map(as_name, paths), flags, strict=True))
+
+
+def start_flags(entries: Step, firsts: Tensor | slice, init_key: Any) -> dict[Any, Tensor]:
+    """If the rows have such a flag, it is also set at each slice's first."""
+    stored = None if init_key is None else entry(entries, key_path(init_key))
+    return {} if stored is None else {init_key: marked(firsts, stored.clone())}
+
+
+# The rest is for a buffer with a capacity, whose slices are a SequenceBuffer's windows.
 
 
 def roles(keys: Keys) -> tuple[Keys, tuple[Path, ...]]:
@@ -46,6 +76,15 @@ def with_endings(steps: Step, named: tuple[Path, ...], time: int) -> Step:
     return steps | {ENDED: union([ended, *(flag != 0 for flag in flags if flag is not None)])}
 
 
+def require_known_endings(settings: Settings, leaves: Sequence[Leaf], given: Keys) -> None:
+    """The buffer has ENDED, so it would not notice that only entries with other names than TorchRL's mark episodes."""
+    if given.episode not in (None, Unset.UNSET) or any(leaf.path in (*FLAGS, *EVIDENCE) for leaf in leaves):
+        return
+    observations = settings.role("obs") or ("observation",), settings.role("next_obs") or ("next", "observation")
+    others = [leaf for leaf in leaves if not any(below(leaf.path, root) for root in observations)]
+    require_known_boundaries(dataclasses.replace(settings, keys=given), others)
+
+
 def stored_entries(batch: Batch) -> Step:
     return {name: batch[name] for name in batch if name != ENDED}
 
@@ -58,14 +97,5 @@ def flattened(batch: Batch, envs: int, prioritized: bool) -> tuple[Step, dict[st
     if prioritized:
         info["priority_weight"] = batch.weights[:, None].expand(slices, length).reshape(-1).contiguous()
     entries = map_tensors(stored_entries(batch), lambda leaf: leaf.flatten(0, 1))
-    if (first := entry(entries, ("is_init",))) is not None:
-        first[::length] = True
-    done, terminated, truncated = (entry(entries, path) for path in FLAGS)
-    if done is None:
-        done = torch.zeros(slices * length, 1, dtype=torch.bool, device=step.device)
-    terminated = torch.zeros_like(done) if terminated is None else terminated
-    truncated = torch.zeros_like(done) if truncated is None else truncated
-    done[length - 1 :: length] = truncated[length - 1 :: length] = True
-    for path, flag in zip(FLAGS, (done, terminated, truncated), strict=True):
-        entries = with_entry(entries, path, flag)
-    return entries, info
+    flags = end_flags(entries, info["index"], slice(length - 1, None, length), ("next", "truncated"))
+    return with_entries(entries, flags | start_flags(entries, slice(0, None, length), "is_init")), info

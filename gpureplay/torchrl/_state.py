@@ -1,4 +1,4 @@
-"""What the adapter holds."""
+"""What a buffer with a capacity holds."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -16,13 +16,13 @@ from .._schema.settings import Settings
 from .._sequence import SequenceBuffer
 from .._single_rows import SingleRows
 from .._store import store_of
-from ._data import Groups
+from ._data import Groups, is_key
 from ._epochs import Epoch
 from ._indices import HostIndices
 from ._rewards import Rewards
 from ._roles import settled_keys, without_doubts
 
-_UNSAVED = ("_store", "_rows", "_reward_path", "_compared", "_rewards", "_writing", "_host_indices")
+_UNSAVED = ("_store", "_rows", "_reward_path", "_compared", "_rewards", "_writing", "_host_indices", "_has_endings")
 
 
 class AdapterState:
@@ -38,7 +38,7 @@ class AdapterState:
     _gamma: float | None
     _slice_len: int | None = None
     _endings: tuple[Path, ...] = ()  # for slices, the flags that end an episode if the data has them
-    _flat_slices = False  # slices without num_envs: all data goes into the buffer's one env
+    _flat_slices: bool = False  # slices without num_envs: all data goes into the buffer's one env
     _epoch: Epoch | None = None  # with replace=False
     _ordered: bool  # whether reads depend on which steps follow each other
     _prioritized: bool
@@ -47,6 +47,7 @@ class AdapterState:
     _given_keys: Keys  # These are the user's own.
     _unsettled_keys: Keys  # These have TorchRL's names, but none of the roles that depend on the data.
     _write_count: int
+    _was_sampled: bool = False
 
     def _set_unsaved_state(self) -> None:
         self._store = store_of(self._buffer)
@@ -55,6 +56,7 @@ class AdapterState:
         self._compared: set[Path] = set()  # The buffer itself compares these entries.
         self._rewards: Rewards | None = None  # found by the first n-step read
         self._writing = False
+        self._has_endings = False  # The first sample of slices checks that they are known.
         self._host_indices = HostIndices(self._store, self._buffer.num_envs or 1)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,10 +86,15 @@ class AdapterState:
         if isinstance(index, slice):
             ids = self._rows.ids()[index]
             return ids, (len(ids),)
-        if isinstance(index, str) or (isinstance(index, tuple) and any(isinstance(key, str) for key in index)):
+        if is_key(index):
             raise TypeError(
                 f"an index is ids or a slice, got {index!r}: read an entry with buffer[:][key], and change one with "
                 "buffer[:] = TensorDict({key: value}, [len(buffer)])"
+            )
+        if isinstance(index, tuple):
+            raise TypeError(
+                "with a capacity, an index is ids or a slice, and has no env axis: pass several ids as a list, or for "
+                "buffer[env, time] make the buffer with storage=LazyTensorStorage(capacity, ndim=2)"
             )
         ids, axes = shaped_ids("index", index, self._buffer.device)
         live = self._rows.get(ids, fields=[]).mask

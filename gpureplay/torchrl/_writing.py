@@ -1,7 +1,6 @@
 """The adapter's calls that change rows and priorities."""
 
 import math
-from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -13,43 +12,30 @@ from .._adapting import as_breaks, compared_paths
 from .._inputs.arrays import CPU
 from .._types import Ids, Values
 from . import _assigning, _breaks, _data, _slices
+from ._indices import mark_as_ids, may_be_positions, refuse_positions
+from ._priorities import reduced
 from ._state import AdapterState
 
 
 class WriteMethods(AdapterState):
     def add(self, data: TensorDictBase) -> Tensor:
-        """Append one step, of batch size [] or [num_envs], as `extend` would. Return its index, of the same shape."""
         envs = self._num_envs
         expected = () if envs is None else (envs,)
-        if _batch_size(data) != expected:
+        if _data.batch_size_of(data) != expected:
             raise ValueError(
                 f"add takes one step, of batch size {list(expected)} for num_envs={envs}, "
                 f"got {list(data.batch_size)}; extend takes many"
             )
         return self._write(data, True)
 
-    def extend(self, data: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
-        """Append transitions, evicting the oldest if the buffer is full. It does not synchronize.
-
-        Args:
-            data: A TensorDict [num_envs, time], or of any batch size without `num_envs`.
-            update_priority: Unless it is False, priorities are taken from `priority_key` if `data` has it.
-
-        Returns:
-            The int64 indices, shaped like `data`. They are also set as its "index", unless it is locked.
-
-        Raises:
-            ValueError, TypeError: `data` is no TensorDict of that batch size, or does not fit the stored entries.
-        """
-        size, envs = _batch_size(data), self._num_envs
-        if not size:
-            raise ValueError("extend needs a TensorDict with a batch size, got []; add takes one row")
+    def extend(self, data: TensorDictBase, with_priorities: bool) -> Tensor:
+        size, envs = data.batch_size, self._num_envs
         if envs is not None and (len(size) < 2 or math.prod(size[:-1]) != envs):
             raise ValueError(
                 f"a buffer with num_envs={envs} takes [{envs}, time], got batch size {list(size)}: match num_envs to "
                 "the collector's and do not flatten its data; for one unbatched env, pass data.unsqueeze(0)"
             )
-        return self._write(data, update_priority is not False, has_time=True)
+        return self._write(data, with_priorities, has_time=True)
 
     def _write(self, data: TensorDictBase, with_priorities: bool, has_time: bool = False) -> Tensor:
         size, envs = data.batch_size, self._buffer.num_envs
@@ -69,7 +55,7 @@ class WriteMethods(AdapterState):
         mask = _data.padding_mask(data)
         priorities = data.get(self.priority_key, None) if self._prioritized and with_priorities else None
         mask = None if mask is None else time_first(mask)
-        priorities = None if priorities is None else time_first(_largest(priorities, size))
+        priorities = None if priorities is None else time_first(reduced(priorities, size))
         if self._slice_len is not None:
             steps = _slices.with_endings(steps, self._endings, time)
         device, indices = self._buffer.device, self._host_indices
@@ -94,9 +80,9 @@ class WriteMethods(AdapterState):
             # A TensorDict on the host would wait for the GPU to download its entry.
             downloads = device.type == "cuda" and data.device == CPU and not data.is_locked
             entry = indices.of_latest_write(len(ids), mask) if downloads else None
-        index = (ids if envs is None else ids.T).reshape(size)
+        index = mark_as_ids((ids if envs is None else ids.T).reshape(size))
         if not data.is_locked:
-            data.set("index", index if entry is None else entry.T.reshape(size))
+            data.set("index", index if entry is None else mark_as_ids(entry.T.reshape(size)))
         return index
 
     def _extend_in_order(
@@ -135,11 +121,7 @@ class WriteMethods(AdapterState):
         return ids
 
     def __setitem__(self, index: Ids | slice, data: TensorDictBase) -> None:
-        """Overwrite the entries that `data` has, in the rows that `buffer[index]` gives. It synchronizes.
-
-        Frames, and entries that episodes were cut by, must be as stored or left out.
-        """
-        size = _batch_size(data)
+        size = _data.batch_size_of(data)
         with self._store.lock:
             ids, axes = self._live_ids(index)
             if size not in (axes, (*axes, 1), ()):
@@ -155,7 +137,7 @@ class WriteMethods(AdapterState):
             if self.images and "index" in data:
                 _assigning.refuse_images(values, self.images)
             priorities = data.get(self.priority_key, None) if self._prioritized else None
-            priorities = None if priorities is None else as_rows(_largest(priorities, size))
+            priorities = None if priorities is None else as_rows(reduced(priorities, size))
             if len(ids):
                 self._rows.update(
                     ids, _assigning.without_fixed(self._store.settings, self._rows, ids, values, self._ordered)
@@ -167,32 +149,17 @@ class WriteMethods(AdapterState):
         return data.exclude("index", "priority_weight", *[self.priority_key] * self._prioritized)
 
     def update_priority(self, index: Ids, priority: Values) -> None:
-        """Set the priorities of the transitions at `index`, skipping evicted ones. A uniform buffer ignores the call.
-
-        `priority` is one number, or is shaped like `index`. Over any further axes, the largest magnitude counts.
-        """
         if self._prioritized:
-            index, priority = torch.as_tensor(index), torch.as_tensor(priority)
-            largest = _largest(priority, index.shape) if priority.numel() != 1 else priority.reshape(())
-            self._buffer.update_priorities(index.reshape(-1), largest.expand(index.shape).reshape(-1))
+            index = torch.as_tensor(index)
+            if may_be_positions(index, self._store, self._was_sampled):
+                with self._store.lock:
+                    refuse_positions(index, self._rows, len(self._buffer), self._was_sampled)
+            self._set_priorities(index, torch.as_tensor(priority))
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
-        """Call `update_priority` with a sample's "index" and the `priority_key` that a loss has written into it."""
         if self._prioritized:
-            self.update_priority(data["index"], data[self.priority_key])
+            self._set_priorities(data["index"], data[self.priority_key])
 
-
-def _batch_size(data: Any) -> torch.Size:
-    if not isinstance(data, TensorDictBase):
-        raise TypeError(f"data must be a TensorDict, got {type(data).__name__}; gpureplay.ReplayBuffer takes dicts")
-    size: torch.Size = data.batch_size
-    return size
-
-
-def _largest(priorities: Tensor, size: torch.Size) -> Tensor:
-    """One priority a row, from [*size, ...]."""
-    if priorities.shape[: len(size)] != size:
-        raise ValueError(f"priorities must have shape {tuple(size)}, one for each row, got {tuple(priorities.shape)}")
-    if priorities.numel() == size.numel():
-        return priorities.reshape(size)
-    return priorities.detach().reshape(*size, -1).abs().amax(-1)
+    def _set_priorities(self, ids: Tensor, priority: Tensor) -> None:
+        largest = reduced(priority, ids.shape) if priority.numel() != 1 else priority.reshape(())
+        self._buffer.update_priorities(ids.reshape(-1), largest.expand(ids.shape).reshape(-1))

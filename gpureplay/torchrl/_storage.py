@@ -1,0 +1,274 @@
+"""A buffer's rows, addressed by their positions in the storage that TorchRL would have kept."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from gpureplay_kernels.streams import capturing
+
+from .._adapting import differ
+from .._batch import Batch
+from .._inputs.arguments import id_vector
+from .._options import Path
+from .._replay import ReplayBuffer
+from .._store import store_of
+from .._store.locks import fork_safe_lock
+from . import _assigning, _data
+from ._data import Groups, Step
+
+Numbers = TypeVar("Numbers", Tensor, NDArray[np.int64])
+_SAVED = ("env_axes", "row_axes", "groups", "origin", "watched", "revision")
+
+
+class Storage:
+    """Its shape is [time, *env_axes]. A position counts through that, from the first row since the last `clear`.
+
+    All envs are written together, so the host knows every id. Each row stores its own coordinates, as "index".
+    """
+
+    def __init__(self, max_size: int, ndim: int, device: Any, options: Mapping[str, Any]) -> None:
+        """`options` are those of `gpureplay.ReplayBuffer`. The device "auto" is that of the first write."""
+        self.lock = fork_safe_lock()
+        self.ndim, self._given = ndim, (max_size, device, options)
+        self.env_axes: tuple[int, ...] | None = None  # The first write fixes them, and the two below.
+        self.row_axes: tuple[int, ...] = ()  # the batch axes that each row keeps
+        self.groups: Groups = {}
+        self.origin = 0  # the id of the first row since the last `clear`
+        self.images: Any = None
+        self.watched: tuple[Path, ...] = ()  # An assignment that changes one of these entries adds to `revision`.
+        self.revision = 0
+        self._next_id: int | None = 0  # It is None during a write, which may be interrupted.
+        self.buffer = self._new_buffer((), None if options["backend"] else "cpu")
+
+    def _new_buffer(self, env_axes: tuple[int, ...], auto: Any) -> ReplayBuffer:
+        (max_size, device, options), envs = self._given, math.prod(env_axes)
+        place = {"device": auto if device == "auto" else device, "num_envs": envs if env_axes else None}
+        return self.under_the_lock(ReplayBuffer(-(-max_size // envs) * envs, **place, **options))
+
+    def under_the_lock(self, buffer: Any) -> Any:
+        """One lock for all the parts, since a fork takes locks in any order."""
+        store_of(buffer).lock = self.lock
+        return buffer
+
+    # What TorchRL's storages show.
+
+    @property
+    def max_size(self) -> int:
+        """The number of rows that it can hold. The first write rounds it up to whole steps of all envs."""
+        return self.buffer.capacity
+
+    @property
+    def device(self) -> torch.device:
+        return self.buffer.device
+
+    @property
+    def shape(self) -> torch.Size | None:
+        """[time, *envs] of the rows so far, or None before the first write."""
+        return None if self.env_axes is None else torch.Size([len(self) // self.envs, *self.env_axes])
+
+    def __len__(self) -> int:
+        return self.next_id - self.oldest_id
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read(index, 0)
+
+    def __setitem__(self, index: Any, data: TensorDictBase) -> None:
+        self.assign(index, 0, data)
+
+    def __repr__(self) -> str:
+        return f"Storage(max_size={self.max_size}, ndim={self.ndim}, shape={self.shape}, device='{self.device}')"
+
+    # Ids.
+
+    @property
+    def envs(self) -> int:
+        return self.buffer.num_envs or 1
+
+    @property
+    def next_id(self) -> int:
+        if (known := self._next_id) is not None:
+            return known
+        with self.lock:
+            return self.buffer.added
+
+    @property
+    def oldest_id(self) -> int:
+        return max(self.origin, self.next_id - self.buffer.capacity)
+
+    def ids_at(self, positions: Numbers) -> Numbers:
+        """The ids of the rows that are at these positions now, and -1 where there is none."""
+        newest, size = self.next_id - 1, self.buffer.capacity
+        ids = newest - (newest - self.origin - positions) % size
+        return (ids + 1) * ((positions >= 0) & (positions < len(self))) - 1  # type: ignore[no-any-return]
+
+    def ids_of_index(self, index: Tensor) -> Tensor:
+        """int64 [N], from positions [N] or coordinates [N, ndim]. Only those on the host are checked."""
+        self._refuse_capture("update_priority")
+        if index.dtype is not torch.int64:
+            index = id_vector("index", index.reshape(-1), index.device).view(index.shape)
+        axes = (self.max_size // self.envs, *(self.env_axes or ()))
+        numbers: Any = index.numpy() if index.is_cpu else index
+        columns = [numbers] if index.ndim == 1 else [numbers[:, axis] for axis in range(len(axes))]
+        sizes = (self.max_size,) if index.ndim == 1 else axes
+        if index.is_cpu and len(index) and any(one.max() >= size for one, size in zip(columns, sizes, strict=True)):
+            raise IndexError(f"an index is beyond the storage, whose full shape is {list(axes)}")
+        positions = columns[0]
+        for column, size in zip(columns[1:], sizes[1:], strict=True):
+            positions = positions * size + column
+        return torch.as_tensor(self.ids_at(positions))
+
+    def _refuse_capture(self, call: str) -> None:
+        if capturing(self.device):
+            raise RuntimeError(
+                f"with storage=, the host keeps the cursor, as in TorchRL, so {call} cannot be captured in a CUDA "
+                "graph: call it eagerly, or pass a capacity in place of the storage"
+            )
+
+    # Writing.
+
+    def write(self, steps: Step, size: torch.Size, groups: Groups, priorities: Tensor | None) -> NDArray[np.int64]:
+        """Append steps and priorities of batch size [T, *env_axes, *row_axes]. Returns "index": [T] or [T, E, ndim]."""
+        self._refuse_capture("a write")
+        buffer, time, env_axes, row_axes = self.buffer, size[0], tuple(size[1 : self.ndim]), tuple(size[self.ndim :])
+        if self.env_axes is None:
+            first = next((_data.entry(steps, path) for path in _data.leaf_paths(steps)), None)
+            if first is None or not math.prod(env_axes):
+                raise ValueError("the data must have at least one entry, and one env")
+            buffer = self._new_buffer(env_axes, first.device)
+        elif (env_axes, row_axes) != (self.env_axes, self.row_axes):
+            raise ValueError(
+                f"each step of this storage has batch size {[*self.env_axes, *self.row_axes]}, as in its first write, "
+                f"but the data's have {list(size[1:])}. To store [envs, time] as single transitions, give the storage "
+                "ndim=2, or flatten the data with data.reshape(-1)"
+            )
+        envs, start = buffer.num_envs or 1, self.next_id
+        cursor = (start - self.origin) // envs
+        index: Any = np.arange(cursor, cursor + time) % (buffer.capacity // envs)
+        if env_axes:
+            times, index = index, np.empty((time, envs, self.ndim), np.int64)
+            index[..., 0], index[..., 1:] = times[:, None], np.indices(env_axes).reshape(-1, envs).T
+        if len(env_axes) > 1:
+            steps = _data.map_tensors(steps, lambda leaf: leaf.flatten(1, len(env_axes)))
+            priorities = None if priorities is None else priorities.flatten(1)
+        self._next_id = None
+        buffer.extend(steps | {"index": index}, priorities=priorities)
+        self.buffer, self.env_axes, self.row_axes, self.groups = buffer, env_axes, row_axes, groups
+        self._next_id = start + time * envs
+        return index  # type: ignore[no-any-return]
+
+    def clear(self) -> None:
+        self.origin = self.next_id
+        self.buffer.clear()
+
+    # Indexing.
+
+    def _ids_like(self, index: Any, time_axis: int) -> Tensor | None:
+        """The ids that `index` picks once time is swapped with this axis, or None if it reaches into the rows."""
+        if (shape := self.shape) is None:
+            raise IndexError("the buffer has no rows yet")
+        parts = [_on_the_host(part) for part in (index if isinstance(index, tuple) else (index,))]
+        used = sum(part.ndim if getattr(part, "dtype", None) == np.bool_ else part is not None for part in parts)
+        if time_axis >= self.ndim or (self.row_axes and (used > self.ndim or any(part is ... for part in parts))):
+            return None
+        # Each axis's coordinates are broadcast to the whole shape, so only the picked ones are ever made.
+        grids = (np.broadcast_to(grid, shape).swapaxes(0, time_axis) for grid in np.indices(shape, sparse=True))
+        picked = [grid[tuple(parts)] for grid in grids]
+        return torch.as_tensor(self.ids_at(np.asarray(np.ravel_multi_index(picked, shape))))
+
+    def read(self, index: Any, time_axis: int) -> Any:
+        with self.lock:
+            if _data.is_key(index):
+                return self.read(slice(None), time_axis)[index]
+            if (ids := self._ids_like(index, time_axis)) is None:
+                return self.read(slice(None), 0).transpose(0, time_axis)[index]
+            return self.as_stored(self.buffer.get(ids.reshape(-1), images=self.images), ids.shape)
+
+    def assign(self, index: Any, time_axis: int, data: Any) -> None:
+        with self.lock:
+            if _data.is_key(index):
+                index, data = slice(None), TensorDict({index: data}, self._whole_size(time_axis))
+            size = _data.batch_size_of(data)
+            values = _data.to_step(data.exclude("index"), {})
+            if self.images and "index" in data:
+                _assigning.refuse_images(values, self.images)
+            if (ids := self._ids_like(index, time_axis)) is None:
+                raise IndexError(f"only whole rows can be assigned, so the index may have at most {self.ndim} axes")
+            values = _data.map_tensors(values, _rows_of(size, ids.shape, self.row_axes))
+            ids = ids.reshape(-1)
+            if len(ids):
+                self.revision += any(self._changes(ids, values, path) for path in self.watched)
+                self.buffer.update(ids, values)
+
+    def _whole_size(self, time_axis: int) -> list[int]:
+        size = [*(self.shape or (0,)), *self.row_axes]
+        size[0], size[time_axis] = size[time_axis], size[0]
+        return size
+
+    def _changes(self, ids: Tensor, values: Step, path: Path) -> bool:
+        if (value := _data.entry(values, path)) is None:
+            return False
+        stored: Any = _data.entry(self.buffer.get(ids, fields=[path]), path)
+        return stored.numel() != value.numel() or bool(differ(stored, value.reshape(stored.shape), axes=1).any())
+
+    def as_stored(self, batch: Batch, axes: tuple[int, ...]) -> TensorDict:
+        """Rows [N] with these batch axes, as TorchRL's storage holds them: their "index" is their time alone."""
+        entries = dict(batch._fields)
+        if self.ndim > 1:
+            entries["index"] = entries["index"][:, 0]
+        return self.as_tensordict(entries, axes)
+
+    def as_tensordict(self, entries: Step, axes: tuple[int, ...]) -> TensorDict:
+        """From entries [N, ...]. It repeats those that have one number for a row with batch axes."""
+        size = torch.Size((*axes, *self.row_axes))
+        if len(axes) != 1:
+            entries = _data.map_tensors(entries, lambda leaf: leaf.reshape((*axes, *leaf.shape[1:])))
+        if self.row_axes:
+            entries = _data.map_tensors(entries, lambda leaf: _data.expanded(leaf, size))
+        return _data.to_tensordict(entries, size, self.buffer.device, self.groups)
+
+    # Saving.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"buffer": self.buffer.state_dict(), "storage": {name: getattr(self, name) for name in _SAVED}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved = {name: state["storage"][name] for name in _SAVED}
+        env_axes = saved["env_axes"]
+        if env_axes is not None and len(env_axes) + 1 != self.ndim:
+            raise ValueError(f"the state is of a storage with ndim={len(env_axes) + 1}, and this one has {self.ndim}")
+        buffer = self.buffer if env_axes == self.env_axes else self._new_buffer(env_axes or (), self.device)
+        self._next_id = None
+        buffer.load_state_dict(state["buffer"])
+        vars(self).update(saved, buffer=buffer, _next_id=buffer.added)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("lock", "_next_id")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=fork_safe_lock())
+        self._next_id = self.under_the_lock(self.buffer).added
+
+
+def _on_the_host(part: Any) -> Any:
+    if isinstance(part, Tensor):
+        return part.cpu().numpy()
+    return np.array(part, dtype=None if len(part) else np.int64) if isinstance(part, list | range) else part
+
+
+def _rows_of(size: torch.Size, axes: torch.Size, row_axes: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    """Makes [N, *row_axes, ...] of a leaf with this batch size, which is broadcast to the rows [*axes, *row_axes]."""
+    whole = (*axes, *row_axes)
+    if tuple(size) != whole[len(whole) - len(size) :]:
+        raise ValueError(f"the index gives rows of batch size {list(whole)}, but the data has {list(size)}")
+
+    def as_rows(leaf: Tensor) -> Tensor:
+        own = leaf.shape[len(size) :]
+        return leaf.expand((*whole, *own)).reshape(axes.numel(), *row_axes, *own)
+
+    return as_rows
