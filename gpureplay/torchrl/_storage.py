@@ -23,7 +23,7 @@ from . import _assigning, _data
 from ._data import Groups, Step
 
 Numbers = TypeVar("Numbers", Tensor, NDArray[np.int64])
-_SAVED = ("env_axes", "row_axes", "groups", "origin", "watched", "revision")
+_SAVED = ("env_axes", "row_axes", "row_names", "groups", "origin", "watched", "revision")
 
 
 class Storage:
@@ -36,8 +36,9 @@ class Storage:
         """`options` are those of `gpureplay.ReplayBuffer`. The device "auto" is that of the first write."""
         self.lock = fork_safe_lock()
         self.ndim, self._given = ndim, (max_size, device, options)
-        self.env_axes: tuple[int, ...] | None = None  # The first write fixes them, and the two below.
+        self.env_axes: tuple[int, ...] | None = None  # The first write fixes them, and the three below.
         self.row_axes: tuple[int, ...] = ()  # the batch axes that each row keeps
+        self.row_names: list[str | None] = []  # of those axes, if any has a name
         self.groups: Groups = {}
         self.origin = 0  # the id of the first row since the last `clear`
         self.images: Any = None
@@ -230,7 +231,10 @@ class Storage:
             entries = _data.map_tensors(entries, lambda leaf: leaf.reshape((*axes, *leaf.shape[1:])))
         if self.row_axes:
             entries = _data.map_tensors(entries, lambda leaf: _data.expanded(leaf, size))
-        return _data.to_tensordict(entries, size, self.buffer.device, self.groups)
+        data = _data.to_tensordict(entries, size, self.buffer.device, self.groups)
+        if self.row_names:
+            data.names = [None] * len(axes) + self.row_names
+        return data
 
     # Saving.
 

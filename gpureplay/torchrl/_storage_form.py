@@ -133,8 +133,9 @@ class StorageForm:
     def _write(self, data: TensorDictBase, time_axis: int | None, with_priorities: bool) -> Any:
         """Without a time axis, the data is one step."""
         storage, size = self.storage, list(_data.batch_size_of(data))
+        names = list(data.names) if len(size) + (time_axis is None) > storage.ndim else [None] * len(size)
         if time_axis is None:
-            size.insert(0, 1)
+            size, names = [1, *size], [None, *names]
         if len(size) < max(storage.ndim, (time_axis or 0) + 1):
             raise ValueError(
                 f"data of batch size {list(data.batch_size)} has too few axes for ndim={storage.ndim} and "
@@ -146,7 +147,7 @@ class StorageForm:
             steps = _data.map_tensors(steps, lambda leaf: leaf.unsqueeze(0))
         elif time_axis:
             steps = _data.map_tensors(steps, lambda leaf: leaf.transpose(0, time_axis))
-            size[0], size[time_axis] = size[time_axis], size[0]
+            size[0], size[time_axis], names[time_axis] = size[time_axis], size[0], names[0]
         priorities = None
         if self._priority is not None and with_priorities:
             priorities = _data.entry(steps, _data.key_path(self.priority_key))
@@ -156,6 +157,8 @@ class StorageForm:
             trajectories = self._current_trajectories()
             index = storage.write(steps, torch.Size(size), groups, priorities)
             self.write_count += size[0]
+            if any(names[storage.ndim :]):
+                storage.row_names = names[storage.ndim :]
             if self._epoch is not None:
                 self._epoch.is_stale = True
             if trajectories is not None and size[0]:
@@ -212,7 +215,7 @@ class StorageForm:
             priority = reduced(priority, size, self._sampler.reduction)
         with self.lock:
             ids = self.storage.ids_of_index(index)
-            self.storage.buffer.update_priorities(ids, priority.reshape(-1 if priority.numel() != 1 else ()))
+            self.storage.buffer.update_priorities(ids, priority.reshape(-1).expand(len(ids)))
             if len(ids) and (trajectories := self._current_trajectories()) is not None:
                 trajectories.reweigh(ids)
 

@@ -4,6 +4,7 @@ Only the entries that the sampler names end a trajectory, they can be assigned t
 from call to call. So the boundaries are kept apart from the rows, in a small buffer that can be made again from them.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -54,24 +55,26 @@ class Rule(NamedTuple):
 
 
 def boundary_entries(sampler: Any, storage: Storage) -> tuple[tuple[Path, ...], bool]:
-    """The entries that end trajectories, and whether they are ids. Each kind stands in for the other, if it lacks."""
+    """The entries that end trajectories, and whether they are ids. It looks for them in TorchRL's order."""
     shapes = {leaf.path: leaf.shape for leaf in store_of(storage.buffer).leaves}
-    named = _USUAL_IDS if sampler.traj_key is None else [key_path(sampler.traj_key)]
-    flags = [key_path(key) for key in getattr(sampler, "end_keys", None) or [sampler.end_key]]
-    kinds = [(tuple(path for path in named if path in shapes)[:1], True)]
-    kinds.insert(private_setting(sampler, "_fetch_traj"), (tuple(path for path in flags if path in shapes), False))
-    for paths, are_ids in kinds:
+    end_keys = getattr(sampler, "end_keys", None)
+    flags = [([key_path(key) for key in end_keys or [sampler.end_key]], False)]
+    ids = [([path], True) for path in (_USUAL_IDS if sampler.traj_key is None else [key_path(sampler.traj_key)])]
+    choices = ids + flags if private_setting(sampler, "_fetch_traj") else flags + ids if end_keys else flags
+    for wanted, are_ids in choices:
+        paths = tuple(path for path in wanted if path in shapes)
         for path in paths:
-            if np.prod(shapes[path]) != 1:
+            if math.prod(shapes[path]) != 1:
                 raise ValueError(
                     f"{as_name(path)!r} marks trajectories, so it needs one number a row, got {list(shapes[path])}. "
                     "To take slices of data [envs, time], give the storage ndim=2"
                 )
         if paths:
             return paths, are_ids
+    names = [as_name(path) for wanted, _ in choices for path in wanted]
     raise ValueError(
-        f"the data has none of {[as_name(path) for path in (*named, *flags)]}, so its trajectories are unknown: name "
-        f"one of {[as_name(path) for path in shapes]} with SliceSampler(traj_key=...) or SliceSampler(end_key=...)"
+        f"the data has none of {names}, so its trajectories are unknown: name one of "
+        f"{[as_name(path) for path in shapes]} with SliceSampler(traj_key=...) or SliceSampler(end_key=...)"
     )
 
 

@@ -247,8 +247,8 @@ def test_a_restored_buffer_continues(make, data, way):
         ({"frames": Frames(4, stacked=False)}, "flat data"),
         ({"n_step": 3, "num_envs": 2}, "needs gamma"),
         ({"alpha": 0.5, "priority": Prioritized()}, "either alpha"),
-        ({"storage": None}, "pass capacity and device"),
-        ({"sampler": None}, "SequenceBuffer"),
+        ({"transform": lambda data: data}, r"takes no transform=: pass storage=LazyTensorStorage\(10\)"),
+        ({"sampler": SliceSampler(slice_len=2)}, "takes no sampler="),
         ({"fields": {"state": Field(batch_dim=1)}}, "no batch_dim"),
         ({"keys": Keys(discount="discount")}, "gamma alone"),
     ],
@@ -270,7 +270,7 @@ def test_misuse_says_what_to_do(make, data):
         (lambda: buffer.extend(data.clone().set_non_tensor("task", "lift")), TypeError, r"exclude\(\('task',\)\)"),
         (buffer.sample, ValueError, "pass batch_size"),
         (lambda: buffer[0], IndexError, "not a position"),
-        (lambda: buffer.append_transform, AttributeError, r"after sample\(\)"),
+        (lambda: buffer.append_transform(abs), AttributeError, "'transform'.*pass storage="),
         (lambda: buffer.load_state_dict({"_storage": {}}), ValueError, "not the state of"),
     ]:
         with pytest.raises(error, match=message):
@@ -284,33 +284,6 @@ def test_a_multi_process_collector_cannot_fill_a_copy(make):
         make(10).share()
     with pytest.raises(AttributeError, match="call extend"):
         MultiSyncCollector([counters], frames_per_batch=2, replay_buffer=make(10))
-
-
-@pytest.mark.parametrize(
-    ("arguments", "line"),
-    [
-        ({"storage": LazyTensorStorage(50), "batch_size": 8}, "(50, batch_size=8, device='cpu')"),
-        ({"capacity": 50, "sampler": SamplerWithoutReplacement()}, "(50, replace=False)"),
-        ({"capacity": 50, "sampler": SliceSampler(num_slices=2), "batch_size": 8}, "(50, batch_size=8, slice_len=4)"),
-        ({"capacity": LazyTensorStorage(50, device="auto"), "alpha": 0.5}, "(50, alpha=0.5)"),
-        (
-            {"storage": LazyTensorStorage(50), "sampler": PrioritizedSampler(50, 0.7, 0.5)},
-            "(50, alpha=0.7, beta=0.5, device='cpu')",
-        ),
-    ],
-)
-def test_torchrls_arguments_are_answered_with_the_line_to_write(arguments, line):
-    with pytest.raises(TypeError) as caught:
-        gpureplay.torchrl.ReplayBuffer(**arguments)
-    assert str(caught.value).endswith(f"Write: gpureplay.torchrl.ReplayBuffer{line}")
-
-
-@pytest.mark.parametrize(
-    "sampler", [SliceSampler(slice_len=4, strict_length=False), SamplerWithoutReplacement(drop_last=True)], ids=type
-)
-def test_no_line_is_offered_that_would_draw_differently(sampler):
-    with pytest.raises(TypeError, match=rf"Nothing here draws as this {type(sampler).__name__} does$"):
-        gpureplay.torchrl.ReplayBuffer(storage=LazyTensorStorage(50), sampler=sampler)
 
 
 @pytest.mark.parametrize("constructor", [None, staticmethod(lambda source: None)], ids=["gone", "changed"])

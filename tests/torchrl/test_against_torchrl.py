@@ -1,0 +1,64 @@
+"""A buffer with storage= gives what TensorDictReplayBuffer gives, for random settings, streams and calls."""
+
+import functools
+
+import pytest
+from hypothesis import given, settings
+from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
+
+from gpureplay.torchrl import ReplayBuffer
+from tests.torchrl.scenarios import DONE, SAMPLERS, Replay, Scenario, Stream, assert_same_distribution, scenarios
+
+
+@pytest.mark.parametrize(("examples", "draws"), [(15, 600), pytest.param(150, 3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_it_gives_what_torchrls_buffer_gives(target, sampler, examples, draws):
+    make = functools.partial(ReplayBuffer, backend=target.backend)
+
+    @settings(max_examples=target.scaled(examples, at_least=4))
+    @given(scenarios(sampler, one_schema=target.backend != "cpu"))
+    def check(scenario):
+        Replay(scenario, make, target.scaled(draws, at_least=200), target.device).run()
+
+    check()
+
+
+def test_shuffled_epochs_begin_with_any_row(target):
+    data, firsts = Stream(Scenario("", {}, [])).take(4), []
+    ours = functools.partial(ReplayBuffer, **target.place, seed=0)
+    for make in (ours, TensorDictReplayBuffer):
+        buffer = make(storage=LazyTensorStorage(4), sampler=SamplerWithoutReplacement(), batch_size=4)
+        buffer.extend(data)
+        firsts.append([buffer.sample()["serial"][0].item() for _ in range(target.scaled(200, at_least=40))])
+    assert_same_distribution(*firsts)
+
+
+def line_of_0_2(storage, sampler, **_):
+    """What the error of release 0.2.0 told users to write in place of these arguments."""
+    return ReplayBuffer(storage.max_size, device="cpu", slice_len=sampler.slice_len)
+
+
+@pytest.mark.needs("cpu")
+@pytest.mark.parametrize(
+    ("sampler", "data", "message"),
+    [
+        ({"traj_key": "trajectory"}, {}, "distributions differ"),
+        ({"end_key": "over"}, {"entries": ("over",)}, "distributions differ"),
+        ({}, {"entries": (DONE,), "lengths": (8, 200)}, "distributions differ"),
+        ({}, {"entries": (DONE,), "env_axes": (2,), "lengths": (208,)}, "keys, shapes or dtypes differ"),
+    ],
+    ids=["traj_key", "end_key", "an episode first", "ndim"],
+)
+def test_the_comparison_rejects_the_line_that_0_2_recommended(sampler, data, message):
+    scenario = Scenario("SliceSampler", {"slice_len": 4} | sampler, [], capacity=416, **data)
+
+    def compare(make):
+        replay = Replay(scenario, make, 2000)
+        steps = replay.stream.take(200)
+        for buffer in (replay.ours, replay.theirs):
+            buffer.extend(steps.clone())
+        replay.sample(0)
+
+    compare(ReplayBuffer)
+    with pytest.raises(AssertionError, match=message):
+        compare(line_of_0_2)
