@@ -1,5 +1,6 @@
-"""TorchRL's buffers over a `LazyTensorStorage` on the device."""
+"""TorchRL's buffers over a `LazyTensorStorage` on the device, and its slices beside those of our adapter."""
 
+import functools
 import inspect
 import logging
 from collections.abc import Callable, Iterator
@@ -7,10 +8,20 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torchrl.data import LazyTensorStorage, PrioritizedReplayBuffer, PrioritizedSampler, ReplayBuffer, SliceSampler
+from torchrl.data import (
+    LazyTensorStorage,
+    PrioritizedReplayBuffer,
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    ReplayBuffer,
+    SliceSampler,
+    TensorDictReplayBuffer,
+)
 
+import gpureplay.torchrl
 from bench.contenders.base import Batch, Contender
 from bench.data import Fields
+from bench.pairs import Pair
 from bench.workloads import ALPHA, BETA, Setup, Workload
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)
@@ -77,3 +88,37 @@ class TorchRL(Contender):
     def nbytes(self) -> int:
         """The fields alone: TorchRL does not show the size of its trees."""
         return self.storage[:].bytes()
+
+
+def slice_pairs(setup: Setup) -> Iterator[Pair]:
+    """Both buffers get the same arguments. TorchRL's caches its boundaries, and no write makes it find them again."""
+    rows = 4000 if setup.tiny else 200_000
+    by_ids = functools.partial(SliceSampler, traj_key="episode", cache_values=True)
+    prioritized = functools.partial(PrioritizedSliceSampler, rows, ALPHA, BETA, traj_key="episode", cache_values=True)
+    for name, envs, count, length, sampler in [
+        ("no flags, as in TD-MPC2", 1, 256, 4, functools.partial(by_ids, truncated_key=None)),
+        ("flags", 1, 32, 8, by_ids),
+        ("flags, 8 envs", 8, 16, 64, by_ids),
+        ("`strict_length=False`, 8 envs, as in Dreamer", 8, 50, 50, functools.partial(by_ids, strict_length=False)),
+        ("priorities", 1, 32, 8, prioritized),
+    ]:
+        if sampler is prioritized and setup.device.type != "cpu":
+            continue  # TorchRL's trees on a GPU need a build of its own.
+        data, calls = _episodes(envs, rows // envs).to(setup.device), []
+        for make in (functools.partial(gpureplay.torchrl.ReplayBuffer, backend=setup.backend), TensorDictReplayBuffer):
+            storage = LazyTensorStorage(rows, device=setup.device, ndim=data.ndim)
+            buffer = make(storage=storage, sampler=sampler(slice_len=length), batch_size=count * length)
+            buffer.extend(data)
+            calls.append(buffer.sample)
+        yield Pair(f"{count} slices of {length}, {name}", calls[0], "TorchRL", calls[1], 0.33)
+
+
+def _episodes(envs: int, steps: int) -> TensorDict:
+    """[envs, steps], or [steps] for one env. Episodes have 100 steps."""
+    time = torch.arange(steps).expand(envs, steps)
+    done = (time % 100 == 99)[..., None]
+    following = {"observation": torch.rand(envs, steps, 17), "reward": torch.rand(envs, steps, 1)}
+    entries = {"observation": torch.rand(envs, steps, 17), "action": torch.rand(envs, steps, 6), "episode": time // 100}
+    entries["next"] = following | {"done": done, "terminated": done, "truncated": torch.zeros_like(done)}
+    data = TensorDict(entries, [envs, steps])
+    return data[0] if envs == 1 else data

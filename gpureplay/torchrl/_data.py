@@ -1,6 +1,7 @@
 """Converts between TensorDicts and steps, and finds TorchRL's names in them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -40,24 +41,29 @@ def is_key(index: Any) -> bool:
     return isinstance(index, str) or (isinstance(index, tuple) and any(isinstance(part, str) for part in index))
 
 
+@functools.lru_cache(256)
 def key_path(key: Any) -> Path:
     """From a TensorDict's key, whose tuples may be nested."""
     return (key,) if isinstance(key, str) else tuple(name for part in key for name in key_path(part))
 
 
-def to_step(data: TensorDictBase, groups: Groups, path: Path = ()) -> Step:
-    """`data` as nested dicts of tensors. Its `groups` are noted on the way."""
+def to_step(data: TensorDictBase, groups: Groups, without: tuple[Any, ...] = (), path: Path = ()) -> Step:
+    """`data` as nested dicts of tensors, less the keys `without`. Its `groups` are noted on the way."""
+    if without and (isinstance(data, LazyStackedTensorDict) or tuple in map(type, without)):
+        data = data.exclude(*without)  # This is slow, and the loop below can skip plain keys.
     if isinstance(data, LazyStackedTensorDict):
         _refuse_ragged(data, path)
     step: Step = {}
     for key, value in data.items():
+        if key in without:
+            continue
         if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
             step[key] = value
         elif isinstance(value, TensorDictBase) and not is_non_tensor(value):
             below = (*path, key)
             if value.ndim > data.ndim:
                 groups[below] = tuple(value.batch_size[data.ndim :])
-            step[key] = to_step(value, groups, below)
+            step[key] = to_step(value, groups, (), below)
         elif isinstance(value, Tensor):
             raise TypeError(
                 f"entry {(*path, key)} is a sparse or nested tensor, but rows have one shape: store a dense or a "
@@ -100,11 +106,11 @@ def _refuse_ragged(stack: LazyStackedTensorDict, path: Path) -> None:
         )
 
 
-def padding_mask(data: TensorDictBase) -> Tensor | None:
+def padding_mask(step: Step, size: torch.Size) -> Tensor | None:
     """False for the padding that `split_trajectories` adds. It writes this beside the trajectory ids."""
-    mask: Tensor | None = data.get(("collector", "mask"), None)
-    if mask is None and (beside := data.get("mask", None)) is not None and "traj_ids" in data:
-        return beside if getattr(beside, "dtype", None) is torch.bool and beside.shape == data.batch_size else None
+    mask = entry(step, ("collector", "mask"))
+    if mask is None and "traj_ids" in step and (beside := entry(step, ("mask",))) is not None:
+        return beside if beside.dtype is torch.bool and beside.shape == size else None
     return mask
 
 

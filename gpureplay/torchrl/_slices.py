@@ -1,6 +1,7 @@
 """Slices as TorchRL's SliceSampler lays them out."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,26 +31,43 @@ def count_and_length(batch_size: Any, num_slices: int | None, slice_len: int | N
     return (other, given) if num_slices is None else (given, other)
 
 
+def no_flags(ids: Tensor) -> Tensor:
+    return torch.zeros(ids.shape[0], 1, dtype=torch.bool, device=ids.device)
+
+
 def marked(rows: Tensor | slice, flags: Tensor) -> Tensor:
-    flags[rows] = True
+    if flags.is_cpu and flags.dtype is torch.bool:  # NumPy is several times quicker at this.
+        flags.numpy()[rows if isinstance(rows, slice) else rows.numpy()] = True
+    else:
+        flags[rows] = True
     return flags
 
 
-def end_flags(entries: Step, ids: Tensor, lasts: Tensor | slice, truncated_key: Any) -> dict[Any, Tensor]:
+@functools.lru_cache(16)
+def _flag_paths(truncated_key: Any) -> dict[Any, Path]:
+    """Those of "truncated", "done" and "terminated", under their keys."""
+    path = key_path(truncated_key)
+    if path[-1] in ("done", "terminated"):
+        raise ValueError(f"truncated_key must name an entry apart from 'done' and 'terminated', got {truncated_key!r}")
+    return {as_name(each): each for each in (path, (*path[:-1], "done"), (*path[:-1], "terminated"))}
+
+
+def end_flags(
+    entries: Step, ids: Tensor, lasts: Tensor | slice, truncated_key: Any, in_place: bool
+) -> dict[Any, Tensor]:
     """The three flags of the rows `ids` [N], under TensorDict keys. Each slice's last row is truncated and done."""
-    truncated_path = key_path(truncated_key)
-    paths = [truncated_path, *((*truncated_path[:-1], name) for name in ("done", "terminated"))]
-    truncated, done, terminated = (entry(entries, path) for path in paths)
-    done = torch.zeros(len(ids), 1, dtype=torch.bool, device=ids.device) if done is None else done.clone()
+    paths = _flag_paths(truncated_key)
+    truncated, done, terminated = (entry(entries, path) for path in paths.values())
+    done = no_flags(ids) if done is None else done if in_place else done.clone()
     truncated = torch.zeros_like(done if truncated is None else truncated)
     flags = marked(lasts, truncated), marked(lasts, done), torch.zeros_like(done) if terminated is None else terminated
-    return dict(zip(map(as_name, paths), flags, strict=True))
+    return dict(zip(paths, flags, strict=True))
 
 
-def start_flags(entries: Step, firsts: Tensor | slice, init_key: Any) -> dict[Any, Tensor]:
+def start_flags(entries: Step, firsts: Tensor | slice, init_key: Any, in_place: bool) -> dict[Any, Tensor]:
     """If the rows have such a flag, it is also set at each slice's first."""
     stored = None if init_key is None else entry(entries, key_path(init_key))
-    return {} if stored is None else {init_key: marked(firsts, stored.clone())}
+    return {} if stored is None else {init_key: marked(firsts, stored if in_place else stored.clone())}
 
 
 # The rest is for a buffer with a capacity, whose slices are a SequenceBuffer's windows.
@@ -92,10 +110,10 @@ def stored_entries(batch: Batch) -> Step:
 def flattened(batch: Batch, envs: int, prioritized: bool) -> tuple[Step, dict[str, Tensor]]:
     """Windows [S, L] as entries [S * L] in which flags mark each slice's two ends, and their index and weights."""
     slices, length = batch.mask.shape
-    step = torch.arange(length, device=batch.ids.device)
-    info = {"index": (batch.ids[:, None] + step * envs).where(batch.mask, -1).view(-1)}
+    steps = torch.arange(0, length * envs, envs, device=batch.ids.device)
+    info = {"index": (batch.ids.unsqueeze(1) + steps).where(batch.mask, -1).view(-1)}
     if prioritized:
         info["priority_weight"] = batch.weights[:, None].expand(slices, length).reshape(-1).contiguous()
     entries = map_tensors(stored_entries(batch), lambda leaf: leaf.flatten(0, 1))
-    flags = end_flags(entries, info["index"], slice(length - 1, None, length), ("next", "truncated"))
-    return with_entries(entries, flags | start_flags(entries, slice(0, None, length), "is_init")), info
+    flags = end_flags(entries, info["index"], slice(length - 1, None, length), ("next", "truncated"), True)
+    return with_entries(entries, flags | start_flags(entries, slice(0, None, length), "is_init", True)), info

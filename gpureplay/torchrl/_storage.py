@@ -103,26 +103,30 @@ class Storage:
         return max(self.origin, self.next_id - self.buffer.capacity)
 
     def ids_at(self, positions: Numbers) -> Numbers:
-        """The ids of the rows that are at these positions now, and -1 where there is none."""
-        newest, size = self.next_id - 1, self.buffer.capacity
-        ids = newest - (newest - self.origin - positions) % size
-        return (ids + 1) * ((positions >= 0) & (positions < len(self))) - 1  # type: ignore[no-any-return]
+        """For positions from 0 to `max_size`: the ids of the rows that are there now, or else ids that are not live."""
+        next_id, size = self.next_id, self.buffer.capacity
+        return (positions - (next_id - self.origin)) % size + (next_id - size)  # type: ignore[no-any-return]
 
     def ids_of_index(self, index: Tensor) -> Tensor:
-        """int64 [N], from positions [N] or coordinates [N, ndim]. Only those on the host are checked."""
+        """int64 [N], from positions [N] or coordinates [N, ndim]. A negative one gives -1, which TorchRL skips too.
+
+        Only an index on the host is checked.
+        """
         self._refuse_capture("update_priority")
         if index.dtype is not torch.int64:
             index = id_vector("index", index.reshape(-1), index.device).view(index.shape)
-        axes = (self.max_size // self.envs, *(self.env_axes or ()))
-        numbers: Any = index.numpy() if index.is_cpu else index
-        columns = [numbers] if index.ndim == 1 else [numbers[:, axis] for axis in range(len(axes))]
-        sizes = (self.max_size,) if index.ndim == 1 else axes
-        if index.is_cpu and len(index) and any(one.max() >= size for one, size in zip(columns, sizes, strict=True)):
-            raise IndexError(f"an index is beyond the storage, whose full shape is {list(axes)}")
-        positions = columns[0]
-        for column, size in zip(columns[1:], sizes[1:], strict=True):
-            positions = positions * size + column
-        return torch.as_tensor(self.ids_at(positions))
+        size, numbers = self.buffer.capacity, index.numpy() if index.is_cpu else index
+        axes = (size,) if index.ndim == 1 else (size // self.envs, *(self.env_axes or ()))
+        positions: Any = numbers if index.ndim == 1 else numbers[:, 0]
+        for axis in range(1, len(axes)):
+            positions = positions * axes[axis] + numbers[:, axis]
+        if isinstance(numbers, np.ndarray):
+            if (numbers.view(np.uint64) < np.array(axes, np.uint64)).all():  # This also finds negative ones.
+                return torch.from_numpy(self.ids_at(positions))
+            if (numbers >= axes).any():
+                raise IndexError(f"an index is beyond the storage, whose full shape is {list(axes)}")
+        positions, is_negative = torch.as_tensor(positions), index < 0 if index.ndim == 1 else (index < 0).any(1)
+        return self.ids_at(positions).masked_fill_(is_negative | (positions >= size), -1)
 
     def _refuse_capture(self, call: str) -> None:
         if capturing(self.device):
@@ -177,10 +181,7 @@ class Storage:
         used = sum(part.ndim if getattr(part, "dtype", None) == np.bool_ else part is not None for part in parts)
         if time_axis >= self.ndim or (self.row_axes and (used > self.ndim or any(part is ... for part in parts))):
             return None
-        # Each axis's coordinates are broadcast to the whole shape, so only the picked ones are ever made.
-        grids = (np.broadcast_to(grid, shape).swapaxes(0, time_axis) for grid in np.indices(shape, sparse=True))
-        picked = [grid[tuple(parts)] for grid in grids]
-        return torch.as_tensor(self.ids_at(np.asarray(np.ravel_multi_index(picked, shape))))
+        return torch.as_tensor(self.ids_at(np.asarray(_positions(tuple(shape), time_axis, parts))))
 
     def read(self, index: Any, time_axis: int) -> Any:
         with self.lock:
@@ -195,7 +196,7 @@ class Storage:
             if _data.is_key(index):
                 index, data = slice(None), TensorDict({index: data}, self._whole_size(time_axis))
             size = _data.batch_size_of(data)
-            values = _data.to_step(data.exclude("index"), {})
+            values = _data.to_step(data, {}, ("index",))
             if self.images and "index" in data:
                 _assigning.refuse_images(values, self.images)
             if (ids := self._ids_like(index, time_axis)) is None:
@@ -263,6 +264,19 @@ def _on_the_host(part: Any) -> Any:
     if isinstance(part, Tensor):
         return part.cpu().numpy()
     return np.array(part, dtype=None if len(part) else np.int64) if isinstance(part, list | range) else part
+
+
+def _positions(shape: tuple[int, ...], time_axis: int, parts: list[Any]) -> Any:
+    """Those that the parts of an index pick from a storage of this shape, once time is swapped with that axis."""
+    if len(parts) == len(shape) and all(np.asarray(part).dtype.kind == "i" for part in parts):
+        picked = list(parts)  # Plain coordinates need no grid, which would take a pass over the time axis.
+        picked[0], picked[time_axis] = picked[time_axis], picked[0]
+        if any(np.any((part < -size) | (part >= size)) for part, size in zip(picked, shape, strict=True)):
+            raise IndexError(f"an index is beyond the storage, whose shape is {list(shape)}")
+    else:
+        grids = (np.broadcast_to(grid, shape).swapaxes(0, time_axis) for grid in np.indices(shape, sparse=True))
+        picked = [grid[tuple(parts)] for grid in grids]
+    return np.ravel_multi_index(picked, shape, mode="wrap")
 
 
 def _rows_of(size: torch.Size, axes: torch.Size, row_axes: tuple[int, ...]) -> Callable[[Tensor], Tensor]:

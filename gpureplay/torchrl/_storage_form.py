@@ -1,5 +1,6 @@
 """The buffer that is made with `storage=`, which behaves as TensorDictReplayBuffer does."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,11 +16,11 @@ from .._errors import EmptyBufferError
 from .._inputs.arguments import as_seed, whole_number
 from .._inputs.arrays import CPU, to_device
 from .._options import Keys, Prioritized
-from .._store import Store, locked, store_of
+from .._store import store_of
 from .._types import Values
 from . import _arguments, _data, _slices
 from ._epochs import Epoch
-from ._priorities import reduced
+from ._priorities import float_state, reduced
 from ._sampler_view import SamplerView
 from ._storage import Storage
 from ._trajectories import Rule, Trajectories, boundary_entries
@@ -142,7 +143,7 @@ class StorageForm:
                 f"dim_extend={self._time_axis}: extend takes [envs, time] and add takes [envs], unflattened"
             )
         groups: _data.Groups = {}
-        steps = _data.to_step(data, groups)
+        steps = _data.to_step(data, groups, ("index",))
         if time_axis is None:
             steps = _data.map_tensors(steps, lambda leaf: leaf.unsqueeze(0))
         elif time_axis:
@@ -186,14 +187,12 @@ class StorageForm:
             return
         ndim, priority = self.storage.ndim, torch.as_tensor(priority)
         index = torch.stack([*map(torch.as_tensor, index)], -1) if isinstance(index, tuple) else torch.as_tensor(index)
-        if ndim > 1 and index.ndim > 1:
-            if index.shape[-1] != ndim:
-                raise ValueError(f"with ndim={ndim}, an index is [N, {ndim}] or a tuple, got {list(index.shape)}")
-            if index.ndim == 2 and priority.ndim >= ndim and priority.shape[0] != len(index):
-                priority = priority.transpose(0, self._time_axis).flatten(0, ndim - 1)  # It is shaped like the data.
-            self._set_priorities(index.reshape(-1, ndim), priority, index.shape[:-1])
-        else:
-            self._set_priorities(index.reshape(-1), priority, index.shape)
+        size = index.shape[:-1] if ndim > 1 and index.ndim > 1 else index.shape
+        if len(size) < index.ndim and index.shape[-1] != ndim:
+            raise ValueError(f"with ndim={ndim}, an index is [N, {ndim}] or a tuple, got {list(index.shape)}")
+        if len(size) == 1 < ndim <= priority.ndim and priority.shape[:1] != size:  # It is shaped like a write's data.
+            priority = priority.transpose(0, self._time_axis).flatten(0, ndim - 1)
+        self._set_priorities(index if len(size) == 1 else index.reshape(-1, *index.shape[len(size) :]), priority, size)
 
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         if self._priority is None:
@@ -202,7 +201,7 @@ class StorageForm:
         if ndim > 1 and index.shape != (*data.batch_size, ndim):
             raise ValueError(f'with ndim={ndim}, "index" must be a sample\'s, with {ndim} numbers for each row')
         if priority is None:
-            priority = _largest_priority(store_of(self.storage.buffer))
+            priority = float_state(store_of(self.storage.buffer), LARGEST).float()
         if ndim > 1:
             self._set_priorities(index.reshape(-1, ndim), priority, data.batch_size)
         else:  # If the sample has further axes, its first row along them gets the priority of all.
@@ -211,12 +210,14 @@ class StorageForm:
 
     def _set_priorities(self, index: Tensor, priority: Tensor, size: torch.Size) -> None:
         """`index` is [N] or [N, ndim], and `priority` is one number, N of them, or [*size, ...]."""
-        if priority.numel() not in (1, len(index)):
+        if (count := priority.numel()) == 1:
+            priority = priority.reshape(1).expand(index.shape[0])
+        elif count != index.shape[0]:
             priority = reduced(priority, size, self._sampler.reduction)
-        with self.lock:
+        with self.storage.lock:
             ids = self.storage.ids_of_index(index)
-            self.storage.buffer.update_priorities(ids, priority.reshape(-1).expand(len(ids)))
-            if len(ids) and (trajectories := self._current_trajectories()) is not None:
+            self.storage.buffer.update_priorities(ids, priority if priority.ndim == 1 else priority.reshape(-1))
+            if (trajectories := self._current_trajectories()) is not None and len(ids):
                 trajectories.reweigh(ids)
 
     # Reading.
@@ -236,18 +237,19 @@ class StorageForm:
         if self._priority is not None and self._sampler.alpha != self._priority.alpha:
             advice = f"it is fixed when the buffer is made, so set the sampler's back to {self._priority.alpha}"
             raise ValueError(_arguments.unsupported("a change of alpha", advice))
-        with storage.lock:
-            batch, info = self._sample_slices(batch_size) if self._gives_slices else self._sample_rows(batch_size)
-        index = info["index"] = batch["index"]
-        axes, is_in_time = index.shape[:1], self._gives_slices and self._is_batch_time
-        if self._gives_slices and storage.ndim == 1:
-            info["index"] = index[:, None]
-        if is_in_time:
-            axes = _slices.count_and_length(batch_size, self._sampler.num_slices, self._sampler.slice_len)
+        # Transforms see the rows as they are stored. If nothing does, the info takes their entries' places at once.
         is_plain = include_info and self._collate is None and not self._pins and not len(self.transform)
-        data = storage.as_tensordict(_data.with_entries(batch._fields, info), axes) if is_plain else None
-        data = storage.as_stored(batch, axes) if data is None else data
-        if is_in_time:
+        with storage.lock:
+            if self._gives_slices:
+                batch, info, axes = self._sample_slices(batch_size, is_plain)
+            else:
+                batch, info = self._sample_rows(whole_number("batch_size", batch_size, 1))
+                axes = info["index"].shape[:1]
+        if is_plain:
+            data = storage.as_tensordict(_data.with_entries(batch._fields, info), axes)
+        else:
+            data = storage.as_stored(batch, axes)
+        if len(axes) > 1:
             data.names = [None, self._sampler.time_dim_name]
             info = {key: value.unflatten(0, axes) for key, value in info.items()}
         if not is_plain:
@@ -261,50 +263,59 @@ class StorageForm:
     def _sample_rows(self, batch_size: int) -> tuple[Batch, Info]:
         buffer, images, sampler = self.storage.buffer, self.storage.images, self._sampler
         if self._priority is not None:
-            batch = buffer.sample(whole_number("batch_size", batch_size, 1), images=images, beta=sampler.beta)
-            return batch, {"priority_weight": batch.weights}
+            batch = buffer.sample(batch_size, images=images, beta=sampler.beta)
+            return batch, {"priority_weight": batch.weights, "index": batch["index"]}
         if self._epoch is None:
-            return buffer.sample(whole_number("batch_size", batch_size, 1), images=images), {}
-        in_order = None if sampler.shuffle else self._ids_in_order
-        return self._epoch.take(
-            buffer, batch_size, lambda ids: buffer.get(ids, images=images), sampler.drop_last, in_order
-        ), {}
+            batch = buffer.sample(batch_size, images=images)
+        else:
+            get, in_order = (
+                functools.partial(buffer.get, images=images),
+                None if sampler.shuffle else self._ids_in_order,
+            )
+            batch = self._epoch.take(buffer, batch_size, get, sampler.drop_last, in_order)
+        return batch, {"index": batch["index"]}
 
     def _ids_in_order(self) -> Tensor:
         return self.storage.ids_at(torch.arange(len(self.storage), device=self.storage.device))
-
-    @property
-    def _is_batch_time(self) -> bool:
-        return getattr(self._sampler, "output_layout", "flat") == "batch_time"
 
     def _current_trajectories(self) -> Trajectories | None:
         known = self._trajectories
         return known if known is not None and known.stop == self.storage.next_id else None
 
-    def _sample_slices(self, batch_size: int) -> tuple[Batch, Info]:
-        storage, sampler = self.storage, self._sampler
-        count, length = _slices.count_and_length(batch_size, sampler.num_slices, sampler.slice_len)
+    def _trajectories_for(self, length: int) -> Trajectories:
+        storage, sampler, known = self.storage, self._sampler, self._current_trajectories()
         if not len(storage):
             raise EmptyBufferError("there is nothing to draw: the buffer is empty")
-        if any(reach is not True and reach >= length for reach in sampler.span):
-            raise ValueError(f"span must be less than the slices' length of {length}, got {sampler.span}")
-        known = self._current_trajectories()
         boundaries = boundary_entries(sampler, storage) if known is None else (known.rule.paths, known.rule.are_ids)
         rule = Rule(length, sampler.strict_length, sampler.span[0], sampler.span[1], *boundaries, storage.revision)
         if known is None or known.rule != rule:
+            if any(reach is not True and reach >= length for reach in sampler.span):
+                raise ValueError(f"span must be less than the slices' length of {length}, got {sampler.span}")
             known = self._trajectories = Trajectories.of(storage, rule, int(self._random.integers(2**62)))
             storage.watched = rule.paths
-        padded = self._is_batch_time or getattr(sampler, "pad_output", False)
-        slices = known.sample(count, padded, self.beta, self._random)
+        return known
+
+    def _sample_slices(self, batch_size: int, in_place: bool) -> tuple[Batch, Info, tuple[int, ...]]:
+        """Rows [N], their info, and the axes that N stands for. With `in_place`, the info may change their flags."""
+        storage, sampler = self.storage, self._sampler
+        count, length = _slices.count_and_length(batch_size, sampler.num_slices, sampler.slice_len)
+        has_time_axis = getattr(sampler, "output_layout", "flat") == "batch_time"
+        padded = has_time_axis or getattr(sampler, "pad_output", False)
+        slices = self._trajectories_for(length).sample(count, padded, self.beta, self._random)
         batch = storage.buffer.get(slices.ids, images=storage.images)
-        info: Info = {} if slices.weights is None else {"priority_weight": slices.weights}
-        if self._is_batch_time:
-            info[sampler.slice_end_key] = _slices.marked(slices.lasts, slices.ids.new_zeros(len(slices.ids), 1).bool())
+        entries = batch._fields
+        info: Info = {}
+        if slices.weights is not None:
+            info["priority_weight"] = slices.weights
+        if has_time_axis:
+            info[sampler.slice_end_key] = _slices.marked(slices.lasts, _slices.no_flags(slices.ids))
         elif sampler.truncated_key is not None:
-            info |= _slices.end_flags(batch._fields, slices.ids, slices.lasts, sampler.truncated_key)
+            info |= _slices.end_flags(entries, slices.ids, slices.lasts, sampler.truncated_key, in_place)
         if slices.real is not None:
             info["collector", "mask"] = slices.real
-        return batch, info | _slices.start_flags(batch._fields, slices.firsts, getattr(sampler, "init_key", "is_init"))
+        info |= _slices.start_flags(entries, slices.firsts, getattr(sampler, "init_key", "is_init"), in_place)
+        info["index"] = entries["index"].unsqueeze(1) if storage.ndim == 1 else entries["index"]
+        return batch, info, (count, length) if has_time_axis else slices.ids.shape
 
     # Saving.
 
@@ -355,12 +366,6 @@ def _seed(seed: int | None, generator: torch.Generator | None) -> int:
 def _reusable(names: Any) -> Any:
     """The first write makes the buffer again, so an iterator would be used up."""
     return list(names) if hasattr(names, "__next__") else names
-
-
-@locked()
-def _largest_priority(store: Store) -> Tensor:
-    """What a new row gets."""
-    return torch.ones(()) if store.ring is None else store.ring.float_state[LARGEST].float()
 
 
 def _include(data: TensorDict, info: Info) -> None:

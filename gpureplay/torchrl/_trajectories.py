@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpureplay_kernels.layout import SMALLEST
 from gpureplay_kernels.streams import capturing
 
+from .._batch import Batch
 from .._errors import EmptyBufferError
 from .._inputs.arrays import to_device
 from .._options import Keys, Path, Prioritized
@@ -24,6 +26,7 @@ from .._store import store_of
 from ._arguments import private_setting
 from ._breaks import union
 from ._data import Step, entry, key_path
+from ._priorities import float_state
 from ._storage import Storage
 
 _USUAL_IDS = (("collector", "traj_ids"), ("episode",))
@@ -135,48 +138,47 @@ class Trajectories:
         """From a prioritized slice's first row to its trajectory's end."""
         return 2 if self.rule.right is True else max(self.rule.length - self.rule.right, 1)
 
-    def _masses(self, ids: Tensor) -> Tensor:
-        assert self._priority is not None
-        return (self.storage.buffer.priorities(ids) + self._priority.eps) ** self._priority.alpha
-
     def reweigh(self, ids: Tensor) -> None:
         """Call with the storage's ids of the rows whose priorities have changed."""
+        assert self._priority is not None
+        masses = (self.storage.buffer.priorities(ids) + self._priority.eps) ** self._priority.alpha
         own = to_device(ids, torch.int64, self.storage.device) - self.base
         first, last, _ = self.buffer.episode_bounds(own)
         can_start = last - own >= (self._steps_needed - 1) * self.storage.envs
         if not self.rule.strict:
             can_start |= own == first
-        self.buffer.update_priorities(own, self._masses(ids).where(can_start, 0))
+        self.buffer.update_priorities(own, masses.where(can_start, 0))
 
     # Sampling.
 
     def sample(self, count: int, padded: bool, beta: Any, random: np.random.Generator) -> Slices:
-        starts = self._starts(count)
-        weights = None if self._priority is None else self._weights(starts, beta)
+        drawn = self._drawn(count, beta)
+        starts, weights = drawn.ids, None if self._priority is None else self._weights(drawn, beta)
         if self.rule.has_one_length:
-            length, ids = self.rule.length, (starts[:, None] + self._offsets).view(-1)
+            length, ids = self.rule.length, (starts.unsqueeze(1) + self._offsets).view(-1)
             weights = None if weights is None else weights[:, None].expand(count, length).reshape(-1).contiguous()
             return Slices(ids, slice(0, None, length), slice(length - 1, None, length), None, weights)
         return self._laid_out(*self._uneven(starts, random), padded, weights)
 
-    def _starts(self, count: int) -> Tensor:
-        """Own ids [count]. A GPU is asked whether it found any only once the last that it found has been evicted."""
+    def _drawn(self, count: int, beta: Any) -> Batch:
+        """Where slices start. A GPU is asked whether it found any only once the last that it found has been evicted."""
+        options = {"by": "episode"} if self._priority is None else {"beta": beta}
         try:
-            by = {"by": "episode"} if self._priority is None else {}
-            starts: Tensor = self.buffer.sample(count, fields=[], **by).ids
+            drawn: Batch = self.buffer.sample(count, fields=[], **options)
         except EmptyBufferError:
             raise self._too_short() from None
         if self._known_start < self.storage.oldest_id and not capturing(self.storage.device):
-            if (newest := int(starts.max())) < 0:
+            if (newest := int(drawn.ids.max())) < 0:
                 self.stop = -1  # The buffer has recorded a fault, which goes with it.
                 raise self._too_short()
             self._known_start = self.base + newest
-        return starts
+        return drawn
 
-    def _weights(self, starts: Tensor, beta: Any) -> Tensor:
-        """They are relative to the least priority of all rows, as is the weight of any row that the storage gives."""
-        row = self.storage.buffer.sample(1, fields=[], beta=beta)
-        weights: Tensor = row.weights * (self.buffer.priorities(starts) / self._masses(row.ids)) ** -beta
+    def _weights(self, drawn: Batch, beta: Any) -> Tensor:
+        """They are relative to the least priority of all rows, whether or not a slice can start at that one."""
+        self.storage.buffer.sample(1, fields=[])  # This finds it.
+        ratio = float_state(store_of(self.storage.buffer), SMALLEST) / float_state(store_of(self.buffer), SMALLEST)
+        weights: Tensor = drawn.weights * ratio**beta
         return weights
 
     def _uneven(self, drawn: Tensor, random: np.random.Generator) -> tuple[Any, Any]:

@@ -49,10 +49,10 @@ class WriteMethods(AdapterState):
             return tensor.reshape(count, *row) if envs is None else tensor.reshape(envs, length, *row).transpose(0, 1)
 
         groups: _data.Groups = {}
-        steps = _data.to_step(self._stored_part(data), groups)
+        steps = self._stored_part(data, groups)
+        mask = _data.padding_mask(steps, size)
         if envs is not None or len(size) != 1:
             steps = _data.map_tensors(steps, time_first)
-        mask = _data.padding_mask(data)
         priorities = data.get(self.priority_key, None) if self._prioritized and with_priorities else None
         mask = None if mask is None else time_first(mask)
         priorities = None if priorities is None else time_first(reduced(priorities, size))
@@ -131,7 +131,7 @@ class WriteMethods(AdapterState):
                 row = tensor.shape[len(size) :]
                 return tensor.reshape(len(ids), *row) if size else tensor.expand(len(ids), *row)
 
-            values = _data.map_tensors(_data.to_step(self._stored_part(data), {}), as_rows)
+            values = _data.map_tensors(self._stored_part(data, {}), as_rows)
             if self._n_step > 1:
                 values = _assigning.without_steps(values)
             if self.images and "index" in data:
@@ -145,8 +145,8 @@ class WriteMethods(AdapterState):
                 if priorities is not None:
                     self._buffer.update_priorities(ids, priorities)
 
-    def _stored_part(self, data: TensorDictBase) -> TensorDictBase:
-        return data.exclude("index", "priority_weight", *[self.priority_key] * self._prioritized)
+    def _stored_part(self, data: TensorDictBase, groups: _data.Groups) -> _data.Step:
+        return _data.to_step(data, groups, ("index", "priority_weight", *[self.priority_key] * self._prioritized))
 
     def update_priority(self, index: Ids, priority: Values) -> None:
         if self._prioritized:
@@ -161,5 +161,7 @@ class WriteMethods(AdapterState):
             self._set_priorities(data["index"], data[self.priority_key])
 
     def _set_priorities(self, ids: Tensor, priority: Tensor) -> None:
-        largest = reduced(priority, ids.shape) if priority.numel() != 1 else priority.reshape(())
-        self._buffer.update_priorities(ids.reshape(-1), largest.expand(ids.shape).reshape(-1))
+        if ids.ndim != 1 or priority.shape != ids.shape:
+            largest = reduced(priority, ids.shape) if priority.numel() != 1 else priority.reshape(())
+            ids, priority = ids.reshape(-1), largest.expand(ids.shape).reshape(-1)
+        self._buffer.update_priorities(ids, priority)

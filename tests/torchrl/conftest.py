@@ -19,3 +19,11 @@ def make(target):
     return lambda capacity, **options: ReplayBuffer(
         capacity, device=target.device, backend=target.backend, seed=0, **options
     )
+
+
+@pytest.fixture
+def drop_in(target):
+    """It takes TorchRL's arguments."""
+    from gpureplay.torchrl import ReplayBuffer
+
+    return lambda **arguments: ReplayBuffer(**target.place | {"seed": 0} | arguments)

@@ -66,7 +66,10 @@ def scenarios(draw, sampler, one_schema=False):
         settings |= {"strict_length": one_of(True, False), "cache_values": one_of(False, True)}
         settings |= {"truncated_key": one_of(TRUNCATED, None, "cut"), "init_key": one_of("is_init", None)}
         if settings["strict_length"] and settings.get("slice_len", 3) > 1:
-            settings["span"] = (one_of(False, False, True, 1) if sampler == "SliceSampler" else 0, one_of(0, 0, True, 1))
+            settings["span"] = (
+                one_of(False, False, True, 1) if sampler == "SliceSampler" else 0,
+                one_of(0, 0, True, 1),
+            )
         elif sampler == "SliceSampler":
             settings["span"] = one_of(False, False, True, (True, False))
         if sampler == "SliceSampler":
@@ -115,7 +118,9 @@ class Stream:
         entries = {"trajectory": ids(0), "episode": ids(1).float() / 2, ("collector", "traj_ids"): ids(2).int() % 2}
         entries |= {DONE: ends(3), TRUNCATED: ends(4), TERMINATED: ends(5), "over": ends(6)[..., 0]}
         entries |= {"is_init": ends(7), "td_error": 0.25 + serial * 7 % 5}
-        entries["agents"] = TensorDict(x=serial[..., None].repeat(1, 1, 2).to(torch.uint8), batch_size=[*serial.shape, 2])
+        entries["agents"] = TensorDict(
+            x=serial[..., None].repeat(1, 1, 2).to(torch.uint8), batch_size=[*serial.shape, 2]
+        )
         data = TensorDict({name: entries[name] for name in OPTIONAL if name in scenario.entries}, serial.shape)
         data.update({"serial": serial, "observation": torch.randn(*serial.shape, 3, dtype=torch.float64)})
         return data.transpose(0, 1).clone() if scenario.row_axes else data.reshape(*axes, steps)

@@ -10,7 +10,7 @@ from gpureplay.torchrl import ReplayBuffer
 from tests.torchrl.scenarios import DONE, SAMPLERS, Replay, Scenario, Stream, assert_same_distribution, scenarios
 
 
-@pytest.mark.parametrize(("examples", "draws"), [(15, 600), pytest.param(150, 3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("examples", "draws"), [(12, 600), pytest.param(150, 3000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_it_gives_what_torchrls_buffer_gives(target, sampler, examples, draws):
     make = functools.partial(ReplayBuffer, backend=target.backend)

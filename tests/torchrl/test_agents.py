@@ -164,3 +164,17 @@ def test_an_even_lazy_stack_is_stored(make):
     data, buffer = TensorDict(agents=lazy_stack([agent(lidar=3), agent(lidar=3)], 1), batch_size=[4]), make(10)
     buffer.extend(data)
     assert buffer[:]["agents", "lidar"].cpu().equal(data["agents", "lidar"])
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (1, 2)])
+def test_teams_can_have_an_axis_of_one_agent(make, sizes):
+    data, buffer = stream(range(3)), make(10, num_envs=1, n_step=3, gamma=1)
+    for name, agents in zip(("red", "blue"), sizes, strict=True):
+        data["next", name] = TensorDict(
+            reward=REWARDS[None, :, None].repeat(1, 1, agents, 1), batch_size=[1, 3, agents]
+        )
+    buffer.extend(data)
+    row = buffer[0]["next"]
+    for name, agents in zip(("red", "blue"), sizes, strict=True):
+        assert row[name, "reward"].tolist() == [[7]] * agents
+        assert row[name, "steps_to_next_obs"].flatten().tolist() == [3] * agents

@@ -59,6 +59,8 @@ EVIDENCE = {
     "collector": lambda: stream(range(8), {("collector", "traj_ids"): TWO_TRAJECTORIES}),
     "traj_ids": lambda: stream(range(8), {"traj_ids": TWO_TRAJECTORIES}),
     "episode": lambda: stream(range(8), {"episode": [[number] for number in TWO_TRAJECTORIES]}),
+    "float ids": lambda: stream(range(8), {"episode": [number / 2 for number in TWO_TRAJECTORIES]}),
+    "further float ids": lambda: stream(range(8), {"traj_ids": [0] * 8, "episode": [0.0] * 4 + [0.5] * 4}),
     "is_init": lambda: stream(range(8), {"is_init": [[t % 4 == 0] for t in range(8)]}),
     "memory": lambda: stream(range(8), {"memory": [0, 1, 2, 3] * 2, ("next", "memory"): [1, 2, 3, 4] * 2}),
     "two ids": lambda: stream(range(8), {("collector", "traj_ids"): [0] * 8, "episode": TWO_TRAJECTORIES}),
@@ -125,7 +127,7 @@ def test_a_refused_write_leaves_no_break(three_steps, keys):
 
 
 @pytest.mark.parametrize("chunk", [1, 24])
-@pytest.mark.parametrize("name", ["hidden", "observation"])
+@pytest.mark.parametrize("name", ["state", "observation"])
 @pytest.mark.parametrize("options", [{"n_step": 3, "gamma": 1}, {"slice_len": 2}], ids=["n_step", "slices"])
 def test_an_entry_that_is_never_carried_refuses_the_draw_and_the_advice_mends_it(make, options, name, chunk):
     data = stream(range(24), {name: torch.zeros(24, 1), ("next", name): torch.ones(24, 1)})

@@ -11,8 +11,6 @@ from torch import nn
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.data import (
     LazyTensorStorage,
-    PrioritizedSampler,
-    SamplerWithoutReplacement,
     SliceSampler,
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
@@ -23,7 +21,6 @@ from torchrl.modules import ProbabilisticActor, QValueActor, TanhNormal, ValueOp
 from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate
 from torchrl.trainers import ReplayBufferTrainer
 
-import gpureplay.torchrl
 from gpureplay import Field, Frames, Keys, Prioritized
 from tests.envs import Counter
 

@@ -4,8 +4,10 @@ import pickle
 
 import pytest
 import torch
+from torchrl.data import LazyTensorStorage, PrioritizedSampler, PrioritizedSliceSampler, SliceSampler
 
 from gpureplay import Keys
+from gpureplay.torchrl import ReplayBuffer
 from tests.gpu.helpers import no_waits
 from tests.torchrl.streams import steps_of, stream
 
@@ -74,3 +76,49 @@ def test_a_write_that_is_compared_with_the_one_before_refuses_to_be_captured(mak
         with pytest.raises(RuntimeError, match="cannot be captured"):
             buffer.extend(data)
     assert len(buffer) == buffer.write_count == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        lambda: PrioritizedSampler(64, 1, 1),
+        lambda: SliceSampler(slice_len=2),
+        lambda: PrioritizedSliceSampler(64, 1, 1, slice_len=2),
+    ],
+    ids=["priorities", "slices", "prioritized slices"],
+)
+def test_a_training_step_with_a_storage_does_not_wait(target, sampler, device):
+    storage = LazyTensorStorage(64, ndim=2, device="cuda")
+    buffer = ReplayBuffer(storage=storage, sampler=sampler(), batch_size=8, backend=target.backend)
+    data = torch.cat([stream(range(9)), stream(range(10, 19))]).to(device)
+    buffer.extend(data[:, :3])
+    buffer.sample()
+    with no_waits():
+        buffer.extend(data[:, 3:8])
+        buffer.add(data[:, 8])
+        sample = buffer.sample()
+        buffer.update_tensordict_priority(sample.set("td_error", sample["observation"]))
+        assert (len(buffer), buffer.storage.shape) == (18, (9, 2))
+    time, env = sample["index"].unbind(-1)
+    assert sample.device.type == "cuda" and sample["observation"][:, 0].equal(time + 10.0 * env)
+
+
+def test_a_sample_of_slices_can_be_captured_and_a_write_to_a_storage_cannot(drop_in):
+    buffer = drop_in(storage=LazyTensorStorage(4), sampler=SliceSampler(slice_len=4), batch_size=4)
+    data, graph = stream(range(7))[0].to("cuda"), torch.cuda.CUDAGraph()
+    buffer.extend(data[:4])
+    buffer.sample()
+    with torch.cuda.graph(graph):
+        sample = buffer.sample()
+        with pytest.raises(RuntimeError, match="cannot be captured"):
+            buffer.extend(data)
+    buffer.extend(data[4:])
+    graph.replay()
+    assert (sample["observation"][:, 0].tolist(), sample["index"][:, 0].tolist()) == ([3, 4, 5, 6], [3, 0, 1, 2])
+
+
+def test_a_storage_on_the_host_pins_its_samples_if_asked():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(4), pin_memory=True)
+    buffer.extend(stream(range(3))[0].to("cuda"))
+    assert buffer.sample(2)["next", "reward"].is_pinned()

@@ -2,6 +2,7 @@
 
 import collections
 import pickle
+import re
 
 import pytest
 import torch
@@ -113,3 +114,27 @@ def test_misuse_names_the_cause(make):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "keys"),
+    [
+        ("episode_index", EPISODES, Keys(episode="episode_index")),
+        ("done", ENDS, Keys(truncated="done")),
+    ],
+)
+def test_an_entry_that_may_mark_episodes_is_refused_until_it_has_a_role(make, name, values, keys):
+    data = stream(range(11), {name: values})[0].select("observation", name)
+    unnamed, named = make(20, slice_len=3), make(20, slice_len=3, keys=keys)
+    for buffer in (unnamed, named):
+        buffer.extend(data)
+    with pytest.raises(ValueError, match=re.escape(f"keys={keys!r}")):
+        unnamed.sample(3)
+    assert set(starts(named.sample(300))) == {0, 5, 6, 7, 8}
+
+
+def test_the_info_can_be_left_out(make):
+    buffer = make(20, slice_len=3, alpha=1)
+    buffer.extend(stream(range(4))[0])
+    sample, info = buffer.sample(6, return_info=True, include_info=False)
+    assert set(info) == {"index", "priority_weight"} and set(sample.keys()) == {"observation", "next"}
