@@ -234,10 +234,8 @@ class Replay:
         torch.testing.assert_close(ours, theirs)
 
     def extend(self, steps):
-        """TorchRL miscounts a write that is longer than its storage, and reduces no priorities in a write."""
-        scenario = self.scenario
-        steps = min(steps, scenario.capacity // math.prod(scenario.env_axes))
-        self.write("extend", self.stream.take(steps), update_priority=steps % 3 != 1 and not scenario.row_axes)
+        """TorchRL reduces no priorities in a write."""
+        self.write("extend", self.stream.take(steps), update_priority=steps % 3 != 1 and not self.scenario.row_axes)
 
     def add(self, _):
         """TorchRL's add takes only a priority that has no axes."""
@@ -257,7 +255,7 @@ class Replay:
         index = self.some_positions(count)[::-1]
         index = index if len(index) > 1 else index[0]
         assert_same(self.ours[index], self.theirs[index])
-        if not self.scenario.transformed and not self.scenario.settings.get("cache_values"):
+        if not self.scenario.transformed:
             rows = self.theirs[index].exclude("serial", "index")
             rows = rows[torch.randperm(len(rows))]
             self.ours[index], self.theirs[index] = rows.clone(), rows.clone()
@@ -282,7 +280,6 @@ class Replay:
     def empty(self, number):
         for buffer in (self.ours, self.theirs):
             buffer.empty(number % 2 == 0)
-        getattr(self.theirs.sampler, "_cache", {}).clear()  # TorchRL's would keep the old trajectories.
 
     def restore(self, number):
         if number % 2:
@@ -298,6 +295,8 @@ class Replay:
         length = settings.get("slice_len", 2 + number % 3 if "num_slices" in settings else 1)
         options = {"batch_size": self.draws * length, "return_info": True}
         options |= {} if self.scenario.include_info is None else {"include_info": self.scenario.include_info}
+        if self.scenario.sampler == "PrioritizedSliceSampler":
+            self.theirs.sampler._cache.clear()  # It would outlast an assignment, or a change of length.
         try:
             theirs = self.theirs.sample(**options)
         except (RuntimeError, KeyError):  # No trajectory is long enough, or nothing marks them.
