@@ -1,5 +1,6 @@
 """Checks TorchRL's arguments and objects. Whatever cannot be honoured is refused by name."""
 
+import importlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,9 +16,8 @@ _DEFAULTS = {
 }
 # These say when and where TorchRL does its work, and not what it gives.
 _HINTS = ("prefetch", "compilable", "delayed_init", "sampler_device")
-_HONOURED = (
-    *("sampler", "reduction", "transform", "transform_factory", "collate_fn", "pin_memory", "dim_extend", "generator"),
-)
+_HONOURED = ["sampler", "reduction", "transform", "transform_factory", "collate_fn", "pin_memory"]
+_HONOURED += ["dim_extend", "generator"]
 _CAPACITY_OPTIONS = {
     "capacity": (None, "the storage has the size"),
     "num_envs": (None, "give the storage ndim=2"),
@@ -47,11 +47,10 @@ _INSTEAD = {
     for name in names.split()
 }
 _STORAGES = ("LazyTensorStorage", "LazyMemmapStorage", "TensorStorage")
-_SAMPLERS = (
-    *("RandomSampler", "PrioritizedSampler", "SamplerWithoutReplacement", "SliceSampler", "PrioritizedSliceSampler"),
-)
+_SAMPLERS = ("RandomSampler", "SamplerWithoutReplacement", "PrioritizedSampler")
+_SLICE_SAMPLERS = ("SliceSampler", "PrioritizedSliceSampler")
 _WRITERS = ("TensorDictRoundRobinWriter", "RoundRobinWriter")
-REDUCTIONS = ("max", "min", "mean", "median", "sum")
+_REDUCTIONS = ("max", "min", "mean", "median", "sum")
 
 
 def unsupported(name: str, advice: str | None = None) -> str:
@@ -61,9 +60,7 @@ def unsupported(name: str, advice: str | None = None) -> str:
 
 def _torchrl() -> Any:
     """It is imported late, since a buffer with a capacity needs only TensorDict."""
-    import torchrl.data
-
-    return torchrl.data
+    return importlib.import_module("torchrl.data")
 
 
 def _one_of(kinds: tuple[str, ...], name: str, given: Any) -> Any:
@@ -137,10 +134,10 @@ def sampler_of(given: Any, alpha: Any, beta: Any, eps: Any, reduction: Any) -> A
         for name, value in {"alpha": alpha, "beta": beta, "eps": eps, "reduction": reduction}.items():
             if value is not None:
                 raise ValueError(f"{name} goes either in the sampler, or with alpha= and no sampler")
-    sampler = _one_of(_SAMPLERS, "sampler", _torchrl().RandomSampler if given is None else given)
+    sampler = _one_of(_SAMPLERS + _SLICE_SAMPLERS, "sampler", _torchrl().RandomSampler if given is None else given)
     if is_prioritized(sampler):
-        if sampler.reduction not in REDUCTIONS:
-            raise ValueError(f"reduction must be one of {REDUCTIONS}, got {sampler.reduction!r}")
+        if sampler.reduction not in _REDUCTIONS:
+            raise ValueError(f"reduction must be one of {_REDUCTIONS}, got {sampler.reduction!r}")
         if private_setting(sampler, "_max_priority_within_buffer"):
             advice = "leave it out, and new rows get the largest priority so far"
             raise ValueError(unsupported("max_priority_within_buffer", advice))

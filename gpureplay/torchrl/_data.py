@@ -157,7 +157,7 @@ def with_entries(step: Step, entries: Mapping[Any, Tensor]) -> Step:
 def expanded(tensor: Tensor, size: torch.Size) -> Tensor:
     """Repeated along the last axes of a batch size, if it lacks them."""
     lacking = len(size) - tensor.ndim
-    return tensor[(..., *[None] * lacking)].expand(size) if lacking > 0 else tensor
+    return tensor.reshape(*tensor.shape, *[1] * lacking).expand(size) if lacking > 0 else tensor
 
 
 def leaf_paths(step: Mapping[Any, Any], path: Path = ()) -> Iterator[Path]:

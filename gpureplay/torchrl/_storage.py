@@ -13,6 +13,7 @@ from torch import Tensor
 from gpureplay_kernels.streams import capturing
 
 from .._adapting import differ
+from .._base import AnyBuffer
 from .._batch import Batch
 from .._inputs.arguments import id_vector
 from .._options import Path
@@ -52,7 +53,7 @@ class Storage:
         place = {"device": auto if device == "auto" else device, "num_envs": envs if env_axes else None}
         return self.under_the_lock(ReplayBuffer(-(-max_size // envs) * envs, **place, **options))
 
-    def under_the_lock(self, buffer: Any) -> Any:
+    def under_the_lock(self, buffer: AnyBuffer) -> AnyBuffer:
         """One lock for all the parts, since a fork takes locks in any order."""
         store_of(buffer).lock = self.lock
         return buffer
@@ -105,7 +106,7 @@ class Storage:
     def ids_at(self, positions: Numbers) -> Numbers:
         """For positions from 0 to `max_size`: the ids of the rows that are there now, or else ids that are not live."""
         next_id, size = self.next_id, self.buffer.capacity
-        return (positions - (next_id - self.origin)) % size + (next_id - size)  # type: ignore[no-any-return]
+        return (positions - (next_id - self.origin)) % size + (next_id - size)
 
     def ids_of_index(self, index: Tensor) -> Tensor:
         """int64 [N], from positions [N] or coordinates [N, ndim]. A negative one gives -1, which TorchRL skips too.
@@ -125,8 +126,8 @@ class Storage:
                 return torch.from_numpy(self.ids_at(positions))
             if (numbers >= axes).any():
                 raise IndexError(f"an index is beyond the storage, whose full shape is {list(axes)}")
-        positions, is_negative = torch.as_tensor(positions), index < 0 if index.ndim == 1 else (index < 0).any(1)
-        return self.ids_at(positions).masked_fill_(is_negative | (positions >= size), -1)
+        places, is_negative = torch.as_tensor(positions), index < 0 if index.ndim == 1 else (index < 0).any(1)
+        return self.ids_at(places).masked_fill_(is_negative | (places >= size), -1)
 
     def _refuse_capture(self, call: str) -> None:
         if capturing(self.device):

@@ -268,10 +268,8 @@ class StorageForm:
         if self._epoch is None:
             batch = buffer.sample(batch_size, images=images)
         else:
-            get, in_order = (
-                functools.partial(buffer.get, images=images),
-                None if sampler.shuffle else self._ids_in_order,
-            )
+            get = functools.partial(buffer.get, images=images)
+            in_order = None if sampler.shuffle else self._ids_in_order
             batch = self._epoch.take(buffer, batch_size, get, sampler.drop_last, in_order)
         return batch, {"index": batch["index"]}
 

@@ -25,12 +25,12 @@ from .._sequence import SequenceBuffer
 from .._store import store_of
 from ._arguments import private_setting
 from ._breaks import union
-from ._data import Step, entry, key_path
+from ._data import entry, key_path
 from ._priorities import float_state
 from ._storage import Storage
 
 _USUAL_IDS = (("collector", "traj_ids"), ("episode",))
-_NO_ROLES: dict[str, Any] = dict.fromkeys(["obs", "next_obs", "reward", "terminated", "truncated"])
+_BLOCK_ROWS = 2**16  # A read keeps scratch memory for each of its rows.
 
 
 class Slices(NamedTuple):
@@ -90,7 +90,7 @@ class Trajectories:
         self._known_start = -1  # Until this row is evicted, a slice can start there.
         rows, envs = storage.buffer, storage.envs
         self._priority = store_of(rows).settings.priority
-        keys = Keys(**_NO_ROLES | ({"episode": "mark"} if rule.are_ids else {"truncated": "mark"}))
+        keys = Keys(episode="mark") if rule.are_ids else Keys(truncated="mark")
         options: dict[str, Any] = {"num_envs": envs, "device": rows.device, "backend": rows.backend}
         options |= {"keys": keys, "seed": seed}
         if self._priority is not None:  # A row's priority here is its mass, or 0 unless a slice can start there.
@@ -101,7 +101,7 @@ class Trajectories:
             buffer = SequenceBuffer(rows.capacity, rule.length if rule.strict else 1, boundary="inside", **options)
         self.buffer = storage.under_the_lock(buffer)
         with torch.inference_mode(False):
-            self._offsets = self._ids(base, base + rule.length * envs)[::envs].contiguous()
+            self._offsets = base + envs * self._ids(0, rule.length)
 
     @classmethod
     def of(cls, storage: Storage, rule: Rule, seed: int) -> "Trajectories":
@@ -109,7 +109,10 @@ class Trajectories:
         if capturing(storage.device):
             raise RuntimeError("the first sample of slices of a length allocates, so it must come before a capture")
         made = cls(storage, rule, seed, storage.oldest_id)
-        made.follow(storage.buffer.get(made._ids(storage.oldest_id, storage.next_id), fields=rule.paths))
+        block = max(1, _BLOCK_ROWS // storage.envs) * storage.envs
+        for start in range(storage.oldest_id, storage.next_id, block):
+            ids = made._ids(start, min(start + block, storage.next_id))
+            made.follow(storage.buffer.get(ids, fields=rule.paths))
         return made
 
     def _ids(self, start: int, stop: int) -> Tensor:
@@ -122,16 +125,17 @@ class Trajectories:
 
     # Following the storage.
 
-    def follow(self, steps: Step | Mapping[Any, Any]) -> None:
-        """Take the boundaries of the steps that the storage has just been given."""
+    def follow(self, steps: Mapping[Any, Any]) -> None:
+        """Take the boundaries of the storage's steps from `stop` on."""
         storage, envs, start = self.storage, self.storage.envs, self.stop
         marks = [mark.reshape(-1, envs) for path in self.rule.paths if (mark := entry(steps, path)) is not None]
         self.buffer.extend({"mark": marks[0] if self.rule.are_ids else union([mark != 0 for mark in marks])})
+        stop = start + marks[0].numel()
         if self._priority is not None:  # Slices can now start at some earlier rows, and maybe at the oldest.
             oldest = storage.oldest_id
-            self.reweigh(self._ids(max(oldest, start - self._steps_needed * envs), storage.next_id))
+            self.reweigh(self._ids(max(oldest, start - self._steps_needed * envs), stop))
             self.reweigh(self._ids(oldest, oldest + envs))
-        self.stop = storage.next_id
+        self.stop = stop
 
     @property
     def _steps_needed(self) -> int:

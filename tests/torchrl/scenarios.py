@@ -297,9 +297,11 @@ class Replay:
         options |= {} if self.scenario.include_info is None else {"include_info": self.scenario.include_info}
         if self.scenario.sampler == "PrioritizedSliceSampler":
             self.theirs.sampler._cache.clear()  # It would outlast an assignment, or a change of length.
+        priorities = self.theirs.sampler.state_dict()
         try:
             theirs = self.theirs.sample(**options)
         except (RuntimeError, KeyError):  # No trajectory is long enough, or nothing marks them.
+            self.theirs.sampler.load_state_dict(priorities)  # TorchRL's failure leaves them at 0.
             with pytest.raises((RuntimeError, ValueError), match=r"sufficient length|trajectories are unknown"):
                 self.ours.sample(**options)
         else:

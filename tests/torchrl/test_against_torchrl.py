@@ -23,6 +23,27 @@ def test_it_gives_what_torchrls_buffer_gives(target, sampler, examples, draws):
     check()
 
 
+RARE = {
+    "the largest priority is forgotten with the rows": Scenario(
+        "PrioritizedSampler",
+        {"max_capacity": 8, "alpha": 1, "beta": 1},
+        [("extend", 4), ("reprioritize", 4), ("empty", 1), ("extend", 4), ("reprioritize", 1), ("sample", 1)],
+    ),
+    "what is left of the oldest trajectory is a slice": Scenario(
+        "PrioritizedSliceSampler",
+        {"max_capacity": 9, "alpha": 1, "beta": 1, "slice_len": 5, "traj_key": "trajectory", "strict_length": False},
+        [("extend", 9), ("sample", 1), ("extend", 2), ("sample", 1)],
+        capacity=9,
+        lengths=(3, 20),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_calls_that_chance_seldom_makes(target, name):
+    Replay(RARE[name], functools.partial(ReplayBuffer, backend=target.backend), 300, target.device).run()
+
+
 def test_shuffled_epochs_begin_with_any_row(target):
     data, firsts = Stream(Scenario("", {}, [])).take(4), []
     ours = functools.partial(ReplayBuffer, **target.place, seed=0)
@@ -42,8 +63,8 @@ def line_of_0_2(storage, sampler, **_):
 @pytest.mark.parametrize(
     ("sampler", "data", "message"),
     [
-        ({"traj_key": "trajectory"}, {}, "distributions differ"),
-        ({"end_key": "over"}, {"entries": ("over",)}, "distributions differ"),
+        ({"traj_key": "trajectory"}, {"lengths": (8,)}, "distributions differ"),
+        ({"end_key": "over"}, {"entries": ("over",), "lengths": (8,)}, "distributions differ"),
         ({}, {"entries": (DONE,), "lengths": (8, 200)}, "distributions differ"),
         ({}, {"entries": (DONE,), "env_axes": (2,), "lengths": (208,)}, "keys, shapes or dtypes differ"),
     ],

@@ -1,6 +1,7 @@
 """What test_against_torchrl.py does not reach of a buffer with storage=: other arguments, and what is refused."""
 
 import copy
+import functools
 import io
 import pickle
 import re
@@ -28,6 +29,7 @@ from torchrl.data import (
 )
 from torchrl.data.replay_buffers.scheduler import LinearScheduler
 from torchrl.envs import MultiStepTransform, RewardScaling
+from torchrl.trainers import ReplayBufferTrainer
 
 from gpureplay import EmptyBufferError, Field, Frames, Image, Keys
 from gpureplay.torchrl import ReplayBuffer
@@ -212,6 +214,14 @@ def test_a_collector_writes_by_itself(drop_in, extend_buffer):
     assert (buffer.storage.shape, buffer.sample(4)["observation"].diff(dim=0).tolist()) == ((4, 2), [[1]] * 3)
 
 
+def test_a_trainer_samples_and_sets_priorities(drop_in):
+    hook = ReplayBufferTrainer(drop_in(storage=LazyTensorStorage(2), alpha=1, beta=1), 20, flatten_tensordicts=True)
+    hook.extend(stream(range(2)))
+    sample = hook.sample(None)
+    hook.update_priority(sample.set("td_error", sample["observation"] + 1))
+    assert weights(hook.replay_buffer) == pytest.approx({(0,): 1, (1,): 0.5})
+
+
 def test_fields_and_images_apply(drop_in):
     options = {"fields": {"x": Field(store=torch.int8)}, "images": {"pixels": Image(dtype=torch.float32, scale=0.5)}}
     buffer = drop_in(storage=LazyTensorStorage(4), **options)
@@ -267,6 +277,17 @@ def test_slices_keep_the_shape_of_flags_and_end_at_a_tensor_storages_last_row(dr
     sample = drop_in(storage=TensorStorage(data), sampler=SliceSampler(slice_len=2)).sample(120)
     assert sample["x"].view(-1, 2).unique(dim=0).tolist() == [[0, 1], [2, 3], [3, 4]]
     assert sample["next", "done"].tolist() == sample["next", "truncated"].tolist() == [False, True] * 60
+
+
+@pytest.mark.needs("speed")
+@pytest.mark.parametrize("sampler", [SliceSampler, functools.partial(PrioritizedSliceSampler, 1, 1, 1)])
+def test_the_trajectories_of_many_rows_are_found(drop_in, sampler):
+    """They are read in blocks, and the only long one lies across the end of the first."""
+    data = grid(70_000)
+    data["episode"] = data["x"].where((data["x"] - 2**16).abs() > 1, -1)
+    buffer = drop_in(storage=LazyTensorStorage(70_000), sampler=sampler(slice_len=3))
+    buffer.extend(data)
+    assert buffer.sample(6)["x"].tolist() == [2**16 - 1, 2**16, 2**16 + 1] * 2
 
 
 def test_a_span_is_cut_to_a_short_trajectory(drop_in):
