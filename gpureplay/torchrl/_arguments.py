@@ -115,8 +115,6 @@ def refuse_capacity_options(options: Mapping[str, Any]) -> None:
 
 def storage_of(given: Any) -> Any:
     storage = _one_of(_STORAGES, "storage", given)
-    if getattr(storage, "shared_init", False):
-        raise ValueError(unsupported("shared_init", _INSTEAD["shared"]))
     if len(storage) and (type(storage) is not _torchrl().TensorStorage or storage.ndim > 1):
         raise ValueError(
             f"the {type(storage).__name__} holds rows already, which would not be shared with this buffer: pass an "
@@ -148,6 +146,11 @@ def sampler_of(given: Any, alpha: Any, beta: Any, eps: Any, reduction: Any) -> A
             advice = "store them as an entry of the data, and name it with end_key or traj_key"
             raise ValueError(unsupported("ends= or trajectories=", advice))
     return sampler
+
+
+def is_on_disk(storage: Any) -> bool:
+    """Whether TorchRL would keep it in files, whose entries the first write fixes."""
+    return isinstance(storage, _torchrl().LazyMemmapStorage) or getattr(storage, "shared_init", False)
 
 
 def is_prioritized(sampler: Any) -> bool:

@@ -22,6 +22,7 @@ from .._store import store_of
 from .._store.locks import fork_safe_lock
 from . import _assigning, _data
 from ._data import Groups, Step
+from ._widening import copy_widened
 
 Numbers = TypeVar("Numbers", Tensor, NDArray[np.int64])
 _SAVED = ("env_axes", "row_axes", "row_names", "groups", "origin", "watched", "revision")
@@ -33,15 +34,21 @@ class Storage:
     All envs are written together, so the host knows every id. Each row stores its own coordinates, as "index".
     """
 
-    def __init__(self, max_size: int, ndim: int, device: Any, options: Mapping[str, Any]) -> None:
-        """`options` are those of `gpureplay.ReplayBuffer`. The device "auto" is that of the first write."""
+    def __init__(self, max_size: int, ndim: int, device: Any, widens: bool, options: Mapping[str, Any]) -> None:
+        """Nothing is allocated until the first write.
+
+        Args:
+            device: With "auto", it is that of the first write.
+            widens: Entries that earlier writes lacked are stored too. Otherwise they are left out.
+            options: Those of `gpureplay.ReplayBuffer`.
+        """
         self.lock = fork_safe_lock()
-        self.ndim, self._given = ndim, (max_size, device, options)
+        self.ndim, self._widens, self._given = ndim, widens, (max_size, device, options)
         self.env_axes: tuple[int, ...] | None = None  # The first write fixes them, and the three below.
         self.row_axes: tuple[int, ...] = ()  # the batch axes that each row keeps
         self.row_names: list[str | None] = []  # of those axes, if any has a name
         self.groups: Groups = {}
-        self.origin = 0  # the id of the first row since the last `clear`
+        self.origin = 0  # This id has, or would have had, position 0.
         self.images: Any = None
         self.watched: tuple[Path, ...] = ()  # An assignment that changes one of these entries adds to `revision`.
         self.revision = 0
@@ -162,11 +169,36 @@ class Storage:
         if len(env_axes) > 1:
             steps = _data.map_tensors(steps, lambda leaf: leaf.flatten(1, len(env_axes)))
             priorities = None if priorities is None else priorities.flatten(1)
-        self._next_id = None
-        buffer.extend(steps | {"index": index}, priorities=priorities)
-        self.buffer, self.env_axes, self.row_axes, self.groups = buffer, env_axes, row_axes, groups
+        steps, self._next_id = steps | {"index": index}, None
+        try:
+            buffer.extend(steps, priorities=priorities)
+        except ValueError:
+            if not (added := self._new_entries(steps)):
+                raise
+            start -= self._write_with_new_entries(steps, priorities, added)
+        else:
+            self.buffer = buffer
+        self.env_axes, self.row_axes, self.groups = env_axes, row_axes, groups
         self._next_id = start + time * envs
         return index  # type: ignore[no-any-return]
+
+    def _new_entries(self, steps: Step) -> dict[Path, Any]:
+        """Those that the rows lack, if the steps have all that the rows have."""
+        stored, paths = {leaf.path for leaf in store_of(self.buffer).leaves}, list(_data.leaf_paths(steps))
+        is_wider = stored and stored.issubset(paths)
+        return {path: _data.entry(steps, path) for path in paths if is_wider and path not in stored}
+
+    def _write_with_new_entries(self, steps: Step, priorities: Tensor | None, added: dict[Path, Any]) -> int:
+        """Returns the number by which all ids have gone down. To widen, it copies the rows to another buffer."""
+        if not self._widens:
+            kept: Any = {path: _data.entry(steps, path) for path in _data.leaf_paths(steps) if path not in added}
+            self.buffer.extend(_data.with_entries({}, kept) | {"index": steps["index"]}, priorities=priorities)
+            return 0
+        wider, live = self._new_buffer(self.env_axes or (), self.device), range(self.oldest_id, self.next_id)
+        copy_widened(self.buffer, wider, live, added)
+        wider.extend(steps, priorities=priorities)
+        self.buffer, self.origin = wider, self.origin - live.start
+        return live.start
 
     def clear(self) -> None:
         self.origin = self.next_id

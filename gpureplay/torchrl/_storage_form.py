@@ -64,7 +64,7 @@ class StorageForm:
         rows = storage[:] if len(storage) else None
         if (device := options.pop("device")) is None:
             device = getattr(rows, "device", None) or storage.device or "auto"
-        self.storage = Storage(storage.max_size, storage.ndim, device, options)
+        self.storage = Storage(storage.max_size, storage.ndim, device, not _arguments.is_on_disk(storage), options)
         self.write_count = 0
         if rows is not None:
             self._write(rows, 0, False)
@@ -155,8 +155,12 @@ class StorageForm:
         if priorities is not None:
             priorities = reduced(priorities, torch.Size(size[: storage.ndim]), self._sampler.reduction)
         with storage.lock:
-            trajectories = self._current_trajectories()
+            trajectories, buffer, origin = self._current_trajectories(), storage.buffer, storage.origin
             index = storage.write(steps, torch.Size(size), groups, priorities)
+            if storage.buffer is not buffer:  # The rows have moved, and have other ids.
+                trajectories = self._trajectories = None
+                if self._epoch is not None and self._epoch.unseen is not None:
+                    self._epoch.unseen = self._epoch.unseen + (storage.origin - origin)
             self.write_count += size[0]
             if any(names[storage.ndim :]):
                 storage.row_names = names[storage.ndim :]

@@ -77,6 +77,7 @@ def scenarios(draw, sampler, one_schema=False):
             settings["pad_output"] = not settings["strict_length"] and not settings["span"] and draw(st.booleans())
         entries = entries if DONE in entries or draw(st.booleans()) else [*entries, DONE]
     names = ["extend"] * 4 + ["add", "sample", "sample", "assign", "reprioritize", "learn", "empty", "restore"]
+    names += [] if one_schema else ["widen"]
     calls = draw(st.lists(st.tuples(st.sampled_from(names), st.integers(1, 12)), min_size=1, max_size=10))
     return Scenario(
         sampler,
@@ -98,7 +99,7 @@ class Stream:
     """Each kind of entry marks trajectories of its own, so a buffer that goes by the wrong one is found out."""
 
     def __init__(self, scenario):
-        self.scenario, self.time = scenario, 0
+        self.scenario, self.time, self.is_wide = scenario, 0, False
 
     def take(self, steps):
         """[*env_axes, steps], or [steps, *row_axes]. A row's "serial" is 1 more than that of the row before it."""
@@ -123,6 +124,8 @@ class Stream:
         )
         data = TensorDict({name: entries[name] for name in OPTIONAL if name in scenario.entries}, serial.shape)
         data.update({"serial": serial, "observation": torch.randn(*serial.shape, 3, dtype=torch.float64)})
+        if self.is_wide:
+            data["policy"] = TensorDict(loc=torch.randn(*serial.shape, 2, 1), batch_size=[*serial.shape, 2])
         return data.transpose(0, 1).clone() if scenario.row_axes else data.reshape(*axes, steps)
 
 
@@ -134,7 +137,7 @@ def doubled(data):
 def arguments(scenario, draws, device="cpu"):
     """New objects for one buffer. A sample has `draws` slices."""
     settings = scenario.settings | ({"num_slices": draws} if "num_slices" in scenario.settings else {})
-    kind = scenario.storage if device == "cpu" else "LazyTensorStorage"
+    kind = scenario.storage if device == "cpu" else "LazyTensorStorage"  # A memmap storage is on the CPU.
     return {
         "storage": getattr(torchrl.data, kind)(scenario.capacity, ndim=len(scenario.env_axes) + 1, device=device),
         "sampler": getattr(torchrl.data, scenario.sampler)(**settings),
@@ -245,6 +248,11 @@ class Replay:
         data = self.stream.take(1)
         self.write("add", data[0] if scenario.row_axes else data.transpose(0, -1)[0])
 
+    def widen(self, steps):
+        """From here on the data has a further entry, as when a policy takes over from random actions."""
+        self.stream.is_wide = True
+        self.extend(steps)
+
     def some_positions(self, count):
         """A tensor for each axis of the storage."""
         shape = self.theirs.storage.shape
@@ -259,6 +267,7 @@ class Replay:
             rows = self.theirs[index].exclude("serial", "index")
             rows = rows[torch.randperm(len(rows))]
             self.ours[index], self.theirs[index] = rows.clone(), rows.clone()
+            self.theirs.storage._bump_mutation_revision()  # A pair of indices leaves its cached trajectories.
 
     def reprioritize(self, count):
         index = self.some_positions(count)

@@ -67,6 +67,7 @@ def test_torchrls_ppo(drop_in, storage):
             assert_same(rows[rows["index"].argsort()].exclude("index"), data.reshape(-1))
 
 
+@pytest.mark.filterwarnings("ignore:SliceSampler returned a short flat batch")
 def test_torchrls_dreamer(drop_in, tmp_path):
     """It stores bytes, makes float images of each sample, and keeps short trajectories. Its policy rewrites "state"."""
     pixels, as_bytes = ["pixels", ("next", "pixels")], ["pixels_int", ("next", "pixels_int")]
@@ -96,13 +97,30 @@ def test_torchrls_dreamer(drop_in, tmp_path):
         data["state"], data["next", "state"] = torch.rand(2, 2, 12, 5)
         for buffer in pair:
             buffer.extend(data)
-    with pytest.warns(UserWarning, match="short flat batch"):
-        samples = [buffer.sample() for buffer in pair]
+    samples = [buffer.sample() for buffer in pair]
     assert described(samples[0][:9]) == described(samples[1][:9])
     time, env = samples[0]["index"].unbind(-1)
     assert samples[0]["pixels"].equal(pair[1][env, time]["pixels"])
     ends = [sample["index"][sample["next", "truncated"][:, 0]].tolist() for sample in samples]
     assert_same_distribution(*([*map(tuple, some)] for some in ends))
+
+
+@pytest.mark.parametrize("storage", [functools.partial(LazyMemmapStorage, shared_init=True), LazyTensorStorage])
+def test_torchrls_newer_dreamer(drop_in, storage):
+    """It counts writes until the policy takes over, whose steps have more entries than the random ones."""
+    pair = []
+    for kind in (drop_in, TensorDictReplayBuffer):
+        ids = ("collector", "traj_ids")
+        sampler = SliceSampler(slice_len=2, strict_length=False, traj_key=ids, cache_values=False, use_gpu=False)
+        transform = Compose(functools.partial(TensorDict.to, device="cpu"))
+        pair.append(kind(prefetch=8, storage=storage(40, ndim=2), sampler=sampler, transform=transform, batch_size=8))
+    for data in collector(counters((9,)), 3, batches=2):
+        if pair[0].write_count >= 3:
+            data["encoded_latents"] = torch.rand(2, 3, 4)
+        for buffer in pair:
+            buffer.extend(data)
+    assert_same(pair[0][:], pair[1][:])
+    assert described(pair[0].sample().reshape(-1, 2)) == described(pair[1].sample().reshape(-1, 2))
 
 
 def test_torchrls_diffusion(drop_in):

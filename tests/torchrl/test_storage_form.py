@@ -97,6 +97,18 @@ def test_a_write_that_is_longer_than_the_storage_leaves_its_newest_steps(drop_in
     assert buffer.sample(90)["x"].view(-1, 3).unique(dim=0).tolist() == [[4, 5, 6], [11, 12, 13]]
 
 
+def test_a_new_entry_widens_the_rows_in_the_middle_of_an_epoch(both):
+    def arguments():
+        return {"storage": LazyTensorStorage(5), "sampler": SamplerWithoutReplacement(shuffle=False), "batch_size": 2}
+
+    pair = both(arguments, grid(4), grid(4) + 10)
+    for buffer in pair:
+        buffer.sample()
+        buffer.extend(grid(1).set(("policy", "loc"), torch.ones(1, 2)))
+    assert_same(*(torch.cat(list(buffer)) for buffer in pair))
+    assert pair[0]["policy", "loc"][:, 0].tolist() == [0, 0, 0, 1, 0]
+
+
 def test_a_tensor_storage_is_copied_and_then_overwritten_from_its_start(both):
     ours, theirs = both(lambda: {"storage": TensorStorage(grid(5))}, grid(2) + 10)
     assert (ours["x"].tolist(), ours.write_count) == (theirs["x"].tolist(), theirs.write_count)
@@ -330,7 +342,6 @@ def filled(storage):
 REFUSED = {
     "storage=ListStorage": lambda: {"storage": ListStorage(4)},
     "holds rows already": lambda: {"storage": filled(LazyMemmapStorage(4))},
-    "shared_init": lambda: {"storage": LazyMemmapStorage(4, shared_init=True)},
     "sampler=OwnSampler": lambda: {"sampler": OwnSampler()},
     "sampler=SliceSamplerWithoutReplacement": lambda: {"sampler": SliceSamplerWithoutReplacement(slice_len=2)},
     "max_priority_within_buffer": lambda: {"sampler": PrioritizedSampler(4, 1, 1, max_priority_within_buffer=True)},
@@ -385,7 +396,8 @@ def test_misuse_names_the_cause_and_changes_nothing(drop_in, make):
     for call, error, message in [
         (lambda: buffer.extend(grid(6)), ValueError, "too few axes for ndim=2"),
         (lambda: buffer.extend(grid(3, 2)), ValueError, r"batch size \[2\], as in its first write"),
-        (lambda: buffer.extend(grid(2, 1).set("y", torch.ones(2, 1))), ValueError, "must have the fields"),
+        (lambda: buffer.extend(grid(2, 1).rename_key_("x", "y")), ValueError, "must have the fields"),
+        (lambda: buffer.extend(grid(2, 1).update({"x": torch.ones(2, 1, 3), "y": [[0], [0]]})), ValueError, "shape"),
         (lambda: buffer.add({"x": 1}), TypeError, "must be a TensorDict"),
         (lambda: buffer[0, 3], IndexError, "beyond the storage"),
         (lambda: buffer[2], IndexError, "out of bounds"),
