@@ -1,6 +1,7 @@
 """Converts between TensorDicts and steps, and finds TorchRL's names in them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -29,19 +30,40 @@ def with_torchrl_names(keys: Keys, frames: bool, episodes: bool) -> Keys:
     return dataclasses.replace(keys, **changes)
 
 
-def to_step(data: TensorDictBase, groups: Groups, path: Path = ()) -> Step:
-    """`data` as nested dicts of tensors. Its `groups` are noted on the way."""
+def batch_size_of(data: Any) -> torch.Size:
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"data must be a TensorDict, got {type(data).__name__}; gpureplay.ReplayBuffer takes dicts")
+    size: torch.Size = data.batch_size
+    return size
+
+
+def is_key(index: Any) -> bool:
+    return isinstance(index, str) or (isinstance(index, tuple) and any(isinstance(part, str) for part in index))
+
+
+@functools.lru_cache(256)
+def key_path(key: Any) -> Path:
+    """From a TensorDict's key, whose tuples may be nested."""
+    return (key,) if isinstance(key, str) else tuple(name for part in key for name in key_path(part))
+
+
+def to_step(data: TensorDictBase, groups: Groups, without: tuple[Any, ...] = (), path: Path = ()) -> Step:
+    """`data` as nested dicts of tensors, less the keys `without`. Its `groups` are noted on the way."""
+    if without and (isinstance(data, LazyStackedTensorDict) or tuple in map(type, without)):
+        data = data.exclude(*without)  # This is slow, and the loop below can skip plain keys.
     if isinstance(data, LazyStackedTensorDict):
         _refuse_ragged(data, path)
     step: Step = {}
     for key, value in data.items():
+        if key in without:
+            continue
         if isinstance(value, Tensor) and value.layout is torch.strided and not value.is_nested:
             step[key] = value
         elif isinstance(value, TensorDictBase) and not is_non_tensor(value):
             below = (*path, key)
             if value.ndim > data.ndim:
                 groups[below] = tuple(value.batch_size[data.ndim :])
-            step[key] = to_step(value, groups, below)
+            step[key] = to_step(value, groups, (), below)
         elif isinstance(value, Tensor):
             raise TypeError(
                 f"entry {(*path, key)} is a sparse or nested tensor, but rows have one shape: store a dense or a "
@@ -84,11 +106,11 @@ def _refuse_ragged(stack: LazyStackedTensorDict, path: Path) -> None:
         )
 
 
-def padding_mask(data: TensorDictBase) -> Tensor | None:
+def padding_mask(step: Step, size: torch.Size) -> Tensor | None:
     """False for the padding that `split_trajectories` adds. It writes this beside the trajectory ids."""
-    mask: Tensor | None = data.get(("collector", "mask"), None)
-    if mask is None and (beside := data.get("mask", None)) is not None and "traj_ids" in data:
-        return beside if getattr(beside, "dtype", None) is torch.bool and beside.shape == data.batch_size else None
+    mask = entry(step, ("collector", "mask"))
+    if mask is None and "traj_ids" in step and (beside := entry(step, ("mask",))) is not None:
+        return beside if beside.dtype is torch.bool and beside.shape == size else None
     return mask
 
 
@@ -123,6 +145,19 @@ def entry(step: Mapping[Any, Any], path: Path) -> Tensor | None:
 
 def with_entry(step: Step, path: Path, value: Tensor) -> Step:
     return step | {path[0]: with_entry(step.get(path[0], {}), path[1:], value) if path[1:] else value}
+
+
+def with_entries(step: Step, entries: Mapping[Any, Tensor]) -> Step:
+    """`entries` are under a TensorDict's keys."""
+    for key, value in entries.items():
+        step = with_entry(step, key_path(key), value)
+    return step
+
+
+def expanded(tensor: Tensor, size: torch.Size) -> Tensor:
+    """Repeated along the last axes of a batch size, if it lacks them."""
+    lacking = len(size) - tensor.ndim
+    return tensor.reshape(*tensor.shape, *[1] * lacking).expand(size) if lacking > 0 else tensor
 
 
 def leaf_paths(step: Mapping[Any, Any], path: Path = ()) -> Iterator[Path]:
