@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from importlib.util import find_spec
 
 from bench import actors, boundaries, draws, first_call, fresh, groups, moving, pairs, steps, writes
 from bench.results import Result
 from bench.workloads import GROUPS, Setup, cases_of
 
 Measure = Callable[[Setup], Iterable[Result]]
+
+
+def _slices(setup: Setup) -> Iterable[Result]:
+    """Nothing is measured where TorchRL is not installed."""
+    if find_spec("torchrl") is not None:
+        from bench.contenders.torchrl import slice_pairs
+
+        yield from pairs.measure("slices", slice_pairs, setup)
+
 
 WORKLOADS: dict[str, Measure] = {
     "first-call": first_call.measure,
@@ -17,6 +27,7 @@ WORKLOADS: dict[str, Measure] = {
     "moving": partial(pairs.measure, "moving", moving.pairs),
     "boundaries": partial(pairs.measure, "boundaries", boundaries.pairs),
     "draws": partial(pairs.measure, "draws", draws.pairs),
+    "slices": _slices,
     "fresh": fresh.measure,
     "actors": actors.measure,
 }

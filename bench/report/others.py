@@ -97,7 +97,7 @@ def _host_cost(calls: list[Comparison]) -> str:
 
 TABLES: dict[str, tuple[str, Callable[[list[Comparison]], str]]] = {
     "steps": ("Whole steps", _steps),
-    **{name: (name.capitalize(), _pairs) for name in ("writes", "moving", "boundaries", "draws", "fresh")},
+    **{name: (name.capitalize(), _pairs) for name in ("writes", "moving", "boundaries", "draws", "slices", "fresh")},
     "actors": ("Actors", _actors),
     "first-call": ("First call", _first_call),
     "drq": ("The DrQ example's step", _drq),
