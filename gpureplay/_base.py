@@ -366,8 +366,8 @@ class Buffer:
 
         Args:
             ids: Integers of any shape. Evicted ids are skipped, and of duplicates the last wins.
-            priorities: One for each id, or a plain number for all; [N] and [N, 1] go together. Their absolute values are stored.
-                One that is NaN or infinite is ignored, and recorded as a fault.
+            priorities: One for each id, or a plain number for all; [N] and [N, 1] go together. Their absolute
+                values are stored. One that is NaN or infinite is ignored, and recorded as a fault.
 
         Raises:
             ValueError, TypeError: The buffer has no priorities, or the shapes differ.
