@@ -249,6 +249,8 @@ class Filler:
         self._stores = {leaf_name(index): stores[leaf.path] for index, leaf in enumerate(self._description.leaves)}
         cursors[HEAD], cursors[FLOOR] = chunk.numbers("envs.added"), chunk.numbers("envs.cleared")
         cursors[TAIL] = cursors[HEAD] - counts
+        if ring.layout.frames and ring.layout.frames.grows:  # Rows that were evicted early are not this ring's loss.
+            cursors[FLOOR] = np.where(counts < ring.layout.rows, cursors[TAIL], cursors[FLOOR])
         cursors[NEXT_MARK] = self._marks(chunk, "envs.next_first", "envs.next_step")
         self._rows, self._frames = Runs(counts), Runs(cursors[FRAME_HEAD])
         for index in self._description.layout.repeated if self._description.has_newest else ():

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gpureplay_kernels.layout import HEAD, TAIL
+from gpureplay_kernels.layout import HEAD, MISFIT, TAIL
 from gpureplay_kernels.warn import warn
 
 from .._checkpoint.ring import Integers
@@ -151,4 +151,6 @@ def _as_source(store: Store, given: Any, ends: Any, newest: bool, stack: context
         )
     else:
         return Items(given, *buffer)
+    with store.lock:  # A value that did not fit its field comes along, so the next call that waits says so.
+        store.unchecked_faults |= state.description.faults & MISFIT
     return SavedEpisodes(state, newest, *buffer) if state.description.rows else None

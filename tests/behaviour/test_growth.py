@@ -166,6 +166,13 @@ def test_a_saved_spare_is_kept_by_load_and_fits_a_buffer_without_one(target, tmp
         saved.load_state_dict(growing.state_dict())
 
 
+def test_rows_that_a_fixed_spare_had_lost_are_not_warned_of_again(target):
+    with warns_once("spare"):
+        len(old := filled(target.replay(30, frames=Frames(4, spare=0)), episodes([2] * 30, stack=4)))
+    (buffer := target.replay(30, frames=Frames(4))).load_state_dict(old.state_dict())
+    assert len(filled(buffer, episodes([2], stack=4))) == len(old) + 2
+
+
 def test_without_free_memory_rows_leave_early_with_one_warning_and_none_is_damaged(target):
     steps, buffer = episodes([60] + [10] * 6, stack=4), target.replay(60, frames=Frames(4))
     buffer.extend(part(steps, slice(60)))

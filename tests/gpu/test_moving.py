@@ -5,7 +5,7 @@ import torch
 
 import gpureplay
 from bench.graphs import capture
-from gpureplay import Frames, Mix, Prioritized
+from gpureplay import BufferFault, Field, Frames, Mix, Prioritized
 from tests.gpu.helpers import BATCH, STACK, Loop, every_kind, no_waits, rows
 
 
@@ -46,3 +46,15 @@ def test_a_mix_is_captured_and_never_waits(target, kind, size):
     with no_waits():
         turn()
         mix.sample(size)
+
+
+def test_a_value_that_did_not_fit_is_still_a_fault_in_the_buffer_that_takes_its_checkpoint(target, tmp_path):
+    saved, buffer = target.replay(4, fields={"x": Field(store=torch.float16)}), target.replay(4)
+    for value in (1.0, 1e6):
+        saved.add({"x": torch.tensor(value, device=target.device)})
+    with pytest.raises(BufferFault):
+        saved.save(tmp_path / "buffer")
+    buffer.extend_episodes(tmp_path / "buffer")
+    with pytest.raises(BufferFault, match="cannot hold"):
+        len(buffer)
+    assert len(buffer) == 2
