@@ -103,13 +103,13 @@ def may_change_unseen(store: Store) -> bool:
 
 
 def live_among(store: Store, ids: Tensor) -> Tensor:
-    """Those of the ids that `get` finds, in their order. It synchronizes."""
+    """Those of the ids that can be drawn, in their order. It synchronizes."""
     return ids[_places_of_live(store, ids)]
 
 
 @locked()
 def _places_of_live(store: Store, ids: Tensor) -> Tensor:
-    return ids[:0] if store.ring is None or not len(ids) else (store.ring.find(ids) >= 0).nonzero()[:, 0]
+    return ids[:0] if store.ring is None or not len(ids) else store.drawable(store.ring, ids).nonzero()[:, 0]
 
 
 def iter_epochs(

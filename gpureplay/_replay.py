@@ -44,6 +44,10 @@ class ReplayBuffer(Buffer):
         backend: Whose kernels run. By default it is the best one for the device.
         seed: Seeds the sampler. By default it is taken from torch's global generator.
         offload: The fields to keep in page-locked host memory, so that the buffer can be larger than the GPU.
+        horizon: Sample only the rows that have `horizon - 1` more after them in their episode. `ids` and `epochs` cover
+            the same rows, and like samples then depend on episodes. `get`, `len` and updates go by all live rows.
+        short: The other rows that are sampled: the last rows of every episode that has "ended", those of an episode
+            that has "terminated", or "never" any.
 
     Raises:
         ValueError, TypeError: An argument is bad.
@@ -70,9 +74,14 @@ class ReplayBuffer(Buffer):
         backend: str | None = None,
         seed: int | None = None,
         offload: Names | None = None,
+        horizon: int | None = None,
+        short: Literal["ended", "terminated", "never"] = "ended",
     ) -> None:
-        settings = check_settings(capacity, num_envs, priority, frames, fields, keys)
+        settings = check_settings(capacity, num_envs, priority, frames, fields, keys).with_horizon(horizon, short)
         self._hold(Store(settings, device, backend, seed, offload))
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | self._store.settings.horizon_options
 
     def sample(
         self,

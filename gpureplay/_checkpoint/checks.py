@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpureplay_kernels.layout import CROSS, NO_WINDOWS, Layout
+from gpureplay_kernels.layout import CROSS, Layout
 
 from .._errors import CheckpointError
 from .description import Description
@@ -121,7 +121,7 @@ class Checker:
         _require(next_at[newest] + stack == self._frames.bounds[env[newest] + 1], "an env's frames outlast its rows")
 
     def _starts_rightly(self, first: NDArray[Any], step: NDArray[Any]) -> Any:
-        if self._layout.boundary == NO_WINDOWS:
+        if not self._layout.counts_steps:
             return True
         return first | (step > 0) if self._layout.boundary == CROSS else first == (step == 0)
 

@@ -105,7 +105,7 @@ def encode_options(settings: Settings) -> dict[str, Any]:
         options["length"] = settings.length
         options["boundary"] = next(name for name, code in _BOUNDARIES.items() if code == settings.boundary)
         options["stride"] = None if settings.stride == EPISODE_STRIDE else settings.stride
-    return options
+    return options | settings.horizon_options
 
 
 def _encode_frames(frames: Frames) -> dict[str, Any]:
@@ -203,6 +203,8 @@ def _settings(options: dict[str, Any]) -> Settings:
     keys = Keys(**roles)
     named: Any = fields
     settings = check_settings(options["capacity"], options["num_envs"], priority, frames, named, keys)
+    if "horizon" in options:
+        return settings.with_horizon(options["horizon"], options["short"])
     if "boundary" not in options:
         return settings
     boundary, stride = _BOUNDARIES[options["boundary"]], options["stride"]

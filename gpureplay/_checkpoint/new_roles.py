@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpureplay_kernels.layout import CROSS, NEXT_FRAMES, NO_WINDOWS, OBS_FRAMES, Layout
+from gpureplay_kernels.layout import CROSS, NEXT_FRAMES, OBS_FRAMES, Layout
 
 from .._options import ROLES, Keys
 from .._schema.leaf import Leaf
@@ -126,7 +126,7 @@ class WithNewRoles(State):
         next_first = envs.flags("envs.next_first")
         next_first[self._has_rows] |= ended[newest]
         self._new |= {"rows.first": first, "rows.jump": jumps, "envs.next_first": next_first}
-        if new.boundary != NO_WINDOWS:
+        if new.counts_steps:
             restarts = broken | (first & ~was_cut & ~np.roll(ended, 1)) if new.boundary == CROSS else first
             steps = self._new["rows.step"] = self._count_steps(restarts, saved["rows.step"])
             next_step = self._new["envs.next_step"] = envs.numbers("envs.next_step").copy()

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpureplay_kernels.layout import NO_WINDOWS, Column
+from gpureplay_kernels.layout import Column
 
 from .._errors import CheckpointError
 from .._inputs.arrays import readable
@@ -83,7 +83,7 @@ def parts_of(description: Description) -> list[Part]:
     if description.nest is None:
         return []
     layout = description.layout
-    windows, frames = layout.boundary != NO_WINDOWS, layout.frames
+    frames = layout.frames
     envs, rows = Part("envs", layout.envs, {}), Part("rows", description.rows, {})
     stacked = Part("frames", description.frames, {})
     bookkeeping = [
@@ -92,10 +92,10 @@ def parts_of(description: Description) -> list[Part]:
         (envs, "rows", torch.int64, True),
         (envs, "frames", torch.int64, bool(frames)),
         (envs, "next_first", torch.bool, True),
-        (envs, "next_step", torch.int64, windows),
+        (envs, "next_step", torch.int64, layout.counts_steps),
         (rows, "first", torch.bool, True),
         (rows, "jump", torch.bool, description.has_jumps),
-        (rows, "step", torch.int64, windows),
+        (rows, "step", torch.int64, layout.counts_steps),
         (rows, "priority", torch.float32, layout.prioritized),
         (rows, "obs_at", torch.int64, bool(frames)),
         (rows, "next_obs_at", torch.int64, bool(frames and frames.has_next)),

@@ -174,7 +174,7 @@ def _comparable_keys(settings: Settings) -> dict[str, Any]:
 
 def _comparable_options(settings: Settings) -> dict[str, Any]:
     """The order of `fields` does not matter, and keys are compared apart."""
-    return encode_options(settings) | {"fields": dict(settings.fields), "keys": None}
+    return encode_options(settings) | {"fields": dict(settings.fields), "keys": None, "horizon": settings.horizon}
 
 
 def verified(state: State) -> State:

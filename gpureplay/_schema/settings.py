@@ -6,7 +6,18 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-from gpureplay_kernels.layout import LEAST_SPARE, NO_WINDOWS, OBS_FRAMES, Column, FrameRing, Layout
+from gpureplay_kernels.layout import (
+    ALWAYS,
+    ENDED,
+    LEAST_SPARE,
+    NEVER,
+    NO_WINDOWS,
+    OBS_FRAMES,
+    TERMINATED,
+    Column,
+    FrameRing,
+    Layout,
+)
 
 from .._inputs.arguments import whole_number
 from .._options import Field, Frames, Keys, Name, Prioritized, as_path
@@ -17,6 +28,7 @@ from .roles import Roles, below
 __all__ = ["Settings", "below", "check_settings", "plain_column"]
 
 MOST_STACK = 1024
+_SHORT = {"ended": ENDED, "terminated": TERMINATED, "never": NEVER}
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,8 @@ class Settings(Roles):
     boundary: int = NO_WINDOWS
     length: int = 1
     stride: int = 1
+    horizon: int | None = None  # It is above 1, since every row has a horizon of 1.
+    short: str = "ended"
 
     @property
     def envs(self) -> int:
@@ -37,6 +51,25 @@ class Settings(Roles):
     @property
     def rows(self) -> int:
         return self.capacity // self.envs
+
+    @property
+    def horizon_options(self) -> dict[str, Any]:
+        """The constructor's arguments for the horizon, if there is one."""
+        return {} if self.horizon is None else {"horizon": self.horizon, "short": self.short}
+
+    def with_horizon(self, horizon: Any, short: Any) -> "Settings":
+        if not isinstance(short, str) or short not in _SHORT:
+            raise ValueError(f"short must be one of {tuple(_SHORT)}, got {short!r}")
+        if horizon is None and short != "ended":
+            raise ValueError(f"short={short!r} is about rows that lack a whole horizon, so it needs horizon=n as well")
+        if horizon is None or (horizon := whole_number("horizon", horizon, 1, 2**31 - 1)) == 1:
+            return self
+        if short == "never" and horizon > self.rows:
+            raise ValueError(
+                f"each env keeps {self.rows:,} rows, so with short='never' none could ever be drawn for "
+                f"horizon={horizon}: pass capacity={horizon * self.envs} or more"
+            )
+        return replace(self, horizon=horizon, short=short)
 
     def chosen_envs(self, env: Any) -> tuple[range, tuple[int, ...]]:
         """The envs that a call's `env=` stands for, and the axis that their inputs have, if any."""
@@ -71,6 +104,8 @@ class Settings(Roles):
             priority.alpha,
             priority.eps,
             priority.normalize == "buffer",
+            horizon=self.horizon or 1,
+            short=_SHORT[self.short] if self.horizon else ALWAYS,
             **roles,
         )
 

@@ -1,11 +1,12 @@
 """Brings episode boundaries up to date before a read that depends on them, and refuses rows that are no stream."""
 
 from gpureplay_kernels.contract import Ring
+from gpureplay_kernels.layout import TERMINATED, Layout
 
 from .._encode.stacks import refuse_stored_stacks
 from .._errors import NoStreamError
 from .._schema.settings import Settings
-from .._schema.unsettled import as_name, without_comparing
+from .._schema.unsettled import as_name, line, without_comparing
 
 
 class StreamCheck:
@@ -49,6 +50,16 @@ class StreamCheck:
         self._has_passed = ring.is_linked = False
         is_new, self._reported = counts != self._reported, counts
         return is_new
+
+
+def require_terminals(settings: Settings, layout: Layout) -> None:
+    """For a read of the drawable rows. Without the flag, the last rows of every episode would be left out."""
+    if layout.short == TERMINATED and layout.terminated < 0 and settings.keys.terminated is not None:
+        raise ValueError(
+            "short='terminated' needs to know which episodes have terminated, and there is no field 'terminated'. Name "
+            "a flag that is set only at true endings with Keys(terminated=...), in the constructor or in "
+            f"load(path, keys=...). A task that never terminates takes {line(settings.keys, terminated=None)}"
+        )
 
 
 def _refusal(settings: Settings, jumps: int, follows: int) -> str:

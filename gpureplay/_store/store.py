@@ -23,7 +23,6 @@ from gpureplay_kernels.layout import (
     GET,
     HEAD,
     NO_STREAM,
-    NO_WINDOWS,
     NOTHING_TO_DRAW,
     READ_LANES,
     SEED,
@@ -45,7 +44,7 @@ from .._schema.settings import Settings
 from .._schema.unsettled import require_known_boundaries
 from .._types import Device
 from .allocation import allocate
-from .boundaries import StreamCheck
+from .boundaries import StreamCheck, require_terminals
 from .faults import HARMLESS, describe_faults, record_misfit, warn_of_faults
 from .forks import ForkState
 from .growth import FrameGrowth
@@ -226,7 +225,7 @@ class Store:
     def keep_newest(self, count: int) -> None:
         if (ring := self.ring) is not None and count < ring.layout.rows:
             self.writes += 1
-            self.known_drawable = min(self.known_drawable, count if count >= ring.layout.length else 0)
+            self.known_drawable = min(self.known_drawable, count if count >= ring.layout.span else 0)
             if count:
                 ring.keep_newest(count)
             else:
@@ -289,6 +288,8 @@ class Store:
             raise EmptyBufferError("there is nothing to read: no row has been added yet")
         chosen, held = (read, schema) if choice is None else select(read, choice, schema, ring.layout)
         depends_on_episodes = self.checks_roles and check_roles(chosen, settings, schema, ring.layout)
+        if read.mode != GET:
+            require_terminals(settings, ring.layout)
         # A row's plan takes a word a lane, and an entry's attributes and scratch take about 64 bytes.
         needed = Form.of(chosen, ring.layout).nbytes + entries * (ring.layout.length * 8 * READ_LANES + 64)
         if needed > self._fitting_bytes and not capturing(self.device):
@@ -322,11 +323,18 @@ class Store:
         if not ring.is_linked:
             self.stream_check.before_read(ring, self.settings)
 
+    def drawable(self, ring: Ring, ids: Tensor) -> Tensor:
+        """For each of at least one id, whether it can be drawn. With a horizon, that depends on episodes."""
+        if ring.layout.has_horizon:
+            self.link_episodes(ring)
+            require_terminals(self.settings, ring.layout)
+        return ring.find(ids, True) >= 0
+
     @locked()
     def priorities(self, ids: Tensor) -> Tensor:
         if self.ring is None or not len(ids):
             return torch.zeros(len(ids), dtype=torch.float32, device=self.device)
-        slots = self.ring.find(ids)
+        slots = self.ring.find(ids, False)
         return self.ring.priorities[slots].where(slots >= 0, 0)
 
     # These synchronize, and so they also report faults.
@@ -348,7 +356,7 @@ class Store:
         if (ring := self.ring) is None:
             return torch.empty(0, dtype=torch.int64, device=self.device)
         ids = ring.live_ids(newest)
-        return ids[ring.find(ids) >= 0] if only_drawable and ring.layout.boundary != NO_WINDOWS and len(ids) else ids
+        return ids[self.drawable(ring, ids)] if only_drawable and ring.layout.counts_steps and len(ids) else ids
 
     @inspecting
     def next_ids(self, envs: range) -> list[int]:

@@ -29,8 +29,8 @@ CURSOR_WORDS = 7
 
 # A row's mark is `step << STEP_SHIFT` and these bits. FIRST begins an episode, and comes with JUMP if only the
 # observations show that. COMPARED says that `Ring.link` need not compare the row with the one before it.
-# Only buffers of windows count steps: from the episode's start, or with CROSS from the last break. So rows t and
-# t + j are joined iff their steps differ by j.
+# Only buffers with windows or a horizon count steps: from the episode's start, or with CROSS from the last break. So
+# rows t and t + j are joined iff their steps differ by j.
 FIRST, TERMINAL, JUMP, COMPARED, STEP_SHIFT = 1, 2, 4, 8, 4
 
 # Bits of header[FAULTS]. MISFIT is for a value that its field cannot hold, and NO_STREAM for more JUMPS than FOLLOWS.
@@ -39,6 +39,10 @@ BAD_PRIORITY, NOTHING_TO_DRAW, FRAMES_SHORT, MISFIT, NO_STREAM = 1, 2, 4, 8, 16
 # Layout.boundary.
 NO_WINDOWS, INSIDE, PAD, CROSS = range(4)
 EPISODE_STRIDE = 1 << 62  # a stride that only step 0 is a multiple of
+
+# A row's span is its window or its horizon, and is whole if all its rows are joined. Layout.short_spans says when a row
+# whose span is short can be drawn: always, once its episode is over, if that ended with `terminated`, or never.
+ALWAYS, ENDED, TERMINATED, NEVER = range(4)
 
 # Read.mode: draw among all rows, read the given ids, draw among the given ids that are drawable, or draw an episode
 # and then one of its rows.
@@ -186,10 +190,30 @@ class Layout:
     terminated: int = -1
     truncated: int = -1
     sums: tuple[int, ...] = ()  # These float32 columns are summed in n-step rows. The reward is one of them.
+    horizon: int = 1  # A buffer of windows has none.
+    short: int = ALWAYS  # It is another value if and only if the horizon is above 1.
 
     @cached_property
     def slots(self) -> int:
         return self.envs * self.rows
+
+    @cached_property
+    def has_horizon(self) -> bool:
+        """If so, a live row that cannot be drawn can still be read and updated. Such a window cannot."""
+        return self.horizon > 1
+
+    @cached_property
+    def span(self) -> int:
+        return max(self.length, self.horizon)
+
+    @cached_property
+    def short_spans(self) -> int:
+        return {NO_WINDOWS: self.short, PAD: ENDED}.get(self.boundary, NEVER)
+
+    @cached_property
+    def counts_steps(self) -> bool:
+        """It is by their steps that rows are known to be drawable."""
+        return self.short_spans != ALWAYS
 
     @cached_property
     def linked(self) -> tuple[int, ...]:
@@ -207,8 +231,8 @@ class Layout:
 
     @cached_property
     def compares_early(self) -> bool:
-        """Whether a write compares the linked columns. It must if frames or drawable windows depend on the result."""
-        return bool(self.linked) and (self.frames is not None or self.boundary != NO_WINDOWS)
+        """Whether a write compares the linked columns. It must if frames or drawable rows depend on the result."""
+        return bool(self.linked) and (self.frames is not None or self.counts_steps)
 
     @cached_property
     def compares_late(self) -> bool:
@@ -246,8 +270,8 @@ class Layout:
 
     @cached_property
     def has_tree(self) -> bool:
-        """Drawability is mass, so windows need the tree even without priorities."""
-        return self.prioritized or self.boundary != NO_WINDOWS
+        """A row that cannot be drawn has no mass, so windows and horizons need the tree even without priorities."""
+        return self.prioritized or self.counts_steps
 
     @cached_property
     def strides(self) -> tuple[int, int]:

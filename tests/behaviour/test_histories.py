@@ -1,13 +1,14 @@
 """Histories of public calls, compared with the model."""
 
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 
 from gpureplay import Prioritized
 from tests.behaviour import actor
 from tests.behaviour.helpers import PROPORTIONAL
 from tests.behaviour.history import History, Setup
+from tests.behaviour.horizon_model import HorizonHistory, HorizonSetup
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*spare:RuntimeWarning")
 
@@ -51,6 +52,18 @@ def setups(draw, schemas, boundaries=None):
     )
 
 
+@st.composite
+def horizon_setups(draw):
+    setup, short = draw(setups(actor.REPLAY_SCHEMAS)), draw(st.sampled_from(["terminated", "ended", "never"]))
+    assume(short != "terminated" or "terminated" in setup.schema.rest)
+    horizon = draw(st.sampled_from([n for n in (3, 1, 2, 5, 9) if short != "never" or n <= setup.rows]))
+    return HorizonSetup(**vars(setup), horizon=horizon, short=short)
+
+
+def history_of(target, setup):
+    return (HorizonHistory if isinstance(setup, HorizonSetup) else History)(target, setup)
+
+
 SHARES = 15  # of the random histories. Each new setup compiles, so a GPU's are spread over xdist's workers.
 
 
@@ -62,7 +75,7 @@ def follow_random_histories(target, share, setups):
     @settings(max_examples=target.scaled(150) // SHARES + 1 + target.is_slow)  # the first is always the simplest
     @given(setup=setups, calls=CALLS)
     def follow(setup, calls):
-        History(target, setup).play(calls[:3] if target.is_slow else calls)
+        history_of(target, setup).play(calls[:3] if target.is_slow else calls)
 
     follow()
 
@@ -75,6 +88,11 @@ def test_replay_buffer_follows_the_model(target, share):
 @pytest.mark.parametrize("share", range(SHARES))
 def test_sequence_buffer_follows_the_model(target, share):
     follow_random_histories(target, share, setups(actor.SEQUENCE_SCHEMAS, ["pad", "inside", "cross"]))
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_a_buffer_with_a_horizon_follows_the_model(target, share):
+    follow_random_histories(target, share, horizon_setups())
 
 
 # Every schema and every call, however few random histories the target can afford.
@@ -96,29 +114,39 @@ TOURS = [
     Setup(actor.TAGGED, 8, 2, None, 0.1, windows(2, "cross")),
     Setup(actor.TAGGED_FRAMES, 6, 2, None, 0.1, windows(3, "pad")),
     Setup(actor.ONLY_IDS, 6, 2),
+    HorizonSetup(actor.TAGGED, 9, 3, OVER_BUFFER, 0.1, horizon=4, short="terminated"),
+    HorizonSetup(actor.REPEATED, 7, 2, None, 0.1, horizon=3, short="ended"),
+    HorizonSetup(actor.PLAIN, 8, None, PROPORTIONAL, 0.05, horizon=2, short="never"),
 ]
 
 
 def describe(setup):
+    if isinstance(setup, HorizonSetup):
+        return f"horizon-{setup.short}-{setup.schema}"
     return f"{setup.windows['boundary'] if setup.windows else 'replay'}-{setup.schema}"
 
 
 @pytest.mark.parametrize(
     "setup",
-    [pytest.param(each, marks=[pytest.mark.tour] * (at in (4, 8))) for at, each in enumerate(TOURS)],
+    [pytest.param(each, marks=[pytest.mark.tour] * (at in (4, 8, 17))) for at, each in enumerate(TOURS)],
     ids=describe,
 )
 def test_a_tour_of_every_call_follows_the_model(target, setup):
     calls = EVERY_CALL * 3
     if target.is_slow:  # the tours take turns at the last calls
-        calls = EVERY_CALL[: len(EVERY_CALL) if TOURS.index(setup) % 4 == 0 else EVERY_CALL.index("audit")]
-    History(target, setup).play([(name, 100 * TOURS.index(setup) + at) for at, name in enumerate(calls)])
+        is_whole = TOURS.index(setup) % 4 == 0 or isinstance(setup, HorizonSetup)
+        calls = EVERY_CALL[: len(EVERY_CALL) if is_whole else EVERY_CALL.index("audit")]
+    history_of(target, setup).play([(name, 100 * TOURS.index(setup) + at) for at, name in enumerate(calls)])
 
 
 @pytest.mark.parametrize(
     "setup",
-    [Setup(actor.SHARED, 2, 300, PROPORTIONAL), Setup(actor.PLAIN, 700, None, OVER_BUFFER, 0.02, windows(5, "pad", 2))],
-    ids=["many-envs", "many-rows"],
+    [
+        Setup(actor.SHARED, 2, 300, PROPORTIONAL),
+        Setup(actor.PLAIN, 700, None, OVER_BUFFER, 0.02, windows(5, "pad", 2)),
+        HorizonSetup(actor.PLAIN, 300, 2, PROPORTIONAL, 0.02, horizon=20, short="terminated"),
+    ],
+    ids=["many-envs", "many-rows", "long-horizon"],
 )
 @pytest.mark.slow
 def test_writes_of_hundreds_of_rows_follow_the_model(target, setup):
@@ -135,4 +163,4 @@ def test_writes_of_hundreds_of_rows_follow_the_model(target, setup):
         *["write_some_envs"] * 3,
     ]
     calls += ["sample_uniformly", "look_up_episodes", "sample", "sample_by_episode", "sample_among"]
-    History(target, setup).play([*zip(calls, range(1, 20), strict=False)])
+    history_of(target, setup).play([*zip(calls, range(1, 20), strict=False)])

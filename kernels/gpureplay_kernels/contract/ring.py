@@ -21,6 +21,7 @@ from ..layout import (
     BY_EPISODE,
     CURSOR_WORDS,
     DRAW,
+    ENDED,
     EPS,
     EVEN_ROWS,
     FAULTS,
@@ -36,8 +37,6 @@ from ..layout import (
     LIST_WORDS,
     LIVE_SUM,
     NEXT_MARK,
-    NO_WINDOWS,
-    PAD,
     SEED,
     TAIL,
     TOTAL,
@@ -104,7 +103,7 @@ class Ring(ABC):
         self._episode_list: Tensor | None = None
         self._unprioritized: Ring | None = None
         self._takes_stacks: Ring | None = None
-        self._counts_windows = layout.prioritized and layout.boundary != NO_WINDOWS  # in a second tree, once it is made
+        self._counts_drawable = layout.prioritized and layout.counts_steps  # in a second tree, once it is made
         self._changed_in_a_graph = False
         self.frames_held = threading.Lock()  # The frames keep their memory for as long as it is held.
         self._resize: Resize | None = None  # This one has been begun, and may not have ended.
@@ -152,9 +151,10 @@ class Ring(ABC):
         """The sizes and options that kernels read from a record, by name. Those of frames are 0 without them."""
         layout, frames = self.layout, self.layout.frames
         own = ("envs", "rows", "boundary", "length", "stride", "prioritized", "has_tree", "compares_early")
+        of_spans = ("span", "short_spans", "has_horizon")
         of_frames = ("stack", "stacked", "zero_padding", "has_next", "overlap")
         return {
-            **{name: getattr(layout, name) for name in own},
+            **{name: getattr(layout, name) for name in own + of_spans},
             **{name: getattr(frames, name, 0) for name in of_frames},
             "frame_length": frames.length if frames else 0,
             "has_min_tree": layout.normalize_by_buffer,
@@ -224,12 +224,12 @@ class Ring(ABC):
     def _prepare(self, read: Read) -> PreparedRead: ...
 
     @abstractmethod
-    def find(self, ids: Tensor) -> Tensor:
-        """The slot of each id, or -1 unless it is live and, for windows, drawable."""
+    def find(self, ids: Tensor, only_drawable: bool) -> Tensor:
+        """The slot of each id, or -1 unless it is live and, for windows or with `only_drawable`, drawable."""
 
     @abstractmethod
     def set_priorities(self, ids: Tensor, priorities: Tensor) -> int:
-        """Set the priorities (float32) of the ids that `find` finds. The last finite duplicate wins."""
+        """Set the priorities (float32) of the live rows or drawable windows. The last finite duplicate wins."""
 
     @abstractmethod
     def overwrite(self, ids: Tensor, sources: Sequence[Source | None], steps: range) -> None:
@@ -351,11 +351,11 @@ class Ring(ABC):
         if self._unprioritized is None:
             twin = copy.copy(self)
             twin.layout = dataclasses.replace(self.layout, prioritized=False, normalize_by_buffer=False)
-            twin._counts_windows = False
-            if twin.layout.has_tree:  # whose masses are 1 for each drawable window
+            twin._counts_drawable = False
+            if twin.layout.has_tree:  # whose masses are 1 for each drawable row or window
                 if self._changed_in_a_graph:
                     raise RuntimeError(
-                        "the first draw of prioritized windows with uniform=True starts a count of them, which a "
+                        "the first draw with uniform=True starts a count of the drawable rows or windows, which a "
                         "graph that was captured before it would not keep: draw once before capturing any write"
                     )
                 twin.tree = self.allocate_late("draw with uniform=True", len(self.tree), torch.float64)
@@ -409,11 +409,11 @@ class Ring(ABC):
     def _own_sizes(self) -> None:  # noqa: B027
         """For a twin of other sizes, in a backend that keeps them in its state."""
 
-    def _window_counts(self) -> "Ring | None":
-        """The twin whose tree must follow this ring's drawable windows, if there is one. Call it for each change."""
-        if self._counts_windows and self._unprioritized is None:
+    def _drawable_counts(self) -> "Ring | None":
+        """The twin whose tree must follow this ring's drawable rows, if there is one. Call it for each change."""
+        if self._counts_drawable and self._unprioritized is None:
             self._changed_in_a_graph |= capturing(self.device)
-        return self._unprioritized if self._counts_windows else None
+        return self._unprioritized if self._counts_drawable else None
 
     def allocate_late(self, what: str, count: int, dtype: torch.dtype) -> Tensor:
         """Zeros, for state that only some programs need."""
@@ -441,7 +441,7 @@ class Ring(ABC):
     def refresh(self, steps: int, envs: range, dropped: int = 0) -> None:
         """Recompute the masses that the newest `steps` steps of `envs` can have changed, and `dropped` older ones."""
         self._refresh(steps, envs, dropped)
-        if counts := self._window_counts():
+        if counts := self._drawable_counts():
             counts._refresh(steps, envs, dropped)
 
     def end_episodes(self, mask: Tensor | None, envs: range | None = None) -> None:
@@ -452,7 +452,7 @@ class Ring(ABC):
             marks.fill_(FIRST)
         else:
             marks.masked_fill_(mask, FIRST)
-        if self.layout.boundary == PAD:
+        if self.layout.short_spans == ENDED:
             self.refresh(0, envs or self.every_env)
         self.needs_rebuild = False
 
@@ -501,7 +501,7 @@ class Ring(ABC):
     def _empty_trees(self) -> None:
         self.tree.zero_()
         self.min_tree.zero_()
-        if counts := self._window_counts():
+        if counts := self._drawable_counts():
             counts.tree.zero_()
 
     def reset_largest_priority(self) -> None:

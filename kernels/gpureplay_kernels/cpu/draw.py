@@ -37,7 +37,7 @@ from .native import (
     remainder,
 )
 from .records import read_at, ring_at
-from .rows import cursor, drawable, split_id
+from .rows import cursor, is_drawable, readable, split_id
 from .tree import group_least, group_sum, search
 
 # The attributes of a batch are one block. These are byte offsets, in units of the batch's count; `first`
@@ -239,15 +239,9 @@ def choose_given(ring_address: int, read_address: int, ids: int, id_count: int, 
     for i in range(count):
         chosen[i] = int64s(ids)[i]
         envs[i], t = split_id(ring, chosen[i])
-        weights[i] = live = drawable(ring, envs[i], t)
+        weights[i] = live = readable(ring, envs[i], t)
         times[i] = t if live else -1
     return 0
-
-
-@inlined
-def _is_drawable(ring: Any, row_id: int) -> bool:
-    env, t = split_id(ring, row_id)
-    return drawable(ring, env, t)
 
 
 @inlined
@@ -262,13 +256,13 @@ def _pick(ring: Any, key: Any, ids: Any, id_count: int, picked: Any, count: int)
         tried, left = left, 0
         for at in range(tried):
             waiting[left] = i = waiting[at]
-            left += not _is_drawable(ring, picked[i])
+            left += not is_drawable(ring, picked[i])
         if not left:
             return True
     kept, total = int64s(entry_array(ring, count, ENTRY_WORDS)), 0
     for place in range(id_count):
         kept[total] = ids[place]
-        total += _is_drawable(ring, ids[place])
+        total += is_drawable(ring, ids[place])
     for at in range(left if total else 0):
         picked[waiting[at]] = kept[random_below(key, AMONG_TRIES * count + waiting[at], total)]
     return total > 0
@@ -288,7 +282,7 @@ def _pick_distinct(ring: Any, key: Any, ids: Any, id_count: int, picked: Any, co
         for at in range(size):
             if found < count:
                 picked[found] = tried[at]
-                found += _is_drawable(ring, tried[at])
+                found += is_drawable(ring, tried[at])
         start += size
     return found == count
 

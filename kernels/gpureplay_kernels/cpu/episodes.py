@@ -7,7 +7,7 @@ from ..layout import DRAWS, EPISODE, FINAL, FIRST, FUTURE, GOALS_AT, HEAD, NEXT_
 from .draw import random_below, random_key, random_unit, random_word
 from .native import helper, inlined, int32s, int64s, kernel, prefetch, remainder, uint8s
 from .records import ring_at
-from .rows import cursor, slot_of, split_id
+from .rows import cursor, is_live, slot_of, split_id
 
 
 @inlined
@@ -50,11 +50,6 @@ def _reach(ring: Any, numbers: int, env: int, t: int, way: int) -> int:
     return inside
 
 
-@inlined
-def _is_live(ring: Any, env: int, t: int) -> bool:
-    return bool(cursor(ring, TAIL)[env] <= t < cursor(ring, HEAD)[env])
-
-
 @kernel
 def episode_bounds(
     ring_address: int, numbers: int, indexed: int, ids: int, count: int, first: int, last: int, ended: int
@@ -64,7 +59,7 @@ def episode_bounds(
     for i in range(count):
         env, t = split_id(ring, int64s(ids)[i])
         int64s(first)[i], int64s(last)[i], uint8s(ended)[i] = -1, -1, 0
-        if _is_live(ring, env, t):
+        if is_live(ring, env, t):
             newest = t + _reach(ring, numbers, env, t, 1)
             int64s(first)[i] = (t - _reach(ring, numbers, env, t, -1)) * ring.envs + env
             int64s(last)[i] = newest * ring.envs + env
@@ -91,7 +86,7 @@ def choose_goals(
     for i in range(count):
         env, t = split_id(ring, int64s(ids)[i])
         int64s(goals)[i] = -1
-        if not _is_live(ring, env, t) or random_unit(key, 2 * i + 1) >= share:
+        if not is_live(ring, env, t) or random_unit(key, 2 * i + 1) >= share:
             continue
         on = _reach(ring, numbers, env, t, 1)
         if strategy in (FUTURE, EPISODE):

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from ..layout import (
+    ALWAYS,
     BAD_PRIORITY,
     COMPARED,
     CROSS,
@@ -19,7 +20,6 @@ from ..layout import (
     LIVE_SUM,
     NEXT_FRAMES,
     NEXT_MARK,
-    NO_WINDOWS,
     OBS_FRAMES,
     STEP_SHIFT,
     TAIL,
@@ -197,7 +197,7 @@ def write(
                 terminated = _flag(table, ring.terminated, ring.terminated_bits, row)
                 ended = terminated | _flag(table, ring.truncated, ring.truncated_bits, row)
                 int64s(ring.marks)[slot] = mark | TERMINAL * terminated
-                counts_on = (ring.boundary == CROSS) | ((ring.boundary != NO_WINDOWS) & (not ended))
+                counts_on = (ring.boundary == CROSS) | ((ring.short_spans != ALWAYS) & (not ended))
                 mark = ((mark >> STEP_SHIFT) + 1 << STEP_SHIFT) * counts_on | FIRST * ended
                 row_id, head, previous = head * ring.envs + env, head + 1, row
             if ids:

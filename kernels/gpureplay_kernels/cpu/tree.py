@@ -8,7 +8,7 @@ import numpy as np
 from ..layout import ALPHA, BAD_PRIORITY, EPS, FAULTS, HEAD, LARGEST, MAX_LOG2_MASS, TAIL
 from .native import float32s, float64s, helper, inlined, int64s, kernel, prefetch
 from .records import ring_at
-from .rows import cursor, drawable, slot_of, slot_of_id
+from .rows import cursor, drawable, is_drawable, slot_of, slot_of_id
 
 FAN_BITS = 3
 FAN = 1 << FAN_BITS
@@ -121,7 +121,7 @@ def _change_leaf(ring: Any, slot: int, mass: float, pending: int) -> int:
 
 @helper
 def refresh_masses(ring: Any, steps: int, first_env: int, width: int, left: int) -> None:
-    """Revisit the new rows, the windows that reach them, and up to `left` rows that have left each env."""
+    """Revisit the new rows, the spans that reach them, and up to `left` rows that have left each env."""
     count: Any = np.int64(0)  # a literal 0 would compile the helpers twice
     leaves = float64s(ring.tree + 8 * ring.leaves_at)
     for env in range(first_env, first_env + width):
@@ -130,9 +130,9 @@ def refresh_masses(ring: Any, steps: int, first_env: int, width: int, left: int)
             slot = slot_of(ring, env, t)
             if leaves[slot]:
                 count = _change_leaf(ring, slot, 0.0, count)
-        for t in range(max(tail, head - steps - ring.length + 1), head):
+        for t in range(max(tail, head - steps - ring.span + 1), head):
             slot = slot_of(ring, env, t)
-            if t < head - steps and leaves[slot]:  # a live window stays drawable
+            if t < head - steps and leaves[slot]:  # A drawable row stays so while it is live.
                 continue
             mass = 1.0 if drawable(ring, env, t) else 0.0
             if mass and ring.prioritized:
@@ -162,7 +162,8 @@ def set_priorities(ring_address: int, ids: int, priorities: int, count: int) -> 
             header[FAULTS] |= BAD_PRIORITY
         elif slot >= 0:
             stored[slot] = priority
-            _set_leaf(ring, slot, _mass(ring, priority))
+            waits = ring.has_horizon and not is_drawable(ring, int64s(ids)[i])
+            _set_leaf(ring, slot, 0.0 if waits else _mass(ring, priority))
             slots[found] = slot
             found += 1
     largest = float_state[LARGEST]

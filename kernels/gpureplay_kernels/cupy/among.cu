@@ -4,7 +4,7 @@
 // The id at this place, or -1.
 DEVICE i64 if_drawable(const Ring& ring, const i64* given, i64 place, bool valid) {
     const i64 id = valid ? given[place] : -1;
-    return locate(ring, id).real ? id : -1;
+    return is_drawable(ring, id) ? id : -1;
 }
 
 struct Pick {

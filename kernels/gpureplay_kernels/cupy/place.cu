@@ -99,7 +99,7 @@ DEVICE i64 settle_frames(const Place& call, i64* plan, i64 env, i64 own_step, i6
 }
 
 // A block takes `share` steps of `env_block` envs, a tile of `step_block` steps at a time, with a thread for
-// each row. With a mask, frames or windows a row depends on all before it, and `share` must be all the steps.
+// each row. With a mask, frames or counted steps a row depends on all before it, and `share` must be all the steps.
 KERNEL place(const Place call) {
     wait_for_previous_kernel();
     const Ring& ring = call.ring;
@@ -108,7 +108,7 @@ KERNEL place(const Place call) {
     const i64 width = call.width, rows = call.steps * width, column = (i64)band * across + threadIdx.x % across;
     const i64 envs = ring.envs, env = call.first_env + column, last_env = call.first_env + width - 1;
     const i64 start = blockIdx.x / env_blocks * call.share, stop = lesser(start + call.share, call.steps);
-    const bool is_env = column < width, windows = ring.boundary != NO_WINDOWS;
+    const bool is_env = column < width, counts_steps = ring.short_spans != ALWAYS;
     i64* plan = call.scratch + width * STAGED_WORDS + PLAN_GAP;
     if (last_env + 1 < envs && blockIdx.x == 0 && threadIdx.x == 0) plan[-2] = cursor(ring, LIVE_SUM, last_env);
     if (ring.prioritized && blockIdx.x == 0 && threadIdx.x == 0) plan[-1] = __double_as_longlong(ring.float_state[LARGEST]);
@@ -139,7 +139,7 @@ KERNEL place(const Place call) {
         const int breaks = present ? break_at(call, told, first, differs) : 0;
         if (ring.stack) plan_frames(call, plan + row, present, first || breaks, differs, frame_head);
         i64 mark = breaks | (told & COMPARED) | first * FIRST | terminated * TERMINAL;
-        if (windows) {
+        if (counts_steps) {
             const bool restarts = breaks || (present && first && ring.boundary != CROSS);
             const Scanned origins = scan<Max>(restarts ? t : -1, across);
             if (!restarts) mark += (t - greater(origin, origins.before)) << STEP_SHIFT;
@@ -165,7 +165,7 @@ KERNEL place(const Place call) {
         tail += scan<Sum>(is_env ? settle_frames(call, plan, env, own_step, oldest_frame) : 0, across).total;
     }
     if (stages) {
-        const bool counts_on = windows && (begins != head || ring.boundary == CROSS);
+        const bool counts_on = counts_steps && (begins != head || ring.boundary == CROSS);
         const i64 next_mark = (begins == head) * FIRST + (counts_on ? (head - origin) << STEP_SHIFT : 0);
         call.scratch[HEAD * width + column] = head;
         call.scratch[TAIL * width + column] = tail;

@@ -99,7 +99,8 @@ KERNEL set_priorities(const SetPriorities call) {
         const float priority = fabsf(call.priorities[index]);
         if (!came_last(ring, slot, index)) continue;
         ring.priorities[slot] = priority;
-        set_leaf(ring, slot, mass_of(ring, priority));
+        const bool waits = ring.has_horizon && !is_drawable(ring, call.ids[index]);
+        set_leaf(ring, slot, waits ? 0 : mass_of(ring, priority));
         record_largest(ring, priority);
     }
     if (call.repairs) repair_levels(ring, call.slots, call.count, 1, ring.depth);
@@ -170,7 +171,7 @@ KERNEL keep_last(const KeepLast call) {
 struct Find {
     const i64* ids;
     i64* slots;
-    i64 count;
+    i64 count, only_drawable;
     Ring ring;
 };
 
@@ -178,5 +179,7 @@ struct Find {
 KERNEL find(const Find call) {
     wait_for_previous_kernel();
     const i64 index = first_index();
-    if (index < call.count) call.slots[index] = slot_of_id(call.ring, call.ids[index]);
+    if (index >= call.count) return;
+    const bool waits = call.only_drawable && call.ring.has_horizon && !is_drawable(call.ring, call.ids[index]);
+    call.slots[index] = waits ? -1 : slot_of_id(call.ring, call.ids[index]);
 }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..contract import Read, Ring, Scalar, Source
-from ..layout import FAULTS, GET, HEAD, KEPT_AT, NO_WINDOWS, OBS_FRAMES, Layout
+from ..layout import FAULTS, GET, HEAD, KEPT_AT, OBS_FRAMES, Layout
 from .geometry import (
     BLOCK,
     DIFFERS,
@@ -169,7 +169,7 @@ class GpuRing(Ring):
         layout, width, rows = self.layout, len(envs), steps * len(envs)
         env_block = BLOCK if steps == 1 else 1 if width < PLACED_ENVS else PLACED_ENVS
         step_block = BLOCK // env_block
-        independent = unmasked and not self._stack and layout.boundary == NO_WINDOWS
+        independent = unmasked and not self._stack and not layout.counts_steps
         share = step_block if independent else steps
         lanes = DIFFERS + self._compared_lanes if layout.frames or layout.compares_early else MARK + 1
         if len(self._grids) >= KEPT_GRIDS:
@@ -203,9 +203,9 @@ class GpuRing(Ring):
     def _prepare(self, read: Read) -> GpuRead:
         return GpuRead(self, read)
 
-    def find(self, ids: Tensor) -> Tensor:
-        slots = torch.empty_like(ids)
-        self.launcher("find")(blocks(ids.numel()), ids=ids, slots=slots, count=ids.numel())
+    def find(self, ids: Tensor, only_drawable: bool) -> Tensor:
+        slots, count = torch.empty_like(ids), ids.numel()
+        self.launcher("find")(blocks(count), ids=ids, slots=slots, count=count, only_drawable=int(only_drawable))
         return slots
 
     def set_priorities(self, ids: Tensor, priorities: Tensor) -> int:
@@ -224,7 +224,7 @@ class GpuRing(Ring):
 
     def _refresh(self, steps: int, envs: range, dropped: int) -> None:
         layout, first, width = self.layout, envs.start, len(envs)
-        newest = min(layout.rows, steps + layout.length - 1)
+        newest = min(layout.rows, steps + layout.span - 1)
         count = width * (newest + min(layout.rows, 2 * self._stack * steps + dropped))
         slots = self._scratch(count)
         if count <= ONE_PROGRAM_ROWS:

@@ -6,7 +6,7 @@ import triton.language as tl
 from .choose import random_below, random_key, random_rank
 from .constants import AMONG_TRIES, BLOCK, DRAWS
 from .kernel import kernel
-from .rows import locate, only_if
+from .rows import is_drawable, only_if
 from .turns import wait_for_previous_kernel
 
 
@@ -14,8 +14,7 @@ from .turns import wait_for_previous_kernel
 def _if_drawable(given: tl.tensor, place: tl.tensor, valid: tl.tensor, ring: tl.tuple, KIND: tl.constexpr) -> tl.tensor:
     """The id at each place, or -1."""
     tried = tl.load(given + place, mask=valid, other=-1)
-    _, _, live = locate(ring, tried, valid, KIND)
-    return tl.where(live, tried, -1)
+    return tl.where(is_drawable(ring, tried, valid, KIND), tried, -1)
 
 
 @triton.jit

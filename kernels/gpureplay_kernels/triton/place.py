@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .constants import (
+    ALWAYS,
     BLOCK,
     COMPARED,
     CROSS,
@@ -24,7 +25,6 @@ from .constants import (
     NEXT_FRAMES,
     NEXT_MARK,
     NEXT_WRITTEN,
-    NO_WINDOWS,
     OBS_APPENDED,
     OBS_AT,
     OBS_DIFFERS,
@@ -192,7 +192,7 @@ def place(
 ) -> None:
     """`flags` (terminated, truncated), `mask`, `breaks` and `ids` are [steps, width], for the envs from `first_env`.
 
-    A program takes `share` steps of ENV_BLOCK envs. With a mask, frames or windows a row depends on all
+    A program takes `share` steps of ENV_BLOCK envs. With a mask, frames or counted steps a row depends on all
     before it, and `share` must be all the steps.
     """
     wait_for_previous_kernel()
@@ -250,7 +250,7 @@ def place(
         mark = first.to(tl.int64) * FIRST + terminated.to(tl.int64) * TERMINAL + jumps.to(tl.int64) * JUMP
         if breaks is not None:
             mark += compared.to(tl.int64) * COMPARED
-        if KIND.boundary != NO_WINDOWS:
+        if KIND.short_spans != ALWAYS:
             origins = tl.maximum(running_max(tl.where(restarts, t, -1)), origin[None, :])
             mark += (t - origins) << STEP_SHIFT
             origin = tl.max(origins, 0)
@@ -272,7 +272,7 @@ def place(
         tail = _first_intact(ring, env, tail, bound, oldest_frame, KIND)
         tail += _settle_frames(plan, steps, width, column, env, oldest_frame, ring, KIND, STEP_BLOCK)
     next_mark = (begins == head).to(tl.int64) * FIRST
-    if KIND.boundary != NO_WINDOWS:
+    if KIND.short_spans != ALWAYS:
         next_mark += tl.where((begins != head) | (KIND.boundary == CROSS), head - origin, 0) << STEP_SHIFT
     last_share = only_if(is_env, stop == steps)
     tl.store(scratch + width * HEAD + column, head, mask=last_share)

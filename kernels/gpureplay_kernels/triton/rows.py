@@ -3,7 +3,22 @@
 import triton
 import triton.language as tl
 
-from .constants import BLOCK, ENVS, HEAD, LENGTH, NEXT_MARK, NO_WINDOWS, PAD, ROWS, STEP_SHIFT, STRIDE, TAIL
+from .constants import (
+    ALWAYS,
+    BLOCK,
+    ENDED,
+    ENVS,
+    HEAD,
+    NEXT_MARK,
+    NO_WINDOWS,
+    ROWS,
+    SPAN_ROWS,
+    STEP_SHIFT,
+    STRIDE,
+    TAIL,
+    TERMINAL,
+    TERMINATED,
+)
 from .kernel import kernel
 from .turns import wait_for_previous_kernel
 
@@ -40,36 +55,71 @@ def mark_of(ring: tl.tuple, env: tl.tensor, t: tl.tensor, valid: tl.tensor, KIND
 
 
 @triton.jit
+def _is_live(ring: tl.tuple, env: tl.tensor, t: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    return valid & (t >= cursor(ring, TAIL, env, valid)) & (t < cursor(ring, HEAD, env, valid))
+
+
+@triton.jit
+def _terminates(
+    ring: tl.tuple, env: tl.tensor, t: tl.tensor, step: tl.tensor, written: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    """Whether the last joined one of the `written` rows from t is terminal. Most often it is the very last."""
+    inside, outside, probe = written * 0, written, written - 1
+    while tl.max(outside - inside) > 1:
+        searching = outside - inside > 1
+        joined = mark_of(ring, env, t + probe, searching, KIND) >> STEP_SHIFT == step + probe
+        inside, outside = tl.where(searching & joined, probe, inside), tl.where(searching & ~joined, probe, outside)
+        probe = (inside + outside) >> 1
+    return mark_of(ring, env, t + inside, written > 0, KIND) & TERMINAL != 0
+
+
+@triton.jit
 def drawable(ring: tl.tuple, env: tl.tensor, t: tl.tensor, valid: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    head = cursor(ring, HEAD, env, valid)
-    live = valid & (t >= cursor(ring, TAIL, env, valid)) & (t < head)
-    if KIND.boundary != NO_WINDOWS:
-        step, rest = mark_of(ring, env, t, live, KIND) >> STEP_SHIFT, size(ring, LENGTH) - 1
-        live = live & (step % size(ring, STRIDE) == 0)
+    draws = _is_live(ring, env, t, valid)
+    if KIND.short_spans != ALWAYS:
+        step, rest = mark_of(ring, env, t, draws, KIND) >> STEP_SHIFT, size(ring, SPAN_ROWS) - 1
+        head, live = cursor(ring, HEAD, env, valid), draws & (step % size(ring, STRIDE) == 0)
         written = live & (rest < head - t)
-        if KIND.boundary == PAD:  # whole, or the row to come is not of this episode
-            live = written | (live & (cursor(ring, NEXT_MARK, env, valid) >> STEP_SHIFT != step + head - t))
+        if KIND.short_spans == ENDED:  # whole, or the row to come is not of this episode
+            draws = written | (live & (cursor(ring, NEXT_MARK, env, valid) >> STEP_SHIFT != step + head - t))
         else:
-            live = written & (mark_of(ring, env, t + rest, written, KIND) >> STEP_SHIFT == step + rest)
-    return live
+            draws = written & (mark_of(ring, env, t + rest, written, KIND) >> STEP_SHIFT == step + rest)
+        if KIND.short_spans == TERMINATED:
+            draws |= _terminates(ring, env, t, step, tl.where(live & ~draws, tl.minimum(head - t, rest), 0), KIND)
+    return draws
 
 
 @triton.jit
 def settled(ring: tl.tuple, env: tl.tensor, valid: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """Rows from this t on are not drawable yet, and later writes do not change whether the live ones before it are."""
-    waiting = env * 0 + size(ring, LENGTH) - 1
-    if KIND.boundary == PAD:
+    head, waiting = cursor(ring, HEAD, env, valid), env * 0 + size(ring, SPAN_ROWS) - 1
+    if KIND.short_spans == ENDED:
         waiting = tl.minimum(waiting, cursor(ring, NEXT_MARK, env, valid) >> STEP_SHIFT)
-    return tl.maximum(cursor(ring, HEAD, env, valid) - waiting, cursor(ring, TAIL, env, valid))
+    if KIND.short_spans == TERMINATED:  # A break settles nothing, since it may be taken back.
+        newest = mark_of(ring, env, tl.maximum(head - 1, 0), valid, KIND)
+        waiting = tl.where(newest & TERMINAL != 0, 0, tl.minimum(waiting, (newest >> STEP_SHIFT) + 1))
+    return tl.maximum(head - waiting, cursor(ring, TAIL, env, valid))
+
+
+@triton.jit
+def _split(ring: tl.tuple, ids: tl.tensor, valid: tl.tensor) -> tl.tuple:
+    """Each id's env and t, and whether it has them. Any int64 is safe."""
+    valid = valid & (ids >= 0)
+    ids = tl.where(valid, ids, 0)
+    return ids % size(ring, ENVS), ids // size(ring, ENVS), valid
 
 
 @triton.jit
 def locate(ring: tl.tuple, ids: tl.tensor, valid: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
-    """Each id's env and t, and whether it is drawable. Any int64 is safe."""
-    valid = valid & (ids >= 0)
-    ids = tl.where(valid, ids, 0)
-    env, t = ids % size(ring, ENVS), ids // size(ring, ENVS)
-    return env, t, drawable(ring, env, t, valid, KIND)
+    """Each id's env and t, and whether a GET finds it: any live row, or a drawable window."""
+    env, t, valid = _split(ring, ids, valid)
+    return env, t, _is_live(ring, env, t, valid) if KIND.boundary == NO_WINDOWS else drawable(ring, env, t, valid, KIND)
+
+
+@triton.jit
+def is_drawable(ring: tl.tuple, ids: tl.tensor, valid: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    env, t, valid = _split(ring, ids, valid)
+    return drawable(ring, env, t, valid, KIND)
 
 
 @triton.jit
@@ -79,9 +129,14 @@ def slot_of_id(ring: tl.tuple, ids: tl.tensor, valid: tl.tensor, KIND: tl.conste
 
 
 @kernel()
-def find(ids: tl.tensor, slots: tl.tensor, count: tl.int64, ring: tl.tuple, KIND: tl.constexpr) -> None:
+def find(
+    ids: tl.tensor, slots: tl.tensor, count: tl.int64, only_drawable: tl.int64, ring: tl.tuple, KIND: tl.constexpr
+) -> None:
     """slots[i] is the slot of ids[i], or -1. Both are int64 [count]."""
     wait_for_previous_kernel()
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     valid = index < count
-    tl.store(slots + index, slot_of_id(ring, tl.load(ids + index, mask=valid, other=-1), valid, KIND), mask=valid)
+    given = tl.load(ids + index, mask=valid, other=-1)
+    if KIND.has_horizon:
+        given = tl.where(only_if(~is_drawable(ring, given, valid, KIND), only_drawable != 0), -1, given)
+    tl.store(slots + index, slot_of_id(ring, given, valid, KIND), mask=valid)

@@ -25,7 +25,7 @@ from .constants import (
     TAIL,
 )
 from .kernel import kernel
-from .rows import cursor, drawable, size, slot_of, slot_of_id
+from .rows import cursor, drawable, is_drawable, size, slot_of, slot_of_id
 from .turns import wait_for_previous_kernel
 
 FOLDED = tl.constexpr(8)
@@ -193,7 +193,10 @@ def set_priorities(
             won = _came_last(ring, slot, index)
             priority = tl.abs(tl.load(priorities + index, mask=won, other=0.0))
             tl.store(ring.priorities + slot, priority, mask=won)
-            _set_leaves(ring, slot, _mass(ring, priority), won, KIND)
+            mass = _mass(ring, priority)
+            if KIND.has_horizon:
+                mass = tl.where(is_drawable(ring, tl.load(ids + index, mask=won, other=-1), won, KIND), mass, 0.0)
+            _set_leaves(ring, slot, mass, won, KIND)
             record_largest(ring, priority)
             start += _index_step()
     if REPAIRS:
