@@ -1,4 +1,4 @@
-"""What it costs to draw an episode first, and to pass over the ids of `among` that have left."""
+"""What it costs to draw an episode first, to keep to a horizon, and to pass over the ids of `among` that have left."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -24,6 +24,10 @@ def pairs(setup: Setup) -> Iterator[Pair]:
     ]:
         sample = partial(_two_laps(setup, rows, envs, episode, windows).sample, BATCH)
         yield Pair(f'`by="episode"`, {name}', partial(sample, by="episode"), "a plain draw", sample, 2)
+    for envs in (1, many):
+        ours, plain = (_two_laps(setup, rows, envs, 50, False, horizon=n, short="never").sample for n in (WINDOW, 1))
+        name = f"`horizon={WINDOW}`, episodes of 50, {envs:,} env(s)"
+        yield Pair(name, partial(ours, BATCH), "a plain draw", partial(plain, BATCH), 2)
     for name, windows in [("rows", False), (f"windows of {WINDOW}", True)]:
         buffer = _two_laps(setup, rows, 8, 50, windows)
         live = buffer.ids()
@@ -33,9 +37,11 @@ def pairs(setup: Setup) -> Iterator[Pair]:
             yield Pair(f"`among`, half of the {name} live, `{replace=}`", ours, "all of them live", plain, 2)
 
 
-def _two_laps(setup: Setup, rows: int, envs: int, episode: int, windows: bool) -> ReplayBuffer | SequenceBuffer:
+def _two_laps(
+    setup: Setup, rows: int, envs: int, episode: int, windows: bool, **made: Any
+) -> ReplayBuffer | SequenceBuffer:
     """Episodes have this mean length."""
-    made: dict[str, Any] = {"num_envs": envs, "device": setup.device, "backend": setup.backend}
+    made |= {"num_envs": envs, "device": setup.device, "backend": setup.backend}
     made["keys"] = Keys(next_obs=None)  # The observations are random.
     buffer = SequenceBuffer(rows, WINDOW, boundary="inside", **made) if windows else ReplayBuffer(rows, **made)
     lead = rows // envs // 4, envs

@@ -132,6 +132,13 @@ def _check_boundaries(place: Place) -> None:
     _expect("draws among ids", rows.sample(2, among=[-1, 4, 9 * ENVS]).ids, torch.tensor([4, 4]))
 
 
+def _check_horizons(place: Place) -> None:
+    """Rows 0 to 3 terminate, rows 4 to 7 are truncated, and rows 8 to 11 go on."""
+    buffer, t = ReplayBuffer(12, horizon=3, short="terminated", seed=0, **place), torch.arange(12)
+    buffer.extend({"terminated": t == 3, "truncated": t == 7})
+    _expect("draws with a horizon", buffer.sample(DRAWS).ids.cpu().unique(), torch.tensor([0, 1, 2, 3, 4, 5, 8, 9]))
+
+
 def _check_pool(place: Place, fields: int) -> None:
     rows = torch.arange(2 * fields).view(fields, 2)
     pool = SlotPool(2, 1, dict.fromkeys(map(str, range(fields)), 0), **place)
@@ -165,6 +172,17 @@ def _chosen_draws(place: Place) -> Results:
     yield from _contents("a draw among ids", rows.sample(64, among=among))
     for size, ids in [(3, among), (300, torch.arange(STEPS * ENVS).repeat(4))]:
         yield from _contents("a draw among ids without replacement", rows.sample(size, among=ids, replace=False))
+
+
+def _horizons(place: Place) -> Results:
+    """The other values of `short` run the code that windows do."""
+    buffer = _transitions(place, horizon=WINDOW, short="terminated")
+    for step in range(STEPS, STEPS + WINDOW):  # Each row has a priority before it can be drawn.
+        ids = step * ENVS + torch.arange(ENVS)
+        buffer.add(_rows(ids))
+        buffer.update_priorities(ids, 4.0)
+        yield from _contents("a draw with a horizon", buffer.sample(64))
+    yield "rows with a horizon", buffer.ids()
 
 
 def _episodes_and_images(place: Place) -> Results:
@@ -229,6 +247,7 @@ def _training(how: str, place: Place) -> Results:
 _SCENARIOS: list[Callable[[Place], Results]] = [
     _uniform_draws,
     _chosen_draws,
+    _horizons,
     _episodes_and_images,
     _large_calls,
     *(partial(_training, how) for how in ("with no waits", "in a CUDA graph", "on a second stream", "with offload")),
@@ -241,6 +260,7 @@ def self_check(device: torch.device, backend: str) -> None:
     _check_transitions(place)
     _check_windows(place)
     _check_boundaries(place)
+    _check_horizons(place)
     _check_pool(place, fields=3)
     if (most := choose(device, backend).ring_type.table_type.columns_in_a_launch) is not None:
         _check_pool(place, fields=most + 1)

@@ -9,7 +9,7 @@ import torch
 
 from bench.graphs import capture
 from gpureplay import Hindsight, Mix, Prioritized
-from tests.gpu.helpers import BATCH, CAPACITY, ENVS, Loop, every_kind
+from tests.gpu.helpers import BATCH, CAPACITY, ENVS, Loop, every_kind, launches, no_waits
 
 
 def test_the_ring_wraps_under_replay(target):
@@ -123,6 +123,29 @@ def test_masks_episode_ends_updates_and_gets_replay(target):
     ending.copy_(target.tensor([True, False]))
     rewards.fill_(10)
     assert replay()["reward"].tolist() == [12, 12]
+
+
+def test_rows_become_drawable_under_replay_with_no_waits_and_no_further_launch(target):
+    buffer, x, ends = target.replay(8, horizon=3), target.tensor(0), target.tensor(False)
+
+    def turn():
+        buffer.add({"x": x})
+        buffer.end_episodes(ends)
+        x.add_(1)
+        return buffer.sample(99), buffer.sample(99, by="episode")
+
+    buffer.extend({"x": target.tensor([0, 1])})
+    x.fill_(2)
+    turn()
+    with no_waits():
+        turn()
+    replay = capture(turn, target.device)
+    for size in range(5, 16):
+        ends.fill_(size % 5 == 0)
+        expected = {t for t in range(max(0, size - 8), size) if t + 3 <= size or t < size // 5 * 5}
+        assert [set(batch["x"].tolist()) for batch in replay()] == [expected] * 2
+    assert launches(lambda: buffer.sample(8)) == ["draw", "gather"]
+    assert launches(lambda: buffer.sample(8, by="episode")) == ["list_episodes", "draw", "gather"]
 
 
 def goal_buffer(target, **options):
