@@ -136,7 +136,9 @@ def _check_horizons(place: Place) -> None:
     """Rows 0 to 3 terminate, rows 4 to 7 are truncated, and rows 8 to 11 go on."""
     buffer, t = ReplayBuffer(12, horizon=3, short="terminated", seed=0, **place), torch.arange(12)
     buffer.extend({"terminated": t == 3, "truncated": t == 7})
-    _expect("draws with a horizon", buffer.sample(DRAWS).ids.cpu().unique(), torch.tensor([0, 1, 2, 3, 4, 5, 8, 9]))
+    _expect(
+        "draws with a horizon", torch.unique(buffer.sample(DRAWS).ids.cpu()), torch.tensor([0, 1, 2, 3, 4, 5, 8, 9])
+    )
 
 
 def _check_pool(place: Place, fields: int) -> None:
