@@ -122,7 +122,9 @@ class Buffer:
 
     @between_graphs
     def ids(self, *, newest: int | None = None) -> Tensor:
-        """Return the ids of the live rows, or of the windows that can be sampled. It synchronizes.
+        """Return the ids of the rows or windows that can be sampled. It synchronizes.
+
+        Without windows or a horizon, these are all the live rows.
 
         Args:
             newest: Give only the ids among each env's newest so many rows.
@@ -463,7 +465,7 @@ class Buffer:
         among: Ids | None = None,
         **options: Any,
     ) -> Epochs:
-        """Pass over the ids that are live now, in a new order each time. It synchronizes.
+        """Pass over the ids that `ids` gives now, in a new order each time. It synchronizes.
 
         Ids that have been evicted by their turn are left out, and later ones fill the batch. So `next` and `len`
         synchronize too, but only if rows were added or evicted meanwhile, or a graph has captured a call of the buffer.
@@ -473,7 +475,7 @@ class Buffer:
             count: The number of passes.
             drop_last: Leave out the smaller batch with which a pass would end. Where evictions leave one of N rows
                 among batches of several axes, it is [1, ..., N].
-            among: Pass over the live ones of these ids instead, each once.
+            among: Pass over only those of them that are among these ids, each once.
             **options: Those of `get`. `out` is refilled by every batch of the full size.
 
         Returns:

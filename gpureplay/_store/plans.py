@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpureplay_kernels.compat.torch import increment_versions
 from gpureplay_kernels.contract import Form, Output, PreparedRead, Read, Ring
-from gpureplay_kernels.layout import AMONG, BY_EPISODE, CROSS, NO_WINDOWS, Layout
+from gpureplay_kernels.layout import AMONG, BY_EPISODE, CROSS, ENDED, GET, NO_WINDOWS, TERMINATED, Layout
 
 from .._batch import Batch, BatchOwner
 from .._errors import EmptyBufferError
@@ -41,7 +41,8 @@ def check_roles(read: Read, settings: Settings, schema: Schema, layout: Layout) 
     frames = layout.frames
     columns = layout.columns if read.columns is None else [layout.columns[index] for index in read.columns]
     builds_stacks = bool(frames and not frames.stacked and frames.stack > 1) and any(c.framed for c in columns)
-    if builds_stacks or read.n_step > 1 or read.mode == BY_EPISODE or layout.boundary not in (NO_WINDOWS, CROSS):
+    draws_by_them = read.mode == BY_EPISODE or (layout.has_horizon and read.mode != GET)
+    if builds_stacks or read.n_step > 1 or draws_by_them or layout.boundary not in (NO_WINDOWS, CROSS):
         unsettled.require_known_boundaries(settings, schema.leaves)
         if read.discounted:
             unsettled.require_known_discount(settings, schema.leaves)
@@ -93,6 +94,8 @@ def nothing_to_draw(ring: Ring, read: Read) -> EmptyBufferError:
     ring = ring.drawn_from(read)
     layout, needed = ring.layout, math.prod(read.axes)
     kind = "live rows" if layout.boundary == NO_WINDOWS else "drawable windows"
+    if layout.has_horizon:
+        kind = f"rows that can be drawn with horizon={layout.horizon}"
     if not ring.live_rows():
         reason = "the buffer is empty"
     elif read.mode == AMONG:
@@ -101,9 +104,12 @@ def nothing_to_draw(ring: Ring, read: Read) -> EmptyBufferError:
         )
     elif read.distinct and (drawable := int(ring.total_mass())):
         reason = f"replace=False needs {needed:,} {kind}, and the buffer has {drawable:,}"
-    elif layout.boundary == NO_WINDOWS:
+    elif not layout.counts_steps:
         reason = "every priority is 0"
     else:  # Telling the two apart would take a pass over the buffer.
         reason = f"no window of {layout.length} steps is drawable yet"
+        if layout.has_horizon:
+            besides = {ENDED: ", and none is over", TERMINATED: ", and none has terminated"}.get(layout.short, "")
+            reason = f"no episode has the {layout.horizon} live rows that horizon={layout.horizon} needs{besides}"
         reason += ", or every priority is 0" * (layout.prioritized and not layout.eps and read.mode != BY_EPISODE)
     return EmptyBufferError(f"there is nothing to draw: {reason}")

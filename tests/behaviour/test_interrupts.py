@@ -40,6 +40,8 @@ def steps(start, count, width=1):
 def make(target, kind):
     if kind == "windows":
         return target.sequences(ENVS * ROWS, WINDOW, boundary="pad", num_envs=ENVS, priority=PRIORITY)
+    if kind == "horizon":
+        return target.replay(ENVS * ROWS, num_envs=ENVS, priority=PRIORITY, horizon=WINDOW)
     return target.replay(ENVS * ROWS, num_envs=ENVS, priority=PRIORITY, frames=Frames(2, spare=2.0))
 
 
@@ -55,7 +57,7 @@ CALLS = {
 }
 WHEN_SLOW = [("frames", "add"), ("frames", "update_priorities"), ("windows", "end_episodes")]
 CASES = [*WHEN_SLOW, ("frames", "sample"), ("frames", "update"), ("windows", "extend"), ("windows", "clear")]
-CASES += [("frames", "plain add")]
+CASES += [("frames", "plain add"), ("horizon", "plain add"), ("horizon", "end_episodes")]
 
 
 def contents(buffer):

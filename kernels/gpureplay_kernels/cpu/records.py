@@ -37,7 +37,7 @@ JOB_WORDS = 3
 # `compare`, `place_frames`, `evict` and `update_tree` are the options of a write, or 0.
 RING = _int64_record(
     "table header float_state cursors marks stacks priorities tree min_tree votes link_cursors scratch "
-    "envs rows env_stride time_stride boundary length stride "
+    "envs rows env_stride time_stride boundary length stride span short_spans has_horizon "
     "stack frame_length stacked zero_padding has_next overlap "
     "prioritized has_tree has_min_tree depth leaves_at "
     "linked sums discount terminated truncated terminated_bits truncated_bits compare place_frames evict update_tree"

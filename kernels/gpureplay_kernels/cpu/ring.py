@@ -83,7 +83,7 @@ class CpuRing(Ring):
         """Enough for the plan of a write of `steps` steps to so many envs, and for the leaves that it changes."""
         layout = self.layout
         evicted = 2 * layout.frames.stack * steps if layout.frames else 0
-        return envs * min(layout.rows, steps + layout.length - 1 + evicted + dropped)
+        return envs * min(layout.rows, steps + layout.span - 1 + evicted + dropped)
 
     def reserve(self, words: int) -> None:
         if words > self.scratch_words:
@@ -115,7 +115,7 @@ class CpuRing(Ring):
                     held.append(table.point_at(index, source, count))
             if count >= table.threaded_rows:
                 table.invite_helpers(count * table.row_bytes)
-        self.needs_rebuild = self._counts_windows  # in a tree of its own, which takes a second call
+        self.needs_rebuild = self._counts_drawable  # in a tree of its own, which takes a second call
         faults = self._write(
             self.address,
             steps,
@@ -127,7 +127,7 @@ class CpuRing(Ring):
             0 if breaks is None else breaks.data_ptr(),
         )
         if self.needs_rebuild:
-            if counts := self._window_counts():
+            if counts := self._drawable_counts():
                 counts._refresh(steps, envs, 0)
             self.needs_rebuild = False
         return faults
@@ -141,9 +141,9 @@ class CpuRing(Ring):
     def _prepare(self, read: Read) -> CpuRead:
         return CpuRead(self, read)
 
-    def find(self, ids: Tensor) -> Tensor:
+    def find(self, ids: Tensor, only_drawable: bool) -> Tensor:
         slots = torch.empty_like(ids)
-        rows.find(self.address, ids.data_ptr(), slots.data_ptr(), ids.numel())
+        rows.find(self.address, ids.data_ptr(), slots.data_ptr(), ids.numel(), int(only_drawable))
         return slots
 
     def set_priorities(self, ids: Tensor, priorities: Tensor) -> int:

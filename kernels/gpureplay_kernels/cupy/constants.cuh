@@ -17,7 +17,7 @@ constexpr int ALPHA = 0, EPS = 1, LARGEST = 2, SMALLEST = 3;
 constexpr int HEAD = 0, TAIL = 1, FLOOR = 2, FRAME_HEAD = 3, NEXT_MARK = 4, LIVE_SUM = 5, KEPT_AT = 6;
 constexpr int FIRST = 1, TERMINAL = 2, JUMP = 4, COMPARED = 8, STEP_SHIFT = 4;
 constexpr int BAD_PRIORITY = 1, NOTHING_TO_DRAW = 2, FRAMES_SHORT = 4;
-constexpr int NO_WINDOWS = 0, PAD = 2, CROSS = 3;
+constexpr int NO_WINDOWS = 0, CROSS = 3, ALWAYS = 0, ENDED = 1, TERMINATED = 2;
 constexpr int DRAW = 0, GET = 1, AMONG = 2, BY_EPISODE = 3, AMONG_TRIES = 64;
 constexpr int LISTED = 0, BEGUN = 2, OLDEST = 3, EPISODES = 4, EPISODE_SUM = 5, BAND_SUM = 6, TOTAL = 7, LIST_WORDS = 8;
 constexpr int VERBATIM = 0, LOOKUP = 1, FLOAT16 = 2, BFLOAT16 = 3, SIGNED = 5, UNSIGNED = 6;
@@ -53,7 +53,7 @@ struct Ring {
     double* min_tree;
     unsigned* last_writer;  // for each slot, 0 between calls: which duplicate of an id came last
     i64 envs, rows, boundary, length, stride, prioritized, has_tree, has_min_tree;
-    i64 depth, leaves_at, frame_length;
+    i64 depth, leaves_at, frame_length, span, short_spans, has_horizon;
     i64 stack, stacked, zero_padding, has_next, overlap, compares_early;
 };
 

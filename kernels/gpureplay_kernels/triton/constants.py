@@ -49,8 +49,8 @@ NOTHING_TO_DRAW = tl.constexpr(layout.NOTHING_TO_DRAW)
 FRAMES_SHORT = tl.constexpr(layout.FRAMES_SHORT)
 
 NO_WINDOWS = tl.constexpr(layout.NO_WINDOWS)
-PAD = tl.constexpr(layout.PAD)
 CROSS = tl.constexpr(layout.CROSS)
+ALWAYS, ENDED, TERMINATED = map(tl.constexpr, (layout.ALWAYS, layout.ENDED, layout.TERMINATED))
 
 DRAW = tl.constexpr(layout.DRAW)
 GET = tl.constexpr(layout.GET)
@@ -90,8 +90,8 @@ MOVE, SPLIT = tl.constexpr(images.MOVE), tl.constexpr(images.SPLIT)
 HALF, BRAIN, SINGLE, DOUBLE = map(tl.constexpr, (images.HALF, images.BRAIN, images.SINGLE, images.DOUBLE))
 
 # State.sizes. They are read from memory, so that no capacity or env count costs a compilation.
-SIZES = ("envs", "rows", "length", "stride", "frame_length", "depth", "leaves_at")
-ENVS, ROWS, LENGTH, STRIDE, FRAME_LENGTH, DEPTH, LEAVES_AT = map(tl.constexpr, range(len(SIZES)))
+SIZES = ("envs", "rows", "length", "stride", "frame_length", "depth", "leaves_at", "span")
+ENVS, ROWS, LENGTH, STRIDE, FRAME_LENGTH, DEPTH, LEAVES_AT, SPAN_ROWS = map(tl.constexpr, range(len(SIZES)))
 
 # The lanes of a write's plan, besides the slots that a read has:
 # the row's mark; how many of each stack's last frames to write; where each stack begins in the frame
@@ -129,6 +129,8 @@ class Kind:
     """The features of a ring that kernels are compiled for. `stack` is 0 without frames."""
 
     boundary: int
+    short_spans: int
+    has_horizon: bool
     prioritized: bool
     has_tree: bool
     has_min_tree: bool

@@ -83,6 +83,8 @@ class TritonRing(GpuRing):
         if (compared := fixed.pop("compared", None)) is not None:
             fixed["row_block"] = self._rows_of_a_program(compared)
             skipped = tuple({*range(len(self.layout.columns))} - {*compared})
+            if not self.layout.frames:  # A tile of narrow observations has an address for each word, and would spill.
+                options = PLANNING
         fixed["columns"] = skipping(self.table.tilings, skipped)
         if summed := fixed.pop("summed", None):
             widths = [self.layout.columns[index].piece_elements if index >= 0 else 0 for index in summed]

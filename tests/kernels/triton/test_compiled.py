@@ -73,6 +73,15 @@ def use_windows(target):
     buffer.sample(3, among=ids(9), replace=False)
 
 
+def use_horizons(target):
+    buffer, step = control(target, horizon=16, short="terminated", priority=Prioritized())
+    buffer.add(step(8))
+    buffer.update_priorities(ids(32), zeros(32))
+    buffer.priorities(ids(32))
+    for options in [{}, {"by": "episode"}, {"among": ids(9)}, {"among": ids(9), "replace": False}]:
+        buffer.sample(3, uniform=True, **options)
+
+
 def use_links(target):
     for kind in ("plain", "frames", "windows"):
         buffer, step = linked(target, kind)
@@ -95,7 +104,7 @@ def use_images(target):
 
 def test_every_kernel_compiles_without_spills(target, arch):
     with kernels_without_running() as kernels:
-        for use in (use_control, use_atari, use_compact, use_windows, use_links, use_images):
+        for use in (use_control, use_atari, use_compact, use_windows, use_horizons, use_links, use_images):
             use(target)
     assert {each.name for each in kernels} == FILES.keys() - {"point"}
     code = [(each.name, assemble(each)) for each in {each.function: each for each in kernels}.values()]
