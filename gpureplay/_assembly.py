@@ -35,8 +35,17 @@ class Assembly:
         if self._time_axes is None:
             self._allocate(store, plan)
             self._time_axes = (slice(None),) * plan.read.time_major
-        index = self._time_axes + index
-        return [self._fields[leaf.path][(slice(None),) * leaf.field.batch_dim + index] for leaf in plan.schema.leaves]
+        views, columns = [], plan.ring.layout.columns
+        for leaf, column in zip(plan.schema.leaves, plan.prepared.form.columns, strict=False):
+            whole = self._fields[leaf.path]
+            time_axes = self._time_axes and self._time_axes_of(whole.ndim - len(columns[column].out_shape))
+            views.append(whole[(slice(None),) * leaf.field.batch_dim + time_axes + index])
+        return views
+
+    def _time_axes_of(self, row_axes: int) -> tuple[slice, ...]:
+        """A single offset adds no axis."""
+        assert self._time_axes is not None
+        return self._time_axes[: row_axes - len(self.axes)]
 
     def _allocate(self, store: Store, part: ReadPlan) -> None:
         key = part.read._replace(axes=self.axes), part.choice
@@ -59,7 +68,10 @@ class Assembly:
         sources = batch._own_ids("source")
         with torch.inference_mode():  # This is the one mode in which torch overwrites every kind of tensor.
             for name in part._names:
-                if name != "goal_ids":
+                if name == "valid":
+                    for key, values in part.valid.items():
+                        batch.valid[key][self._time_axes_of(values.ndim) + index] = values
+                elif name != "goal_ids":
                     held = "steps" if name == "lengths" else name
                     ahead = self._time_axes if name in ("mask", "first") else ()
                     whole.attribute_memory(held)[ahead + index] = own.attribute_memory(held)

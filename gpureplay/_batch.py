@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpureplay_kernels.compat.pytree import register_pytree
 from gpureplay_kernels.contract import Output
+from gpureplay_kernels.contract.offsets import split_valid
 from gpureplay_kernels.layout import NO_WINDOWS
 
 from ._inputs import cupy_arrays
@@ -33,9 +34,10 @@ class BatchOwner(NamedTuple):
     kind: str = "buffer"  # Errors call it this.
 
 
-def attribute_names(settings: Settings, discounted: bool) -> tuple[str, ...]:
+def attribute_names(settings: Settings, discounted: bool, has_offsets: bool) -> tuple[str, ...]:
     """Those of the batches of a buffer with these settings."""
-    return WINDOW if settings.boundary != NO_WINDOWS else DISCOUNTED if discounted else TRANSITION
+    names = WINDOW if settings.boundary != NO_WINDOWS else DISCOUNTED if discounted else TRANSITION
+    return (*names, "valid") if has_offsets else names
 
 
 def _hint(batch: "Batch", name: str) -> str:
@@ -71,6 +73,19 @@ class _Attribute:
         return tensor
 
 
+class _Valid:
+    """The same for `valid`, which is a dict of views of the output's one tensor."""
+
+    def __get__(self, batch: "Batch | None", owner: type) -> dict[Any, Tensor]:
+        if batch is None or "valid" not in batch._names or (output := batch._output) is None:
+            raise AttributeError("this batch has no attribute 'valid': pass offsets= to sample or get")
+        if torch.compiler.is_dynamo_compiling():
+            return split_valid(output.traced_attribute("valid"), output.form.valid, output.form.time_major)
+        views = split_valid(output.attribute("valid"), output.form.valid, output.form.time_major)
+        batch.__dict__.update(valid=views, _valid=dict(views))  # A refill restores the dict from the copy.
+        return views
+
+
 # Not a MutableMapping: torch's collate functions would fill a copy of one, and so keep the first batch's attributes.
 class Batch(Mapping[Any, Any]):
     """A mapping of the stored fields as tensors, nested as they were written. Buffers make batches.
@@ -86,6 +101,7 @@ class Batch(Mapping[Any, Any]):
         discounts: float32, shaped to multiply like the reward: the factor on the value of next_obs.
         lengths: int64 [B], the real steps of each window or trajectory.
         first: bool, shaped like `mask`: the steps of a window that begin an episode.
+        valid: With `offsets`, a dict with its keys. Each is bool [B, K], and false at the places that are padding.
         goal_ids: int64 [B], with `hindsight`: the row of each row's new goal, or -1 if it was left alone.
         source: int64 [B], from a `Mix`: the place of each row's buffer.
     """
@@ -97,6 +113,7 @@ class Batch(Mapping[Any, Any]):
     discounts = _Attribute("discounts")
     lengths = _Attribute("steps")
     first = _Attribute("first")
+    valid = _Valid()
     goal_ids = _Attribute("goal_ids")
     source = _Attribute("source")
 
@@ -128,6 +145,8 @@ class Batch(Mapping[Any, Any]):
             state["_fields"], state["_edited"] = schema.fields(state["_output"].tensors), False
         if "_replaced" in state:
             state.update(state.pop("_replaced"))
+        if "_valid" in state:
+            state["valid"] = dict(state["_valid"])
         if names is not self._names:
             before, state["_names"] = self._names, names
             state.pop("discounts", None)
@@ -238,7 +257,7 @@ class Batch(Mapping[Any, Any]):
         return arrays
 
     def _map(self, function: Callable[[Tensor], Any]) -> "Batch":
-        attributes = {name: function(getattr(self, name)) for name in self._names}
+        attributes = {name: _mapped(function, getattr(self, name)) for name in self._names}
         mapped = assemble(_mapped(function, self._fields), attributes)
         mapped.__dict__["_owner"] = self._owner
         return mapped
@@ -259,7 +278,7 @@ class Batch(Mapping[Any, Any]):
         return f"Batch({', '.join(parts)})"
 
 
-def assemble(fields: Mapping[Any, Any], attributes: dict[str, Tensor]) -> Batch:
+def assemble(fields: Mapping[Any, Any], attributes: dict[str, Any]) -> Batch:
     """A batch of finished tensors. It cannot be refilled."""
     batch = Batch(fields, tuple(attributes))
     for name, tensor in attributes.items():  # torch 2.11 cannot trace the dict's `update`

@@ -72,6 +72,11 @@ def sample_in_hindsight(
         raise TypeError(f"hindsight must be Hindsight(...) or None, got {hindsight!r}")
     if read.n_step > 1:
         raise ValueError(f"hindsight needs n_step=1, got {read.n_step}: the later steps were taken for another goal")
+    if choice is not None and choice[2]:
+        raise ValueError(
+            f"hindsight relabels one row, so it does not go with offsets[{choice[2][0][0]!r}]: sample without offsets, "
+            "and then write buffer.get(batch.ids, offsets=...) for the rows as they are stored"
+        )
     rate, rows = goal_rate(store, hindsight.gamma), Read(GET, read.axes)
     with store.lock:  # so that no write comes between the rows and their goals
         plan = _relabelling(store, hindsight, choice, read.discounted)
@@ -88,7 +93,7 @@ def sample_in_hindsight(
         }
         multipliers = None
         if hindsight.terminated is not None and plan.endings and (read.discounted or plan.discount >= 0):
-            stored = store.read(rows, (plan.endings, ()), ids, 0.0, 0.0, None)
+            stored = store.read(rows, (plan.endings, (), ()), ids, 0.0, 0.0, None)
             multipliers = _unended(*(stored[path].view(read.axes) for path in plan.endings))
     assert batch._output is not None
     tensors, relabelled, axes = batch._output.tensors, goals.mask, len(read.axes)

@@ -32,6 +32,7 @@ from ._tracing import read_in_full
 from ._types import BatchSize, Values
 
 _GATHERED_BYTES = 1 << 18  # From this size on, a read of its own is quicker than a second copy.
+_OF_GET = ("fields", "images", "offsets", "pad", "n_step", "gamma")
 
 
 def _shared_options(store: Store) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def _sample_into(assembly: Assembly, buffer: Buffer, span: slice, source: int, o
         drawn = buffer.sample((*outer, count) if outer else count, out=section, **options)
         section.finish()
     else:  # Only a slice at a time is one run of memory.
-        of_get = {name: options[name] for name in ("fields", "images", "n_step", "gamma") if name in options}
+        of_get = {name: options[name] for name in _OF_GET if name in options}
         with store.lock:
             drawn = buffer.sample((*outer, count), **options | {"fields": [], "images": None})
             assembly.sampled.append(store)

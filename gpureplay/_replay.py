@@ -24,7 +24,7 @@ from ._schema.settings import check_settings
 from ._schema.unsettled import require_known_boundaries
 from ._store import Store
 from ._tracing import route
-from ._types import BatchSize, Device, Ids, Images, Names
+from ._types import BatchSize, Device, Ids, Images, Names, TimeOffsets
 
 
 class ReplayBuffer(Buffer):
@@ -80,6 +80,8 @@ class ReplayBuffer(Buffer):
         *,
         fields: Names | None = None,
         images: Images | None = None,
+        offsets: TimeOffsets | None = None,
+        pad: Literal["edge", "zero"] = "edge",
         hindsight: Hindsight | None = None,
         uniform: bool = False,
         replace: bool = True,
@@ -99,6 +101,10 @@ class ReplayBuffer(Buffer):
             batch_size: A number B, or a tuple such as (G, B) for one sample of G * B rows with those two axes.
             fields: Copy only the leaves below these names or tuple paths.
             images: An `Image` for each name or path whose leaves are to be shifted, scaled or cast.
+            offsets: For a name or path, the steps from each row at which to read the leaves below it. A sequence of
+                K integers gives [B, K, ...], and one integer adds no axis. `n_step` leaves those leaves alone.
+            pad: What an offset gives outside the live rows of the episode, where `batch.valid[key]` is false: with
+                "edge" the nearest of those rows, and with "zero" zeros.
             hindsight: Relabel rows with goals that their episodes reached.
             uniform: Ignore priorities: every live row is equally likely, and has weight 1.
             replace: If false, the rows are distinct and equally likely, and there must be enough of them.
@@ -123,6 +129,7 @@ class ReplayBuffer(Buffer):
         if torch.compiler.is_dynamo_compiling():
             options: dict[str, Any] = {"n_step": n_step, "gamma": gamma, "beta": beta, "among": among, "out": out}
             options |= {"hindsight": hindsight, "uniform": uniform, "replace": replace, "by": by}
+            options |= {"offsets": offsets, "pad": pad}
             return route()(ReplayBuffer.sample, self, batch_size=batch_size, fields=fields, images=images, **options)
         axes = (batch_size,) if type(batch_size) is int else batch_axes(self._store.settings, batch_size)
         rate: Scalar = 0.0
@@ -133,7 +140,9 @@ class ReplayBuffer(Buffer):
             read = read._replace(uniform=bool(uniform), distinct=not replace)
         if by is not None:
             read = _reads.by_episode(self._store.settings, read, by, among)
-        choice = None if fields is None and images is None else as_choice(fields, images)
+        choice = (
+            None if fields is images is offsets is None and pad == "edge" else as_choice(fields, images, offsets, pad)
+        )
         if hindsight is not None:
             return sample_in_hindsight(self._store, hindsight, read, choice, rate, beta, among, out)
         return _reads.sample(self._store, read, choice, rate, beta, among, out)
@@ -144,6 +153,8 @@ class ReplayBuffer(Buffer):
         *,
         fields: Names | None = None,
         images: Images | None = None,
+        offsets: TimeOffsets | None = None,
+        pad: Literal["edge", "zero"] = "edge",
         n_step: int = 1,
         gamma: float | Tensor | None = None,
         out: Batch | None = None,
@@ -152,7 +163,7 @@ class ReplayBuffer(Buffer):
 
         Args:
             ids: Integers of any shape.
-            fields, images, n_step, gamma, out: As for `sample`.
+            fields, images, offsets, pad, n_step, gamma, out: As for `sample`.
 
         Returns:
             A `Batch` with leaves [*ids.shape, ...] and weights of 1. An id that is not live gives zeros, `mask` false
@@ -163,12 +174,13 @@ class ReplayBuffer(Buffer):
             ValueError, TypeError: As for `sample`.
         """
         if torch.compiler.is_dynamo_compiling():
-            options = {"n_step": n_step, "gamma": gamma, "out": out}
+            options = {"offsets": offsets, "pad": pad, "n_step": n_step, "gamma": gamma, "out": out}
             return route()(ReplayBuffer.get, self, ids=ids, fields=fields, images=images, **options)
         n_step, rate = self._horizon(n_step, gamma)
-        return _reads.get(
-            self._store, ids, as_choice(fields, images), rate, out, n_step=n_step, discounted=gamma is not None
+        choice = (
+            None if fields is images is offsets is None and pad == "edge" else as_choice(fields, images, offsets, pad)
         )
+        return _reads.get(self._store, ids, choice, rate, out, n_step=n_step, discounted=gamma is not None)
 
     def _horizon(self, n_step: Any, gamma: Any) -> tuple[int, Scalar]:
         """Checked `n_step` and `gamma`. Kernels ignore the latter if there is none."""

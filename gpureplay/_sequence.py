@@ -24,7 +24,7 @@ from ._schema.selection import as_choice
 from ._schema.settings import check_settings
 from ._store import Store
 from ._tracing import route
-from ._types import BatchSize, Device, Ids, Images, Names
+from ._types import BatchSize, Device, Ids, Images, Names, TimeOffsets
 from ._update import update
 
 BOUNDARIES = {"inside": INSIDE, "pad": PAD, "cross": CROSS}
@@ -91,6 +91,8 @@ class SequenceBuffer(Buffer):
         *,
         fields: Names | None = None,
         images: Images | None = None,
+        offsets: TimeOffsets | None = None,
+        pad: Literal["edge", "zero"] = "edge",
         uniform: bool = False,
         replace: bool = True,
         by: Literal["episode"] | None = None,
@@ -105,6 +107,10 @@ class SequenceBuffer(Buffer):
 
         Args:
             batch_size, fields, images, uniform, replace, beta, among, out: As for `ReplayBuffer.sample`.
+            offsets: For a name or path, the steps of each window at which to read the leaves below it. A sequence of
+                K integers in `range(length)` takes the place of their time axis, and one integer removes it.
+            pad: What an offset gives at a padded step, where `batch.valid[key]` is false: with "edge" the window's
+                last real step, and with "zero" zeros.
             by: With "episode", choose uniformly an episode in which a window starts, and then one of those windows.
             time_major: Put the time axis ahead of the batch axes.
 
@@ -118,8 +124,9 @@ class SequenceBuffer(Buffer):
             ValueError, TypeError: An option is bad, or the episode boundaries are in doubt.
         """
         if torch.compiler.is_dynamo_compiling():
-            options = {"time_major": time_major, "beta": beta, "among": among, "out": out}
+            options: dict[str, Any] = {"time_major": time_major, "beta": beta, "among": among, "out": out}
             options |= {"uniform": uniform, "replace": replace, "by": by}
+            options |= {"offsets": offsets, "pad": pad}
             return route()(SequenceBuffer.sample, self, batch_size=batch_size, fields=fields, images=images, **options)
         axes = (batch_size,) if type(batch_size) is int else batch_axes(self._store.settings, batch_size)
         read = described(DRAW if among is None else AMONG, axes, bool(time_major))
@@ -127,7 +134,9 @@ class SequenceBuffer(Buffer):
             read = read._replace(uniform=bool(uniform), distinct=not replace)
         if by is not None:
             read = _reads.by_episode(self._store.settings, read, by, among)
-        choice = None if fields is None and images is None else as_choice(fields, images)
+        choice = (
+            None if fields is images is offsets is None and pad == "edge" else as_choice(fields, images, offsets, pad)
+        )
         return _reads.sample(self._store, read, choice, 0.0, beta, among, out)
 
     def get(
@@ -136,6 +145,8 @@ class SequenceBuffer(Buffer):
         *,
         fields: Names | None = None,
         images: Images | None = None,
+        offsets: TimeOffsets | None = None,
+        pad: Literal["edge", "zero"] = "edge",
         time_major: bool = False,
         out: Batch | None = None,
     ) -> Batch:
@@ -143,7 +154,7 @@ class SequenceBuffer(Buffer):
 
         Args:
             ids: Integers of any shape, each the id of a window's first row.
-            fields, images, time_major, out: As for `sample`.
+            fields, images, offsets, pad, time_major, out: As for `sample`.
 
         Returns:
             A `Batch` with leaves [*ids.shape, length, ...] and weights of 1. A window that could not be sampled gives
@@ -154,9 +165,12 @@ class SequenceBuffer(Buffer):
             ValueError, TypeError: As for `sample`.
         """
         if torch.compiler.is_dynamo_compiling():
-            options = {"time_major": time_major, "out": out}
+            options = {"offsets": offsets, "pad": pad, "time_major": time_major, "out": out}
             return route()(SequenceBuffer.get, self, ids=ids, fields=fields, images=images, **options)
-        return _reads.get(self._store, ids, as_choice(fields, images), 0.0, out, time_major=bool(time_major))
+        choice = (
+            None if fields is images is offsets is None and pad == "edge" else as_choice(fields, images, offsets, pad)
+        )
+        return _reads.get(self._store, ids, choice, 0.0, out, time_major=bool(time_major))
 
     @traced_only_inline
     def update(self, ids: Ids, values: Step, start: int = 0) -> None:

@@ -1,4 +1,4 @@
-"""Applies a read's `fields` and `images` to the schema: which columns are copied, how, and how they nest."""
+"""Applies a read's `fields`, `images` and `offsets` to the schema: which columns are copied, and how they nest."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,14 +16,15 @@ from . import nesting
 from .leaf import Leaf
 from .names import as_paths, leaves_below
 from .nesting import Nest
+from .offsets import GivenOffsets, as_offsets, offsets_of_columns
 from .schema import Schema
 
-# A read's `fields` and `images`, as paths and in a form that can be hashed.
-Choice: TypeAlias = tuple[tuple[Path, ...] | None, tuple[tuple[Path, Image], ...]]
+# A read's `fields`, `images` and `offsets`, in a form that can be hashed.
+Choice: TypeAlias = tuple[tuple[Path, ...] | None, tuple[tuple[Path, Image], ...], GivenOffsets]
 
 
-def as_choice(fields: Any, images: Any) -> Choice | None:
-    """Checks the two options as far as can be done without a schema."""
+def as_choice(fields: Any, images: Any, offsets: Any = None, pad: Any = "edge") -> Choice | None:
+    """Checks the options as far as can be done without a schema."""
     if not (images is None or type(images) is dict or isinstance(images, Mapping)):
         raise TypeError(f"images must map fields' names to Image(...), as in {{'obs': Image(shift=4)}}, got {images!r}")
     named = []
@@ -31,9 +32,10 @@ def as_choice(fields: Any, images: Any) -> Choice | None:
         if not isinstance(image, Image):
             raise TypeError(f"images[{name!r}] must be Image(...), got {image!r}")
         named.append(((name,) if type(name) is str else as_path("a key of images", name), image))
+    steps = () if offsets is None and pad == "edge" else as_offsets(offsets, pad)
     if fields is None:
-        return (None, tuple(named)) if named else None
-    return as_paths("fields", fields), tuple(named)
+        return (None, tuple(named), steps) if named or steps else None
+    return as_paths("fields", fields), tuple(named), steps
 
 
 def chosen_columns(fields: Sequence[Path] | None, leaves: Sequence[Leaf], layout: Layout) -> list[int]:
@@ -49,10 +51,11 @@ def images_by_leaf(images: Sequence[tuple[Path, Image]], leaves: Sequence[Leaf])
 
 
 def select(read: Read, choice: Choice, schema: Schema, layout: Layout) -> tuple[Read, Schema]:
-    """The read with its columns and images, and the schema of its batches."""
-    fields, images = choice
+    """The read with its columns, images and offsets, and the schema of its batches."""
+    fields, images, given = choice
     leaves = schema.leaves
     columns, by_leaf = chosen_columns(fields, leaves, layout), images_by_leaf(images, leaves)
+    offsets = offsets_of_columns(given, leaves, columns, layout)
     if len(shifts := {image.shift for image in by_leaf.values() if image.shared}) > 1:
         raise ValueError(f"images with shared=True move together, so they need one shift, got {sorted(shifts)}")
     # A leaf's random stream goes by its name, so that neither key order nor `fields` changes its shifts.
@@ -68,7 +71,7 @@ def select(read: Read, choice: Choice, schema: Schema, layout: Layout) -> tuple[
     if fields is not None:
         nest = _kept(schema.nest, {index: place for place, index in enumerate(columns)}) or {}
         schema = Schema(nest, [leaves[index] for index in columns], schema.device)
-    return read._replace(columns=tuple(columns), images=tuple(copies)), schema
+    return read._replace(columns=tuple(columns), images=tuple(copies), offsets=offsets), schema
 
 
 def _kept(nest: Nest, places: dict[int, int]) -> Nest:

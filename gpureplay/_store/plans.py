@@ -8,10 +8,11 @@ from torch import Tensor
 
 from gpureplay_kernels.compat.torch import increment_versions
 from gpureplay_kernels.contract import Form, Output, PreparedRead, Read, Ring
-from gpureplay_kernels.layout import AMONG, BY_EPISODE, CROSS, NO_WINDOWS, Layout
+from gpureplay_kernels.layout import AMONG, BY_EPISODE, CROSS, NO_WINDOWS, READ_LANES, Layout
 
 from .._batch import Batch, BatchOwner
 from .._errors import EmptyBufferError
+from .._memory import MOST_BATCH_ROWS
 from .._schema import nesting, unsettled
 from .._schema.schema import Schema
 from .._schema.selection import Choice
@@ -36,12 +37,25 @@ class ReadInto(ABC):
         """It is called inside the read."""
 
 
+def bytes_needed(read: Read, layout: Layout) -> int:
+    """Those of a batch and its scratch. A row's plan takes a word a lane, and an entry takes about 64 bytes more."""
+    entries, rows = math.prod(read.axes), layout.length + sum(len(each.steps) for each in read.offsets)
+    for each in read.offsets:
+        if entries * len(each.steps) > MOST_BATCH_ROWS:
+            raise ValueError(
+                f"offsets[{each.key!r}] has {len(each.steps):,} steps, so a batch may have at most "
+                f"{MOST_BATCH_ROWS // len(each.steps):,} entries, got {entries:,}"
+            )
+    return Form.of(read, layout).nbytes + entries * (rows * 8 * READ_LANES + 64)
+
+
 def check_roles(read: Read, settings: Settings, schema: Schema, layout: Layout) -> bool:
     """Whether the read depends on episodes. If so, it is refused while the role of a field is in doubt."""
     frames = layout.frames
     columns = layout.columns if read.columns is None else [layout.columns[index] for index in read.columns]
     builds_stacks = bool(frames and not frames.stacked and frames.stack > 1) and any(c.framed for c in columns)
-    if builds_stacks or read.n_step > 1 or read.mode == BY_EPISODE or layout.boundary not in (NO_WINDOWS, CROSS):
+    stops_at_flags = bool(read.offsets) if layout.boundary == NO_WINDOWS else layout.boundary != CROSS
+    if builds_stacks or stops_at_flags or read.n_step > 1 or read.mode == BY_EPISODE:
         unsettled.require_known_boundaries(settings, schema.leaves)
         if read.discounted:
             unsettled.require_known_discount(settings, schema.leaves)
@@ -78,6 +92,9 @@ def _misfit(held: Form, needed: Form, schema: Schema) -> str:
 
     if size(held) != size(needed):
         return f"out holds a batch of {size(held)}, but this call needs {size(needed)}"
+    if held.valid != needed.valid:
+        axes = [{key: list(axis) for key, axis in form.valid} for form in (held, needed)]
+        return f"out holds offsets that add the axes {axes[0]}, but this call's add {axes[1]}: drop out="
     return f"out holds {fields(held)}, but this call's fields and images give {fields(needed)}"
 
 

@@ -91,6 +91,14 @@ def filler(template: Template) -> Filler:
     return lambda tensors, integers: join(detail, [part(tensors, integers) for part in parts])
 
 
+def constant(option: str, template: Template) -> Any:
+    """The value of an option that shapes the graph."""
+    fill = filler(template)
+    if not _is_constant(template):
+        raise TypeError(f"with fullgraph=True, {option}= cannot hold tensors or arrays: pass their .tolist()")
+    return fill((), ())
+
+
 def _is_constant(template: Template) -> bool:
     return template[0] == "constant" or (template[0] in _JOINS and all(map(_is_constant, template[2])))
 

@@ -1,7 +1,7 @@
 """Turns a buffer's call into an operator's. The compiler traces all of this, but for the functions marked constant."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,24 +9,26 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from gpureplay_kernels.compat.dynamo import recomputes_freely
+from gpureplay_kernels.contract.offsets import split_valid
 
 from .._batch import Batch, assemble, attribute_names
 from .._errors import EmptyBufferError
 from .._schema import nesting
 from .._schema.leaf import NUMBERS
+from .._schema.selection import as_choice
 from .._store import Store, store_of
 from .._store.identity import kind_named, kind_of, store_with
 from . import operators, results
-from .arguments import Template, filler, from_operand, split
+from .arguments import Template, constant, filler, from_operand, split
 
-_SHAPING_OPTIONS = ("fields", "images", "time_major")  # these decide what a batch looks like
+_SHAPING_OPTIONS = ("fields", "images", "offsets", "pad", "time_major")  # these decide what a batch looks like
 
 # The compiler runs such a function once, as it traces, and keeps the result.
 _constant: Callable[[Any], Any] = torch.compiler.assume_constant_result
 
 
 class _Nests:
-    """A read's nest and dtypes, by `call`. The compiler takes no container as a constant, and copies a dict early."""
+    """What a read's batch looks like, by `call`. The compiler takes no constant container, and copies a dict early."""
 
 
 _nests = _Nests()
@@ -45,12 +47,11 @@ def in_graph(method: Callable[..., Any], buffer: Any, /, **arguments: Any) -> An
 
     if name in ("sample", "get"):
         axes = _axes_of_ids(arguments["ids"]) if name == "get" else _axes_of_draw(arguments["batch_size"])
-        names = attribute_names(store.settings, arguments.get("gamma") is not None)
+        names = attribute_names(store.settings, arguments.get("gamma") is not None, _has_keys(arguments["offsets"]))
         kind = None if store.kind is None else store.kind.name
         operator, call = _declare_read(method, template, kind, names)
         made = getattr(torch.ops.gpureplay, operator)(store.token, call, tensors, integers, axes)
-        nest, dtypes = getattr(_nests, call)
-        return _batch(nest, dtypes, made, names)
+        return _batch(call, made, names)
 
     if name in ("add", "extend") and _lacks_kind(store.token):
         lead = tuple([guard_scalar(size) for size in _axes_of_write(store, arguments)])
@@ -66,9 +67,17 @@ def in_graph(method: Callable[..., Any], buffer: Any, /, **arguments: Any) -> An
     return getattr(torch.ops.gpureplay, operator)(store.token, call, tensors, integers, axes)
 
 
-def _batch(nest: nesting.Nest, dtypes: list[torch.dtype], operands: list[Tensor], names: tuple[str, ...]) -> Batch:
+def _has_keys(offsets: Any) -> bool:
+    return isinstance(offsets, Mapping) and len(offsets) > 0
+
+
+def _batch(call: str, operands: list[Tensor], names: tuple[str, ...]) -> Batch:
+    nest, dtypes, valid, time_major = getattr(_nests, call)
     made = [from_operand(operand, dtype) for operand, dtype in zip(operands, dtypes, strict=True)]
-    return assemble(nesting.fill(nest, made), dict(zip(names, made[-len(names) :], strict=True)))
+    attributes: dict[str, Any] = dict(zip(names, made[-len(names) :], strict=True))
+    if "valid" in names:
+        attributes["valid"] = split_valid(attributes["valid"], valid, time_major)
+    return assemble(nesting.fill(nest, made), attributes)
 
 
 def _axes_of_draw(batch_size: Any) -> list[int]:
@@ -152,8 +161,8 @@ def _declare_read(
             "add one first, in the compiled function or before its first call"
         )
     kind, given = kind_named(kind_name), dict(zip(template[1], template[2], strict=True))
-    fields, images, time_major = (filler(given[name])((), ()) if name in given else None for name in _SHAPING_OPTIONS)
-    nest, made = results.of_read(kind, fields, images, bool(time_major), names)
+    *chosen, time_major = (constant(name, given[name]) if name in given else None for name in _SHAPING_OPTIONS)
+    nest, valid, made = results.of_read(kind, as_choice(*chosen), bool(time_major), names)
     operator, call = operators.declare(method, template, made, kind.schema.device, kind.name)
-    setattr(_nests, call, (nest, [result.dtype for result in made]))
+    setattr(_nests, call, (nest, [result.dtype for result in made], valid, bool(time_major)))
     return operator, call

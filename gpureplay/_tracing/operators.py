@@ -61,9 +61,11 @@ def _run(token: Tensor, call: str, tensors: list[Tensor], integers: list[int], a
     result = method(store.owner.buffer(), **arguments(tensors, integers))
     if not isinstance(result, Batch):
         return result
-    assert result._output is not None
-    leaves = result._output.tensors[: len(results) - len(result._names)]
-    return (*map(as_operand, leaves), *[getattr(result, name) for name in result._names])
+    output, names = result._output, result._names
+    assert output is not None
+    # Results must not share memory, so the graph itself splits `valid`.
+    attributes = [output.attribute(name) if name == "valid" else getattr(result, name) for name in names]
+    return (*map(as_operand, output.tensors[: len(results) - len(names)]), *attributes)
 
 
 def _pretend(token: Tensor, call: str, tensors: list[Tensor], integers: list[int], axes: list[int]) -> Any:

@@ -1,16 +1,17 @@
 """The shapes and dtypes of what a call returns, worked out without making it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpureplay_kernels.contract import Form, Read
+from gpureplay_kernels.contract.offsets import ValidForm, count_places
 from gpureplay_kernels.layout import GET
 
 from .._schema.nesting import Nest
-from .._schema.selection import as_choice, select
+from .._schema.selection import Choice, select
 from .._store.identity import Kind
 
 AXES = -1  # in a shape: all the axes of the call's entries, whose sizes may differ from run to run
@@ -28,10 +29,12 @@ class Result(NamedTuple):
 IDS, FLOATS = Result((AXES,), torch.int64), Result((AXES,), torch.float32)
 
 
-def of_read(kind: Kind, fields: Any, images: Any, time_major: bool, names: Sequence[str]) -> tuple[Nest, list[Result]]:
-    """The nest of a batch's fields. The results are its leaves, and then the attributes in `names`."""
+def of_read(
+    kind: Kind, choice: Choice | None, time_major: bool, names: Sequence[str]
+) -> tuple[Nest, ValidForm, list[Result]]:
+    """The nest of a batch's fields, and the keys of its `valid`. The results are its leaves, and then `names`."""
     read, schema, layout = Read(GET, (AXES,), time_major), kind.schema, kind.layout
-    if (choice := as_choice(fields, images)) is not None:
+    if choice is not None:
         read, schema = select(read, choice, schema, layout)
     form = Form.of(read, layout)
     leaves = [*map(Result, form.shapes, form.dtypes)][: len(schema.leaves)]  # a last column may be the kernels' own
@@ -44,5 +47,6 @@ def of_read(kind: Kind, fields: Any, images: Any, time_major: bool, names: Seque
         "mask": flags,
         "first": flags,
         "discounts": Result((AXES, *layout.reward_axes), torch.float32),
+        "valid": Result((AXES, count_places(form.valid)), torch.bool),
     }
-    return schema.nest, [*leaves, *(attributes[name] for name in names)]
+    return schema.nest, form.valid, [*leaves, *(attributes[name] for name in names)]

@@ -398,7 +398,51 @@ class History:
                 assert_same(batch.ids, ids)
             self._compare_chosen(batch, names, images, options)
 
-    def _compare_chosen(self, batch, names, images, options):
+    def read_offsets(self, rng):
+        """Some fields at offsets of their own, with images if the schema has one: a draw, and a get of any ids."""
+        schema, options, names = self.setup.schema, self._options(rng), list(self.model.zeros)
+        if self._is_refused(lambda: self.buffer.get([0], offsets={"action": 0})):
+            return
+        reach = range(self.model.length) if self.setup.windows else range(-self.setup.rows - 1, self.setup.rows + 2)
+        sizes = [None, 1, 3, 18]
+        offsets = {name: rng.choice(reach, sizes[rng.integers(4)]).tolist() for name in names if rng.random() < 0.6}
+        offsets = offsets or {"obs": reach}
+        images = {("obs", *schema.image[0]): schema.image[1]} if schema.image and rng.random() < 0.7 else {}
+        chosen, batch = {"offsets": offsets, "pad": str(rng.choice(["edge", "zero"])), "images": images}, None
+        if self.model.probabilities():
+            batch = self.buffer.sample((2, 3), **chosen, **options)
+            self.has_drawn = True
+            self.random_reads += 1
+            assert set(batch.ids.view(-1).tolist()) <= set(self.model.probabilities())
+            self._compare_offsets(batch, options, **chosen)
+        batch = self.buffer.get(rng.choice(self._some_ids(rng), (2, 3)), out=batch, **chosen, **options)
+        self.random_reads += bool(images)
+        self._compare_offsets(batch, options, **chosen)
+
+    def _compare_offsets(self, batch, options, offsets, pad, images):
+        ids, streams = batch.ids.view(-1).tolist(), sorted(paths(self.model.zeros), key=repr)
+        self._compare_chosen(batch, batch.keys() - offsets.keys(), images, options, others=offsets)
+        assert batch.valid.keys() == offsets.keys()
+        for name, steps in offsets.items():
+
+            def as_read(leaf, steps=steps):  # from [6, K, ...]
+                leaf = torch.as_tensor(leaf).unflatten(0, (2, 3))
+                return (
+                    leaf[:, :, 0] if isinstance(steps, int) else leaf.movedim(2, 0 if options.get("time_major") else 2)
+                )
+
+            rows, valid = self.model.at_offsets(ids, np.atleast_1d(steps), pad)
+            assert_same(batch.valid[name], as_read(valid), f"valid[{name!r}] of {ids} at {steps}")
+            filled = valid | (np.isin(ids, [*self.model.spans()])[:, None] & (pad == "edge"))
+            for path, leaf in zip(paths({name: rows[name]}), leaves(rows[name]), strict=True):
+                if path in images:
+                    random = {"reads": self.random_reads, "stream": 1 + streams.index(path), "length": valid.shape[1]}
+                    expected = expected_images(torch.as_tensor(leaf), filled, images[path], **random)
+                    assert_same_numbers(batch[path], as_read(expected))
+                else:
+                    assert_same(batch[path], as_read(leaf), f"{path} of {ids} at {steps}")
+
+    def _compare_chosen(self, batch, names, images, options, others=()):
         def as_read(leaf):  # from [6, ...] or [6, L, ...]
             leaf = torch.as_tensor(leaf).unflatten(0, (2, 3))
             return leaf.movedim(2, 0) if options.get("time_major") else leaf
@@ -406,10 +450,10 @@ class History:
         of_rows = {name: value for name, value in options.items() if name != "time_major"}
         fields, attributes = self.model.get(batch.ids.view(-1).tolist(), **of_rows)
         streams, length = sorted(paths(fields), key=repr), getattr(self.model, "length", 1)
-        assert set(batch) == set(names)
+        assert set(batch) == {*names, *others}
         assert_same(batch.mask, as_read(attributes["mask"]))
         for path, leaf in zip(paths(fields), leaves(fields), strict=True):
-            if path in images:
+            if path in images and path[0] in names:
                 random = {"reads": self.random_reads, "stream": 1 + streams.index(path), "length": length}
                 expected = expected_images(torch.as_tensor(leaf), attributes["mask"], images[path], **random)
                 assert_same_numbers(batch[path], as_read(expected))

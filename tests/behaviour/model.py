@@ -128,6 +128,18 @@ class Model:
         envs = len(self.streams)
         return sorted(i for i in self.drawable() if i // envs >= self.streams[i % envs].rows_added - newest)
 
+    def at_offsets(self, ids, steps, pad):
+        """Whole rows [len(ids), len(steps), ...] at these steps from each id, and which of those are valid."""
+        spans, rows, valid = self.spans(), [], []
+        for i in ids:
+            span = spans.get(i, [])
+            wanted = [[row.id for row in span].index(i) + step if span else -1 for step in steps]
+            valid.append([0 <= at < len(span) for at in wanted])
+            nearest = [span[min(max(at, 0), len(span) - 1)].values if span else self.zeros for at in wanted]
+            pairs = zip(nearest, valid[-1], strict=True)
+            rows.append(stack([row if inside or pad == "edge" else self.zeros for row, inside in pairs]))
+        return stack(rows), np.array(valid)
+
     # Writing
 
     def _places(self, env):
@@ -371,6 +383,10 @@ def within_episode(rows):
 
 
 class ReplayModel(Model):
+    def spans(self):
+        """Maps each id to the rows that its offsets can reach."""
+        return self.episodes()
+
     def drawable(self):
         return {row.id: s.rows[at:] for s in self.streams for at, row in enumerate(s.rows)}
 
@@ -422,6 +438,8 @@ class SequenceModel(Model):
     def drawable(self):
         candidates = (s.rows[at : at + self.length] for s in self.streams for at in range(len(s.rows)))
         return {window[0].id: window for window in map(self._window, candidates) if window}
+
+    spans = drawable
 
     def _window(self, rows):
         """The window that starts at `rows[0]`, or None if there is none to draw."""

@@ -13,6 +13,7 @@ from ..layout import (
     GET,
     Layout,
 )
+from .offsets import Offsets, ValidForm, offset_lead
 from .values import Scalar
 
 
@@ -30,6 +31,7 @@ class Read(NamedTuple):
     images: tuple[ImageCopy, ...] = ()  # those of them that are shifted or converted
     # For a GET that replaces a column of the latest read: that column, whose very shifts its images then get.
     replaces: int = -1
+    offsets: tuple[Offsets, ...] = ()  # Their columns are neither summed nor taken from the last step.
 
 
 class Form(NamedTuple):
@@ -40,14 +42,16 @@ class Form(NamedTuple):
     columns: tuple[int, ...]
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[torch.dtype, ...]
+    valid: ValidForm
 
     @classmethod
     def of(cls, read: Read, layout: Layout) -> "Form":
         columns = tuple(range(len(layout.columns))) if read.columns is None else read.columns
         lead, converted = layout.lead(read.axes, read.time_major), {image.column: image.dtype for image in read.images}
-        shapes = tuple(layout.columns[index].batch_shape(lead) for index in columns)
+        leads = {i: offset_lead(read.axes, each.axis, read.time_major) for each in read.offsets for i in each.columns}
+        shapes = tuple(layout.columns[index].batch_shape(leads.get(index, lead)) for index in columns)
         dtypes = tuple(converted.get(index, layout.columns[index].dtype) for index in columns)
-        return cls(read.axes, read.time_major, columns, shapes, dtypes)
+        return cls(read.axes, read.time_major, columns, shapes, dtypes, tuple((x.key, x.axis) for x in read.offsets))
 
     @property
     def nbytes(self) -> int:
@@ -59,6 +63,7 @@ class Output(ABC):
 
     `ids`, `steps` and `weights` have the form's axes, and `mask` has the batch's row axes. Windows also have `first`,
     shaped like `mask`, and their `steps` are their lengths. Rows have `discounts`, [*axes, *reward_axes].
+    A read with offsets has `valid`, bool [*axes, places], which only `split_valid` makes sense of.
     """
 
     __slots__ = ("addresses", "form", "sizes", "tensors")

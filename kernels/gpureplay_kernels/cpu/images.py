@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..contract import Form, Output
 from ..images import BYTE, MOVE, NUMBER_KINDS, SPLIT, ImageCopy, exact
 from ..layout import VERBATIM, Column, Layout
 from . import records, shift
@@ -33,14 +34,10 @@ def _lookup(image: ImageCopy, column: Column) -> Tensor:
 
 class CpuImages:
     def __init__(
-        self,
-        ring_address: int,
-        layout: Layout,
-        images: Sequence[ImageCopy],
-        entries: int,
-        time_major: bool,
-        advance: int,
+        self, ring_address: int, layout: Layout, form: Form, images: Sequence[ImageCopy], **numbers: int
     ) -> None:
+        """The images of one plan. `numbers` are those of an IMAGES record that the read decides."""
+        self._places = [form.columns.index(image.column) for image in images]
         self._held: list[Tensor] = []
         self._scratch_bytes = 0
         self._images = records.make_records(
@@ -48,20 +45,17 @@ class CpuImages:
         )
         self._outs = self._images["out"]
         row_bytes = sum(layout.columns[x.column].pieces * x.planes * x.plane * x.dtype.itemsize for x in images)
-        self._size = entries * layout.length * row_bytes
+        self._size = numbers["entries"] * numbers["length"] * row_bytes
         self._job = np.zeros(records.JOB_WORDS, np.int64)
         description = {
             "ring": ring_address,
             "images": self._images.ctypes.data,
             "count": len(images),
-            "entries": entries,
-            "time_major": time_major,
-            "advance": advance,
             "share": max(1, SHARE_BYTES // row_bytes),
             "row_bytes": row_bytes,
             "job": self._job.ctypes.data,
         }
-        self._record = records.make_records(records.IMAGES, [description])
+        self._record = records.make_records(records.IMAGES, [description | numbers])
         self._scratch = np.empty(self._scratch_bytes, np.uint8)
         self._addresses = self._record.ctypes.data, self._scratch.ctypes.data
 
@@ -86,9 +80,9 @@ class CpuImages:
             "affine": self._hold(torch.tensor([image.scale, image.offset], dtype=torch.float64, device="cpu")),
         }
 
-    def gather(self, addresses: list[int]) -> None:
-        """Into these outputs, one for each image, by the plan in the ring's scratch."""
-        self._outs[:] = addresses
+    def gather(self, output: Output) -> None:
+        """By the plan in the ring's scratch."""
+        self._outs[:] = [output.addresses[place] for place in self._places]
         if self._size >= THREADED_BYTES:
             helpers.invite(self._assist, self._size)
         _gather_images()(*self._addresses, False)

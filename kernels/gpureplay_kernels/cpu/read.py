@@ -3,7 +3,7 @@
 import ctypes
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..contract import NUMPY_DTYPES, Output, PreparedRead, Read, Scalar
+from ..contract.offsets import count_places
 from ..layout import AMONG, BY_EPISODE, NOTHING_TO_DRAW, READ_LANES, Layout
 from . import draw, plan, records
 from .native import direct
@@ -33,7 +34,7 @@ class Place(NamedTuple):
     dtype: torch.dtype
 
 
-def _places(layout: Layout, read: Read, entries: int) -> dict[str, Place]:
+def _places(layout: Layout, read: Read, entries: int, offsets: int) -> dict[str, Place]:
     lead = layout.lead(read.axes, read.time_major)
     attributes = {
         "ids": (draw.IDS_AT, read.axes, torch.int64),
@@ -42,11 +43,21 @@ def _places(layout: Layout, read: Read, entries: int) -> dict[str, Place]:
         "discounts": (draw.DISCOUNTS_AT, read.axes + layout.reward_axes, torch.float32),
         "mask": (draw.MASK_AT, lead, torch.bool),
         "first": (draw.MASK_AT + layout.length, lead, torch.bool),
+        "valid": (draw.MASK_AT + 2 * layout.length, (*read.axes, offsets), torch.bool),
     }
     return {
         name: Place(at * entries, at * entries + math.prod(shape) * dtype.itemsize, shape, dtype)
         for name, (at, shape, dtype) in attributes.items()
     }
+
+
+def _columns_by_steps(read: Read, columns: tuple[int, ...]) -> dict[tuple[int, ...], set[int]]:
+    """The columns without offsets come first, under (). Keys with the same steps share a plan."""
+    found: dict[tuple[int, ...], set[int]] = {(): {*columns}}
+    for each in read.offsets:
+        found.setdefault(each.steps, set()).update(each.columns)
+        found[()].difference_update(each.columns)
+    return found
 
 
 @cache
@@ -103,7 +114,7 @@ class CpuRead(PreparedRead):
         layout = ring.layout
         super().__init__(layout, read)
         form, entries = self.form, self.entries
-        self._ring, self._places = ring, _places(layout, read, entries)
+        self._ring, self._places = ring, _places(layout, read, entries, count_places(form.valid))
         forms = [*zip(form.shapes, form.dtypes, strict=True)]
         self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
         self._makers = [ring.recycler.maker(shape, dtype) for shape, dtype in forms]
@@ -111,21 +122,43 @@ class CpuRead(PreparedRead):
         self._pack_pointers = struct.Struct(
             "".join("q" if i in copied else "8x" for i in range(len(layout.columns)))
         ).pack
-        self._block_bytes = (draw.MASK_AT + 2 * layout.length) * entries + 1
+        self._block_bytes = self._places["valid"].stop + 1
         self._scratch_words = (READ_LANES * layout.length + draw.ENTRY_WORDS) * entries
         self._picks = read.mode == AMONG
-        self._image_places = [form.columns.index(image.column) for image in self.images]
-        self._images = None
-        if self.images:
-            from .images import CpuImages  # its kernel is imported, as it is compiled, only by those who use it
-
-            self._images = CpuImages(ring.address, layout, self.images, entries, read.time_major, self.advance)
-        self._copied_bytes = sum(self._sizes) - sum(self._sizes[place] for place in self._image_places)
+        # The read's own kernel leaves these columns to the gathers that follow it.
+        self._left = [*{image.column for image in self.images}.union(*(each.columns for each in read.offsets))]
+        self._gathers = self._later_gathers(read) if self._left or read.offsets else []
+        self._copied_bytes = sum(
+            n for index, n in zip(form.columns, self._sizes, strict=True) if index not in self._left
+        )
         row_bytes = max(1, self._copied_bytes // max(1, entries * layout.length))
         listed = ring.episode_list().data_ptr() if read.mode == BY_EPISODE else 0
         own = {"entries": entries, "row_bytes": row_bytes, "listed": listed}
         self._record = records.make_records(records.READ, [read._asdict() | plan.options_of(layout, read) | own])
         self._address = self._record.ctypes.data
+
+    def _later_gathers(self, read: Read) -> list[Callable[[CpuOutput], None]]:
+        """Each list of offsets in turn has its plan at the end of the scratch, and its images follow it at once."""
+        # Their kernels are imported, as they are compiled, only by those who use them.
+        from .images import CpuImages
+        from .offsets import CpuOffsets
+
+        ring, layout, form = self._ring, self._ring.layout, self.form
+        gathers: list[Callable[[CpuOutput], None]] = []
+        numbers, advance = {"entries": self.entries, "time_major": read.time_major, "plan_at": 0}, self.advance
+        for steps, columns in _columns_by_steps(read, form.columns).items():
+            if steps:
+                numbers["plan_at"] = self._scratch_words
+                valid_at = self._places["valid"].start
+                gathers.append(
+                    CpuOffsets(ring.address, ring.table, layout, form, read, steps, valid_at, numbers).gather
+                )
+            if images := [image for image in self.images if image.column in columns]:
+                own = numbers | {"length": len(steps) or layout.length, "advance": advance}
+                gathers.append(CpuImages(ring.address, layout, form, images, **own).gather)
+                advance = 0
+        self._scratch_words += READ_LANES * self.entries * max((len(each.steps) for each in read.offsets), default=0)
+        return gathers
 
     def allocate(self) -> CpuOutput:
         return self._output([make() for make in self._makers])
@@ -152,13 +185,14 @@ class CpuRead(PreparedRead):
         if self._scratch_words + kept > ring.scratch_words:
             ring.reserve(self._scratch_words + 2 * kept)  # The ids may grow from call to call.
         table.io_bytes[:] = output.pointers
-        for image in self.images:
-            table.io_columns[image.column] = 0
+        for column in self._left:
+            table.io_columns[column] = 0
         if self._copied_bytes >= THREADED_BYTES:
             table.invite_helpers(self._copied_bytes)
         faults: int = _read_rows()(ring.address, self._address, given, given_count, gamma, beta, output.address)
-        if self._images is not None and not faults & NOTHING_TO_DRAW:  # or else there is no plan
-            self._images.gather([output.addresses[place] for place in self._image_places])
+        if self._gathers and not faults & NOTHING_TO_DRAW:  # or else there is no plan
+            for gather in self._gathers:
+                gather(output)
         return faults
 
     def overwrite(self, ids: Tensor, steps: range) -> None:

@@ -47,14 +47,21 @@ RING = _int64_record(
 # of episodes, or 0.
 READ = _int64_record("entries time_major n_step discounted distinct row_bytes choose plan listed")
 
+# One list of `count` offsets. `distances` points to them, in slots, and `back` and `ahead` are the furthest, in rows.
+# Their plan is `plan_at` words into the scratch, and their validity `valid_at` bytes into the attributes. `row_bytes`
+# is of the columns that the plain gather copies, and `framed` says whether any column is of frames.
+OFFSETS = _int64_record("entries time_major distances count back ahead zeros framed row_bytes plan_at valid_at")
+
 # An ImageCopy. `out` is the call's output. `way` says how a band of `lines` lines of a plane is converted; if by
 # table, `lookup` has the output for each stored element. `terms` are four float32s, and `affine` two float64s.
 IMAGE = _int64_record("column planes height width channels shift stream out out_size lines way lookup terms affine")
 IMAGE_BYTES = IMAGE.itemsize
-# The images of a read, `share` rows of which a thread takes at a time. `key` is that of the call under way.
-IMAGES = _int64_record("ring images count entries time_major advance share row_bytes key job")
+# The images of one plan, which is `plan_at` words into the scratch and has `length` rows an entry. A thread takes
+# `share` rows at a time. `key` is that of the call under way.
+IMAGES = _int64_record("ring images count entries length plan_at time_major advance share row_bytes key job")
 
 column_at, table_at, ring_at, read_at, image_at, images_at = map(record_at, (COLUMN, TABLE, RING, READ, IMAGE, IMAGES))
+offsets_at = record_at(OFFSETS)
 
 
 def make_records(dtype: np.dtype[Any], values: list[dict[str, int]]) -> NDArray[Any]:

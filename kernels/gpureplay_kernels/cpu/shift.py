@@ -87,12 +87,12 @@ def _shifts(images: Any, image: Any, length: int, row: int) -> tuple[int, int]:
 @helper
 def _gather_row(images: Any, image: Any, row: int, scratch: int) -> None:
     ring = ring_at(images.ring)
-    table, rows = table_at(ring.table), images.entries * ring.length
+    table, rows = table_at(ring.table), images.entries * images.length
     column, line = column_of(table, image.column), image.width * image.channels
-    slots, plane = int64s(ring.scratch + 8 * column.lane * rows), image.height * line
+    slots, plane = int64s(ring.scratch + 8 * (images.plan_at + column.lane * rows)), image.height * line
     streaming = table.may_stream & (rows * images.row_bytes >= STREAMING_BYTES)
     piece_bytes = image.planes * plane * image.out_size
-    dy, dx = _shifts(images, image, ring.length, row)
+    dy, dx = _shifts(images, image, images.length, row)
     for piece in range(column.pieces):
         target = image.out + (piece * rows + row if column.piece_major else row * column.pieces + piece) * piece_bytes
         if slots[row] < 0:
@@ -120,7 +120,7 @@ def _gather_row(images: Any, image: Any, row: int, scratch: int) -> None:
 
 @inlined
 def _shares(images: Any) -> int:
-    return int(quotient(images.entries * ring_at(images.ring).length + images.share - 1, images.share))
+    return int(quotient(images.entries * images.length + images.share - 1, images.share))
 
 
 @helper
@@ -129,7 +129,7 @@ def _gather_shares(images: Any, scratch: int) -> None:
     left = atomic_add(images.job + JOB_UNCLAIMED, -1)
     while left > 0:
         start = (_shares(images) - left) * images.share
-        for row in range(start, min(start + images.share, images.entries * ring_at(images.ring).length)):
+        for row in range(start, min(start + images.share, images.entries * images.length)):
             for index in range(images.count):
                 _gather_row(images, image_at(images.images + index * IMAGE_BYTES), row, scratch)
         atomic_add(images.job + JOB_UNFINISHED, -1)
@@ -150,7 +150,7 @@ def gather_images(images_address: int, scratch: int, assisting: bool) -> None:
     images.key = np.int64(random_key(ring, int64s(ring.header)[DRAWS]))
     atomic_swap(images.job + JOB_UNFINISHED, _shares(images))
     atomic_swap(images.job + JOB_UNCLAIMED, _shares(images))
-    thread = release_gil() if images.entries * ring.length * images.row_bytes >= GIL_FREE_BYTES else 0
+    thread = release_gil() if images.entries * images.length * images.row_bytes >= GIL_FREE_BYTES else 0
     _gather_shares(images, scratch)
     while atomic_load(images.job + JOB_UNFINISHED):
         pass
