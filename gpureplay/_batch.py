@@ -74,14 +74,14 @@ class _Attribute:
 
 
 class _Valid:
-    """The same for `valid`, which is a dict of views of the output's one tensor."""
+    """The same for `valid`, which is a dict of tensors."""
 
     def __get__(self, batch: "Batch | None", owner: type) -> dict[Any, Tensor]:
         if batch is None or "valid" not in batch._names or (output := batch._output) is None:
             raise AttributeError("this batch has no attribute 'valid': pass offsets= to sample or get")
         if torch.compiler.is_dynamo_compiling():
             return split_valid(output.traced_attribute("valid"), output.form.valid, output.form.time_major)
-        views = split_valid(output.attribute("valid"), output.form.valid, output.form.time_major)
+        views = output.valid()
         batch.__dict__.update(valid=views, _valid=dict(views))  # A refill restores the dict from the copy.
         return views
 

@@ -487,14 +487,11 @@ class History:
         """If the rows are no stream, this makes the read, which must raise. A GPU may first record a fault."""
         if self.model.is_stream():
             return False
-        with warnings.catch_warnings(record=True) as caught, pytest.raises(ValueError, match="no stream"):
-            warnings.simplefilter("always")
+        with pytest.raises(ValueError, match="no stream"):
             read()
             assert self.target.defers_faults
-            len(self.buffer)
-            assert any("no stream" in str(each.message) for each in caught)
             with pytest.raises(BufferFault, match="no stream"):
-                self.buffer.check()
+                len(self.buffer)
             read()
         return True
 

@@ -48,6 +48,15 @@ def test_a_draw_by_episode_or_among_ids_first_lists_or_picks(target, launches):
     assert launches(lambda: buffer.sample(257, among=some, replace=False)) == ["pick_distinct"] * 2 + ["draw", "gather"]
 
 
+@pytest.mark.parametrize("extra_fields", [0, 12])
+def test_offsets_take_no_launch_of_their_own(target, launches, extra_fields):
+    buffer, step = control(target)
+    buffer.add(step(8) | {f"extra{i}": zeros(8, i + 1) for i in range(extra_fields)})
+    offsets = {"obs": [-1, 0], "action": range(50)} | {f"extra{i}": range(i + 1) for i in range(extra_fields)}
+    assert launches(lambda: buffer.sample(256, offsets=offsets).valid) == ["draw", "gather"]
+    assert launches(lambda: buffer.sample(256, offsets=offsets, by="episode")) == ["list_episodes", "draw", "gather"]
+
+
 def test_frames_add_one_launch_and_a_small_repair_at_most_two(target, launches):
     buffer, step = atari(target)
     one, gamma, some, priorities = step(8), zeros(), ids(1025), zeros(1025)
@@ -129,6 +138,15 @@ def test_other_arguments_and_sizes_compile_nothing(target):
         assert compiled_for(partial(use, *sizes)) == compiled
     # Triton compiles for each schema, and CuPy once for all.
     assert (compiled_for(lambda: use(1000, 8, 32, (4, 84, 84))) == compiled) == (target.backend == "cupy")
+
+
+@pytest.mark.needs("simulator")
+def test_other_offsets_compile_nothing(target):
+    buffer, step = control(target)
+    with kernels_without_running():
+        buffer.add(step(8))
+    compiled = compiled_for(lambda: buffer.sample(8, offsets={"obs": [-1, 0]}))
+    assert compiled_for(lambda: buffer.sample(9, offsets={"action": range(99), "reward": 1}, pad="zero")) <= compiled
 
 
 @pytest.mark.needs("simulator")

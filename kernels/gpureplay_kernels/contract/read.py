@@ -13,7 +13,7 @@ from ..layout import (
     GET,
     Layout,
 )
-from .offsets import Offsets, ValidForm, offset_lead
+from .offsets import Offsets, ValidForm, offset_lead, split_valid
 from .values import Scalar
 
 
@@ -76,6 +76,10 @@ class Output(ABC):
     @abstractmethod
     def attribute(self, name: str) -> Tensor:
         """The same tensor each time."""
+
+    def valid(self) -> dict[Any, Tensor]:
+        """For each key of the read's offsets, its part of that attribute."""
+        return split_valid(self.attribute("valid"), self.form.valid, self.form.time_major)
 
     def traced_attribute(self, name: str) -> Tensor:
         """The same values, by steps that torch.compile can follow."""

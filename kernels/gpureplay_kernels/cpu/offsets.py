@@ -2,7 +2,6 @@
 
 import math
 from functools import cache
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -31,13 +30,12 @@ class CpuOffsets:
         form: Form,
         read: Read,
         steps: tuple[int, ...],
-        valid_at: int,
+        valid_at: list[int],
         numbers: dict[str, int],
     ) -> None:
-        """`valid_at` is where an output's block has `valid`, and `numbers` go in the OFFSETS record."""
+        """`valid_at` is where an output's block has each key's validity, and `numbers` go in the OFFSETS record."""
         entries, images = numbers["entries"], {image.column for image in read.images}
-        starts = accumulate((entries * len(each.steps) for each in read.offsets), initial=valid_at)
-        keys = {start: each for start, each in zip(starts, read.offsets, strict=False) if each.steps == steps}
+        keys = {start: each for start, each in zip(valid_at, read.offsets, strict=True) if each.steps == steps}
         columns = {index: layout.columns[index] for each in keys.values() for index in each.columns}
         copied = [(index, form.columns.index(index)) for index in columns.keys() - images]
         row_bytes = sum(math.prod(columns[i].out_shape) * columns[i].dtype.itemsize for i, _ in copied)

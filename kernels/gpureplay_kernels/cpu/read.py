@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..contract import NUMPY_DTYPES, Output, PreparedRead, Read, Scalar
-from ..contract.offsets import count_places
+from ..contract.offsets import offset_lead
 from ..layout import AMONG, BY_EPISODE, NOTHING_TO_DRAW, READ_LANES, Layout
 from . import draw, plan, records
 from .native import direct
@@ -34,17 +34,21 @@ class Place(NamedTuple):
     dtype: torch.dtype
 
 
-def _places(layout: Layout, read: Read, entries: int, offsets: int) -> dict[str, Place]:
-    lead = layout.lead(read.axes, read.time_major)
-    attributes = {
+def _places(layout: Layout, read: Read, entries: int) -> dict[Any, Place]:
+    """The parts of `valid` also have a place each, under their own number."""
+    lead, valid_at = layout.lead(read.axes, read.time_major), draw.MASK_AT + 2 * layout.length
+    attributes: dict[Any, tuple[int, tuple[int, ...], torch.dtype]] = {
         "ids": (draw.IDS_AT, read.axes, torch.int64),
         "steps": (draw.STEPS_AT, read.axes, torch.int64),
         "weights": (draw.WEIGHTS_AT, read.axes, torch.float32),
         "discounts": (draw.DISCOUNTS_AT, read.axes + layout.reward_axes, torch.float32),
         "mask": (draw.MASK_AT, lead, torch.bool),
         "first": (draw.MASK_AT + layout.length, lead, torch.bool),
-        "valid": (draw.MASK_AT + 2 * layout.length, (*read.axes, offsets), torch.bool),
+        "valid": (valid_at, (*read.axes, sum(len(each.steps) for each in read.offsets)), torch.bool),
     }
+    for number, each in enumerate(read.offsets):
+        attributes[number] = valid_at, offset_lead(read.axes, each.axis, read.time_major), torch.bool
+        valid_at += len(each.steps)
     return {
         name: Place(at * entries, at * entries + math.prod(shape) * dtype.itemsize, shape, dtype)
         for name, (at, shape, dtype) in attributes.items()
@@ -72,10 +76,10 @@ class CpuOutput(Output):
     address: int  # of the block
     pointers: bytes  # for every column of the table, its tensor's address or 0
     block: NDArray[np.uint8]
-    places: dict[str, Place]
-    made: dict[str, Tensor]
+    places: dict[Any, Place]
+    made: dict[Any, Tensor]
 
-    def attribute(self, name: str) -> Tensor:
+    def attribute(self, name: str | int) -> Tensor:
         if name in self.made:
             return self.made[name]
         start, stop, shape, dtype = self.places[name]
@@ -84,6 +88,9 @@ class CpuOutput(Output):
         self.addresses.append(tensor.data_ptr())
         self.sizes = [*self.sizes, stop - start]
         return tensor
+
+    def valid(self) -> dict[Any, Tensor]:
+        return {key: self.attribute(number) for number, (key, _) in enumerate(self.form.valid)}
 
     def attribute_memory(self, name: str) -> Any:
         start, _, shape, dtype = self.places[name]
@@ -114,7 +121,7 @@ class CpuRead(PreparedRead):
         layout = ring.layout
         super().__init__(layout, read)
         form, entries = self.form, self.entries
-        self._ring, self._places = ring, _places(layout, read, entries, count_places(form.valid))
+        self._ring, self._places = ring, _places(layout, read, entries)
         forms = [*zip(form.shapes, form.dtypes, strict=True)]
         self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
         self._makers = [ring.recycler.maker(shape, dtype) for shape, dtype in forms]
@@ -149,7 +156,7 @@ class CpuRead(PreparedRead):
         for steps, columns in _columns_by_steps(read, form.columns).items():
             if steps:
                 numbers["plan_at"] = self._scratch_words
-                valid_at = self._places["valid"].start
+                valid_at = [self._places[number].start for number in range(len(read.offsets))]
                 gathers.append(
                     CpuOffsets(ring.address, ring.table, layout, form, read, steps, valid_at, numbers).gather
                 )

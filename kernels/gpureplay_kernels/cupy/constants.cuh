@@ -33,6 +33,11 @@ constexpr int STREAMS_AT = -3, SHARED = 0, MOVE = 0, SPLIT = 1, HALF = 0, BRAIN 
 constexpr int BLOCK = 256, FAN_BITS = 5, STAGED_WORDS = 5, PLAN_GAP = 2, MARK = 1, DIFFERS = 9, PLACED_ENVS = 16;
 constexpr int MOST_MINIMA = 1024;
 
+// As in offsets.py.
+constexpr int STEPS_BACK = 0, STEPS_AHEAD = 1, PLACES = 2, PADS_ZEROS = 3, PLACES_AT = 4, COLUMNS_AT = 5;
+constexpr int OWN_PLACES = 0, OWN_START = 1, COLUMN_WORDS = 2;
+constexpr int PLACE_STEP = 0, KEY_START = 1, KEY_PLACES = 2, PLACE_WORDS = 3;
+
 // As in launch.py, table.py and ring.py.
 constexpr int FEW_COLUMNS = 32, POINTED = 500, TILE_BITS = 10, SPAN_BITS_WIDTH = 4, TEAM = 8, IMAGE_DEPTH = 12;
 

@@ -50,21 +50,41 @@ DEVICE Word& word_at(const char* address) {
     return *(Word*)address;
 }
 
+// Where the plan of a read's offsets begins in the scratch. That leaves room for the draw's masses and minima.
+DEVICE i64 offsets_plan_at(i64 count, i64 rows) { return rows * READ_LANES + 1 + 2 * count; }
+
+// A gather's plan of `rows` rows, for `count` entries. A column with offsets has a plan of its own.
+struct Plan {
+    const i64* lanes;
+    i64 count, rows;
+    const int* offsets;  // null if the read has none
+
+    __device__ int word(int column, int which) const { return offsets[COLUMNS_AT + COLUMN_WORDS * column + which]; }
+    __device__ int places(int column) const { return offsets ? word(column, OWN_PLACES) : 0; }
+    __device__ i64 rows_of(int column) const { return places(column) ? places(column) * count : rows; }
+    __device__ const i64* slots_of(int column, int lane) const {
+        return lanes + (places(column) ? offsets_plan_at(count, rows) + word(column, OWN_START) * count : lane * rows);
+    }
+};
+
 // A thread's `row` and `word` count from the tile's first, so that they take 32 bits.
 struct Tile {
     Column column;
     char* io_columns;
     i64 first_row, first_word, piece;
     unsigned rows, words;  // that are inside the column
+    int index;             // of the column
 
     __device__ unsigned row(int part) const { return (part * BLOCK + threadIdx.x) >> column.span_bits; }
     __device__ unsigned word(int part) const { return (part * BLOCK + threadIdx.x) & ((1 << column.span_bits) - 1); }
     __device__ bool inside(int part) const { return row(part) < rows && word(part) < words; }
 };
 
-DEVICE Tile find_tile(unsigned tile, const IoColumns& io_columns, const Table& table, i64 rows) {
+DEVICE Tile find_tile(unsigned tile, const IoColumns& io_columns, const Table& table, const Plan& plan) {
     int index = 0;
+    i64 rows;
     for (;; ++index) {
+        rows = plan.rows_of(index);
         const unsigned cut = index < FEW_COLUMNS ? table.first_cuts[index] : table.cuts[index];
         const int row_bits = TILE_BITS - cut % (1 << SPAN_BITS_WIDTH);
         const unsigned count = (unsigned)(((rows - 1) >> row_bits) + 1) * (cut >> SPAN_BITS_WIDTH);
@@ -78,7 +98,13 @@ DEVICE Tile find_tile(unsigned tile, const IoColumns& io_columns, const Table& t
     const i64 first_word = (i64)(tile - run * column.spans) << column.span_bits;
     const unsigned height = lesser(rows - first_row, 1 << TILE_BITS);
     const unsigned words = lesser(column.width - first_word, 1 << TILE_BITS);
-    return {column, address_of(io_columns, table, index), first_row, first_word, run - band * column.pieces, height, words};
+    const i64 piece = run - band * column.pieces;
+    return {column, address_of(io_columns, table, index), first_row, first_word, piece, height, words, index};
+}
+
+// Where every column has so many rows.
+DEVICE Tile find_tile(unsigned tile, const IoColumns& io_columns, const Table& table, i64 rows) {
+    return find_tile(tile, io_columns, table, Plan{nullptr, rows, rows, nullptr});
 }
 
 // One side of a tile's copy: runs of words, `pitch` bytes apart. All that is the same for a thread's
@@ -217,10 +243,11 @@ DEVICE void decode(const Moves& moves, const Tile& tile) {
     }
 }
 
-// Copies out by a plan [lanes, rows], with zeros for slot -1. Without a ring there is one lane.
-DEVICE void gather_tile(const Tile& tile, const i64* plan, i64 rows, const Ring* ring) {
+// Copies out by a plan, with zeros for slot -1. Without a ring there is one lane.
+DEVICE void gather_tile(const Tile& tile, const Plan& plan, const Ring* ring) {
     const Column& column = tile.column;
-    const i64* lane = plan + (ring ? column.lane : 0) * rows + tile.first_row;
+    const i64* lane = plan.slots_of(tile.index, ring ? column.lane : 0) + tile.first_row;
+    const i64 rows = plan.rows_of(tile.index);
     i64 slots[PARTS];
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) slots[part] = tile.inside(part) ? lane[tile.row(part)] : -1;

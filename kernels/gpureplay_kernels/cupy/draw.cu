@@ -1,6 +1,7 @@
 // The first launch of a read: picks rows, and resolves them into a plan.
 #include "copy.cuh"
 #include "episode_list.cuh"
+#include "offsets.cuh"
 
 // A column that n-step rows sum.
 struct Summand {
@@ -14,6 +15,8 @@ struct Draw {
     float* weights;
     bool* mask;
     void* discounts_or_first;     // the `first` of windows, or the discounts of rows, or null without gamma
+    bool* validity;               // This and `offsets` are null for a read without offsets.
+    const int* offsets;
     i64* given;                   // the ids of a GET, or the list of episodes
     const void* gamma;
     i64* plan;
@@ -113,12 +116,13 @@ DEVICE void note_masses(const Draw& call, double* masses, i64 index, bool leads,
 
 DEVICE i64 id_of(const Ring& ring, const Row& row) { return row.real ? row.t * ring.envs + row.env : -1; }
 
-// Fills the attributes and the plan of `count` entries. With a tree a team takes an entry, and else a thread.
+// Fills the attributes and the plan of `count` entries. A team takes an entry with a tree or offsets, and else a thread.
 KERNEL draw(const Draw call) {
     wait_for_previous_kernel();
     const Ring& ring = call.ring;
-    const int members = ring.has_tree ? TEAM : 1, member = ring.has_tree ? team_member() : 0;
-    const i64 thread = (i64)blockIdx.x * BLOCK + threadIdx.x, own = ring.has_tree ? thread / TEAM : thread;
+    const bool teams = ring.has_tree || call.offsets;
+    const int members = teams ? TEAM : 1, member = teams ? team_member() : 0;
+    const i64 thread = (i64)blockIdx.x * BLOCK + threadIdx.x, own = teams ? thread / TEAM : thread;
     // Threads past the end repeat the last entry and store nothing, so that warps stay whole.
     const i64 index = lesser(own, call.count - 1), draws = ring.header[DRAWS];
     const bool valid = own < call.count, leads = valid && member == 0;
@@ -147,6 +151,7 @@ KERNEL draw(const Draw call) {
     i64 taken = 0;
     if (ring.boundary != NO_WINDOWS) taken = team_sum(valid ? plan_window(call, index, row) : 0);
     else if (valid) taken = plan_transition(call, index, row, member, members);
+    if (call.offsets) plan_offsets(call, index, valid, row, taken);
     if (leads) {
         // With AMONG every block reads the last id, which is right either way.
         if (call.mode != AMONG || (id < 0 && index < call.count - 1)) call.ids[index] = id;

@@ -6,6 +6,7 @@ struct Gather {
     IoColumns outs;
     float* weights;  // null unless the draw was by priority
     const void* beta;
+    const int* offsets;
     const i64* plan;
     i64 count, rows, beta_bits;
     Ring ring;
@@ -17,8 +18,8 @@ COPY_KERNEL gather(const Gather call) {
     wait_for_previous_kernel();
     const i64 finishers = call.weights ? blocks_for(call.count) : 1;
     if (blockIdx.x >= finishers) {
-        const Tile tile = find_tile(blockIdx.x - finishers, call.outs, call.table, call.rows);
-        gather_tile(tile, call.plan, call.rows, &call.ring);
+        const Plan plan = {call.plan, call.count, call.rows, call.offsets};
+        gather_tile(find_tile(blockIdx.x - finishers, call.outs, call.table, plan), plan, &call.ring);
         return;
     }
     const i64* after_plan = call.plan + call.rows * READ_LANES;

@@ -7,6 +7,7 @@ struct GatherImages {
     IoColumns outs;
     float* weights;  // null unless the draw was by priority
     const void* beta;
+    const int* offsets;
     const i64* plan;
     i64 count, rows, beta_bits, time_major, advance;
     const Image* images;
@@ -15,17 +16,18 @@ struct GatherImages {
     Table table;  // in which the images' columns have no tiles
 };
 
-DEVICE void image_block(const GatherImages& call, const Image& image, unsigned block, i64 draws) {
+DEVICE void image_block(const GatherImages& call, const Plan& plan, const Image& image, unsigned block, i64 draws) {
     const u64 thread = (u64)block * BLOCK + threadIdx.x, band = thread / image.groups;
-    const i64 row = image.depths == 1 ? band : band / image.depths, length = call.ring.length;
-    if (row >= call.rows) return;
+    const i64 row = image.depths == 1 ? band : band / image.depths, rows = plan.rows_of(image.column);
+    const i64 length = plan.places(image.column) ? plan.places(image.column) : call.ring.length;
+    if (row >= rows) return;
     const Column column = call.table.columns[image.column];
     const i64 piece_bytes = image.planes * image.height * image.width * image.channels * image.out_bytes;
     Group group = {};
     group.out = address_of(call.outs, call.table, image.column);
     group.out += row * (column.piece_major ? 1 : column.pieces) * piece_bytes;
-    group.piece_step = (column.piece_major ? call.rows : 1) * image.planes;
-    group.slot = call.plan[column.lane * call.rows + row];
+    group.piece_step = (column.piece_major ? rows : 1) * image.planes;
+    group.slot = plan.slots_of(image.column, column.lane)[row];
     group.plane = (band - row * image.depths) * IMAGE_DEPTH;
     group.first = thread - band * image.groups;
     if (image.shift) {
@@ -50,12 +52,13 @@ KERNEL gather_images(const GatherImages call) {
         if (call.weights) weigh(call, (const double*)after_plan + 1);
         return;
     }
+    const Plan plan = {call.plan, call.count, call.rows, call.offsets};
     unsigned block = blockIdx.x - finishers;
     for (int index = 0; index < call.image_count; ++index) {
         const Image image = call.images[index];
-        const unsigned blocks = blocks_for(call.rows * image.depths * image.groups);
-        if (block < blocks) return image_block(call, image, block, draws);
+        const unsigned blocks = blocks_for(plan.rows_of(image.column) * image.depths * image.groups);
+        if (block < blocks) return image_block(call, plan, image, block, draws);
         block -= blocks;
     }
-    gather_tile(find_tile(block, call.outs, call.table, call.rows), call.plan, call.rows, &call.ring);
+    gather_tile(find_tile(block, call.outs, call.table, plan), plan, &call.ring);
 }

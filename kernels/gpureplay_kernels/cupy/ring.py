@@ -12,12 +12,13 @@ from .launch import FEW_COLUMNS, Copy, CupyLauncher
 from .structs import members, pack
 from .table import CupyTable
 
-TEAM = 8  # threads that search the tree, or plan a window, for one entry
+TEAM = 8  # threads that search the tree, or plan a window or offsets, for one entry
 
 
 class CupyRing(GpuRing):
     table_type = CupyTable
     table: CupyTable
+    team_entries = BLOCK // TEAM
 
     @cached_property
     def _summands(self) -> dict[str, Any]:

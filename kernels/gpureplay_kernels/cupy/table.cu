@@ -17,7 +17,8 @@ COPY_KERNEL scatter_slots(const CopySlots call) {
 // Row i of each field is slot slots[i], or zeros for -1.
 COPY_KERNEL gather_slots(const CopySlots call) {
     wait_for_previous_kernel();
-    gather_tile(find_tile(blockIdx.x, call.io_columns, call.table, call.rows), call.slots, call.rows, nullptr);
+    const Plan plan = {call.slots, call.rows, call.rows, nullptr};
+    gather_tile(find_tile(blockIdx.x, call.io_columns, call.table, plan), plan, nullptr);
 }
 
 struct Point {

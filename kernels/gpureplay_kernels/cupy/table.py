@@ -41,9 +41,6 @@ class Tiling(NamedTuple):
     def cut(self) -> int:
         return self.spans * self.pieces << SPAN_BITS_WIDTH | self.span_bits
 
-    def tiles(self, rows: int) -> int:
-        return blocks(rows, 1 << TILE_BITS - self.span_bits) * self.spans * self.pieces
-
 
 def _tiling(index: int, columns: Sequence[Column]) -> Tiling:
     column = columns[index]
@@ -124,12 +121,13 @@ class CupyTable(GpuTable):
             "table": self._packed_table(self.keep_bytes(self._packed_cuts(untiled)), untiled),
         }
 
-    def count_image_tiles(self, rows: int, images: Sequence[ImageCopy]) -> int:
-        described = (_image_members(image, self.columns[image.column]) for image in images)
-        return sum(blocks(rows * image["depths"] * image["groups"]) for image in described)
+    def count_image_tiles(self, rows: int, image: ImageCopy) -> int:
+        described = _image_members(image, self.columns[image.column])
+        return blocks(rows * described["depths"] * described["groups"])
 
-    def count_tiles(self, rows: int, skipped: tuple[int, ...] = ()) -> int:
-        return sum(tiling.tiles(rows) for index, tiling in enumerate(self.tilings) if index not in skipped)
+    def count_column_tiles(self, rows: int, index: int) -> int:
+        tiling = self.tilings[index]
+        return blocks(rows, 1 << TILE_BITS - tiling.span_bits) * tiling.spans * tiling.pieces
 
     def keep_bytes(self, data: bytes) -> Tensor:
         return self.keep(torch.frombuffer(bytearray(data), dtype=torch.uint8))

@@ -4,21 +4,23 @@ import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
 from ..compat.torch import gpu_getter, tensor_maker
 from ..contract import Output, PreparedRead, Read, Scalar
+from ..contract.offsets import count_places
 from ..layout import AMONG, BY_EPISODE, DRAW, GET, NO_WINDOWS, READ_LANES, Layout
 from .geometry import BLOCK, MOST_MINIMA, blocks, listed_band
 from .launch import BoundLaunch, Late, Launcher, Packed
 from .table import GpuTable
 
 # The attributes end an output's tensors. The last is the discounts of rows, or the `first` of windows.
+# Only a read with offsets has `valid`, which comes before the others.
 ATTRIBUTE_COUNT = 5
-_PLACES = {"ids": -5, "steps": -4, "weights": -3, "mask": -2, "discounts": -1, "first": -1}
+_PLACES = {"valid": -6, "ids": -5, "steps": -4, "weights": -3, "mask": -2, "discounts": -1, "first": -1}
 # What each call brings to the launches, ahead of its output's tensors.
 _PLAN, _GIVEN, _GIVEN_COUNT, _GAMMA, _GAMMA_BITS, _BETA, _BETA_BITS, _OUTPUT = map(Late, range(8))
 
@@ -47,6 +49,7 @@ class ReadSource(Protocol):
     table: GpuTable
     device: torch.device
     program_entries: int
+    team_entries: ClassVar[int]
 
     def launcher(self, kernel: str, **fixed: Any) -> Launcher: ...
 
@@ -69,8 +72,25 @@ class GpuRead(PreparedRead):
         self._ring, self._read, self._scratch = ring, read, ring.table.scratch
         self._windows = windows = layout.boundary != NO_WINDOWS
         lead = layout.lead(axes, read.time_major)
-        self._shapes = [*self.form.shapes, axes, axes, axes, lead, lead if windows else axes + layout.reward_axes]
-        self._dtypes = [*self.form.dtypes, torch.int64, torch.int64, torch.float32, torch.bool]
+        places = count_places(self.form.valid)
+        valid = [(*axes, places)] if places else []
+        self._shapes = [
+            *self.form.shapes,
+            *valid,
+            axes,
+            axes,
+            axes,
+            lead,
+            lead if windows else axes + layout.reward_axes,
+        ]
+        self._dtypes = [
+            *self.form.dtypes,
+            *[torch.bool] * len(valid),
+            torch.int64,
+            torch.int64,
+            torch.float32,
+            torch.bool,
+        ]
         self._dtypes.append(torch.bool if windows else torch.float32)
         self._sizes = [
             math.prod(shape) * dtype.itemsize for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
@@ -83,11 +103,16 @@ class GpuRead(PreparedRead):
             partial(torch.empty, *shape, dtype=dtype, device=ring.device) for shape, dtype in forms
         ]
         self._makers_here = [tensor_maker(shape, dtype, "cuda") for shape, dtype in forms]
+        self._own_rows = {index: self.entries * len(each.steps) for each in read.offsets for index in each.columns}
         # The draw writes these columns, and the gather the others.
-        self._summed = {*layout.sums} & {*self.form.columns} if read.n_step > 1 else set()
+        self._summed = {*layout.sums} & {*self.form.columns} - {*self._own_rows} if read.n_step > 1 else set()
+        self._offsets = ring.table.offsets(read.offsets) if places else None
         self._weighs = read.mode == DRAW and layout.prioritized
-        self._drawers = blocks(self.entries, ring.program_entries)
-        self._scratch_words = (READ_LANES * layout.length + 1) * self.entries + 1 + self._drawers
+        self._drawers = blocks(self.entries, ring.team_entries if places else ring.program_entries)
+        self._minima_at = (READ_LANES * layout.length + 1) * self.entries + 1
+        self._scratch_words = self._minima_at + self._drawers
+        if places:
+            self._scratch_words = self._minima_at + self.entries * (1 + places * (3 if layout.frames else 1))
         if read.mode == AMONG:  # Each program of `pick` borrows BLOCK words.
             self._scratch_words = max(self._scratch_words, blocks(self.entries) * BLOCK)
         self._given = ring.episode_list() if read.mode == BY_EPISODE else _GIVEN if read.mode == GET else None
@@ -110,6 +135,8 @@ class GpuRead(PreparedRead):
 
     def run(self, output: Output, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:
         plan, arguments = self._scratch(self._scratch_words), None
+        if self._offsets is not None:
+            self._offsets.use()
         if ids is None and type(gamma) is float and type(beta) is float:
             arguments = plan.data_ptr(), gamma, beta
             latest, words, addresses, packed = self._latest
@@ -143,10 +170,10 @@ class GpuRead(PreparedRead):
 
     def _bind(self, gamma_type: type, beta_type: type) -> list[BoundLaunch]:
         late = [Late(_OUTPUT.place + index) for index in range(len(self._shapes))]
-        outs, attributes = dict(zip(self.form.columns, late, strict=False)), late[-ATTRIBUTE_COUNT:]
+        outs, attributes = dict(zip(self.form.columns, late, strict=False)), late[len(self.form.columns) :]
         launches = [*self._bind_choice(attributes[_PLACES["ids"]]), self._bind_draw(outs, attributes, gamma_type)]
-        if self._weighs and self._drawers > MOST_MINIMA:  # whose minima end the scratch
-            minima = {"minima_at": self._scratch_words - self._drawers, "count": self._drawers}
+        if self._weighs and self._drawers > MOST_MINIMA:
+            minima = {"minima_at": self._minima_at, "count": self._drawers}
             launches.append(BoundLaunch(self._ring.launcher("fold_minima"), blocks(MOST_MINIMA), plan=_PLAN, **minima))
         launches.append(self._bind_gather(outs, attributes, beta_type))
         self._launches[gamma_type, beta_type] = launches
@@ -168,12 +195,15 @@ class GpuRead(PreparedRead):
     def _bind_draw(self, outs: dict[int, Late], attributes: Sequence[Any], gamma_type: type) -> BoundLaunch:
         ring, read = self._ring, self._read
         summed = tuple(index if index in self._summed else -1 for index in ring.layout.sums) if self._summed else (-1,)
+        teams = {"entries": ring.team_entries} if self._offsets else {}
         return BoundLaunch(
-            ring.launcher("draw", mode=read.mode, distinct=read.distinct and read.mode == DRAW, summed=summed),
+            ring.launcher("draw", mode=read.mode, distinct=read.distinct and read.mode == DRAW, summed=summed, **teams),
             self._drawers,
             **{name: attributes[_PLACES[name]] for name in ("ids", "steps", "weights", "mask")},
             discounts_or_first=attributes[-1] if read.discounted or self._windows else None,
             returns=[outs.get(index, _PLAN) for index in summed],  # Any tensor stands in for a column left out.
+            validity=attributes[_PLACES["valid"]] if self._offsets else None,
+            offsets=self._offsets and self._offsets.words,
             given=self._given,
             band_bits=listed_band(ring.layout.envs).bit_length() - 1,
             gamma=None if gamma_type is float else _GAMMA,
@@ -190,12 +220,14 @@ class GpuRead(PreparedRead):
         columns = range(len(ring.layout.columns))
         copied = outs.keys() - {image.column for image in self.images} - self._summed
         skipped = tuple(index for index in columns if index not in copied)
-        programs = (blocks(self.entries) if weighs else 1) + ring.table.count_tiles(rows, skipped)
+        programs = blocks(self.entries) if weighs else 1
+        programs += sum(ring.table.count_column_tiles(self._own_rows.get(index, rows), index) for index in copied)
         arguments: dict[str, Any] = {
             "outs": [outs.get(index, _PLAN) for index in columns],  # any tensor stands in for a column left out
             "weights": attributes[_PLACES["weights"]] if weighs else None,
             "beta": _BETA if weighs and beta_type is not float else None,
             "beta_bits": _BETA_BITS if weighs else 0,
+            "offsets": self._offsets and self._offsets.words,
             "plan": _PLAN,
             "count": self.entries,
             "rows": rows,
@@ -204,7 +236,7 @@ class GpuRead(PreparedRead):
             return BoundLaunch(ring.launcher("gather", skipped=skipped), programs, **arguments)
         return BoundLaunch(
             ring.launcher("gather_images", skipped=skipped, images=self.images),
-            programs + ring.table.count_image_tiles(rows, self.images),
+            programs + sum(ring.table.count_image_tiles(self._own_rows.get(x.column, rows), x) for x in self.images),
             time_major=int(read.time_major),
             advance=self.advance,
             **arguments,

@@ -12,6 +12,7 @@ from ..images import ImageCopy
 from ..layout import Column
 from .frame_memory import DeviceFrames, DriverFrames, LockedFrames
 from .host_memory import LockedBlock, can_lock_in_place, release_dropped
+from .offsets import UploadedOffsets
 from .upload import Uploader
 
 KEPT_SCRATCH_WORDS = 1 << 20  # a larger call can afford to allocate its own
@@ -50,6 +51,7 @@ class GpuTable(Table):
     ) -> None:
         super().__init__(columns, slots, frame_slots, device, memory)
         self.on_device, self.scratch = Uploader(self), Scratch(self)
+        self.offsets = UploadedOffsets(columns, self.streams)
 
     @classmethod
     def allocate_offloaded(cls, size: int, device: torch.device) -> Tensor:
@@ -73,10 +75,14 @@ class GpuTable(Table):
     def scatter_rows(self, slots: Tensor, rows: int, sources: Sequence[Source | None]) -> None:
         """As `scatter`, by the first `rows` of `slots`."""
 
-    @abstractmethod
     def count_tiles(self, rows: int, skipped: tuple[int, ...] = ()) -> int:
         """The programs that copy `rows` rows of all columns but the `skipped`."""
+        return sum(self.count_column_tiles(rows, index) for index in range(len(self.columns)) if index not in skipped)
 
     @abstractmethod
-    def count_image_tiles(self, rows: int, images: Sequence[ImageCopy]) -> int:
-        """The programs that shift and convert `rows` rows of these images."""
+    def count_column_tiles(self, rows: int, index: int) -> int:
+        """The programs that copy `rows` rows of one column."""
+
+    @abstractmethod
+    def count_image_tiles(self, rows: int, image: ImageCopy) -> int:
+        """The programs that shift and convert `rows` rows of an image."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from .. import images, layout
-from ..gpu import geometry
+from ..gpu import geometry, offsets
 
 FIRST_ROW = tl.constexpr(layout.FIRST_ROW)
 LAST_ROW = tl.constexpr(layout.LAST_ROW)
@@ -88,6 +88,20 @@ FUTURE, FINAL, EPISODE = map(tl.constexpr, (layout.FUTURE, layout.FINAL, layout.
 STREAMS_AT, SHARED = tl.constexpr(images.STREAMS_AT), tl.constexpr(images.SHARED)
 MOVE, SPLIT = tl.constexpr(images.MOVE), tl.constexpr(images.SPLIT)
 HALF, BRAIN, SINGLE, DOUBLE = map(tl.constexpr, (images.HALF, images.BRAIN, images.SINGLE, images.DOUBLE))
+
+STEPS_BACK = tl.constexpr(offsets.STEPS_BACK)
+STEPS_AHEAD = tl.constexpr(offsets.STEPS_AHEAD)
+PLACES = tl.constexpr(offsets.PLACES)
+PADS_ZEROS = tl.constexpr(offsets.PADS_ZEROS)
+PLACES_AT = tl.constexpr(offsets.PLACES_AT)
+COLUMNS_AT = tl.constexpr(offsets.COLUMNS_AT)
+OWN_PLACES = tl.constexpr(offsets.OWN_PLACES)
+OWN_START = tl.constexpr(offsets.OWN_START)
+COLUMN_WORDS = tl.constexpr(offsets.COLUMN_WORDS)
+PLACE_STEP = tl.constexpr(offsets.PLACE_STEP)
+KEY_START = tl.constexpr(offsets.KEY_START)
+KEY_PLACES = tl.constexpr(offsets.KEY_PLACES)
+PLACE_WORDS = tl.constexpr(offsets.PLACE_WORDS)
 
 # State.sizes. They are read from memory, so that no capacity or env count costs a compilation.
 SIZES = ("envs", "rows", "length", "stride", "frame_length", "depth", "leaves_at")

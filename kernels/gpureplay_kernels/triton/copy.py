@@ -10,6 +10,7 @@ import triton.language as tl
 
 from .constants import BFLOAT16, ENVS, FLOAT16, FLOAT32, FRAME_LENGTH, LOOKUP, OBS_FRAMES, OBS_WRITTEN, SIGNED, UNSIGNED
 from .kernel import kernel
+from .offsets import own_plan
 from .rows import only_if, size
 from .turns import wait_for_previous_kernel
 
@@ -63,7 +64,7 @@ def _gather_tile(
     out: tl.tensor,
     store: tl.tensor,
     lookup: tl.tensor,
-    plan: tl.tensor,
+    slots: tl.tensor,
     rows: tl.tensor,
     ring: tl.tuple,
     COLUMNS: tl.constexpr,
@@ -71,7 +72,7 @@ def _gather_tile(
 ) -> None:
     COLUMN: tl.constexpr = COLUMNS[INDEX]
     row, piece, word = _tile_parts(tile, COLUMN)
-    slot = tl.load(plan + rows * COLUMN.lane + row, mask=row < rows, other=-1)
+    slot = tl.load(slots + row, mask=row < rows, other=-1)
     real = (slot >= 0)[:, None] & (word < COLUMN.width)
     source = stored_piece(slot, piece, ring, COLUMN)[:, None] * COLUMN.width + word
     words = decode(tl.load(store + source, mask=real, other=0), real, lookup, out.dtype.element_ty, COLUMN.decode)
@@ -122,6 +123,8 @@ def gather_tiles(
     stores: tl.tuple,
     lookups: tl.tuple,
     plan: tl.tensor,
+    offsets: tl.tensor,
+    count: tl.tensor,
     rows: tl.tensor,
     ring: tl.tuple,
     COLUMNS: tl.constexpr,
@@ -129,10 +132,11 @@ def gather_tiles(
     """Returns how far `tile` lies beyond the last of them."""
     for i in tl.static_range(len(outs)):
         if COLUMNS[i].spans > 0:
-            count = _tile_count(rows, COLUMNS, i)
-            if (tile >= 0) & (tile < count):
-                _gather_tile(tile, outs[i], stores[i], lookups[i], plan, rows, ring, COLUMNS, i)
-            tile -= count
+            slots, own_rows = own_plan(plan, offsets, count, rows, COLUMNS, i)
+            tiles = _tile_count(own_rows, COLUMNS, i)
+            if (tile >= 0) & (tile < tiles):
+                _gather_tile(tile, outs[i], stores[i], lookups[i], slots, own_rows, ring, COLUMNS, i)
+            tile -= tiles
     return tile
 
 
@@ -161,7 +165,8 @@ def gather_slots(
 ) -> None:
     """Row i of each of `io_columns` is slot slots[i], or zeros for -1."""
     wait_for_previous_kernel()
-    gather_tiles(tl.program_id(0).to(tl.int64), io_columns, stores, lookups, slots, rows.to(tl.int64), None, COLUMNS)
+    tile, rows = tl.program_id(0).to(tl.int64), rows.to(tl.int64)
+    gather_tiles(tile, io_columns, stores, lookups, slots, None, rows, rows, None, COLUMNS)
 
 
 @kernel()

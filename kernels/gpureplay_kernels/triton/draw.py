@@ -1,7 +1,7 @@
 """The two launches of a read: `draw` picks rows and resolves them into a plan, and `gather` copies by it.
 
 A read's scratch is the plan, then the next value of DRAWS, then as float64 each entry's mass and each
-draw program's least mass.
+draw program's least mass. The plan of any offsets comes last.
 """
 
 import triton
@@ -36,6 +36,7 @@ from .constants import (
 )
 from .copy import gather_tiles
 from .kernel import kernel
+from .offsets import plan_offsets
 from .rows import cursor, locate, mark_of, only_if, size, slot_of
 from .tree import least_positive
 from .turns import wait_for_previous_kernel
@@ -191,6 +192,8 @@ def draw(
     weights: tl.tensor,
     mask: tl.tensor,
     discounts_or_first: tl.tensor,
+    validity: tl.tensor,
+    offsets: tl.tensor,
     given: tl.tensor,
     gamma: tl.tensor,
     plan: tl.tensor,
@@ -212,7 +215,8 @@ def draw(
 
     `discounts_or_first` is the `first` of windows, or the discounts of rows, or None without gamma. Each of
     `returns` receives the n-step sums of one of the stores in `summands`, as SUMS describes it. `given` is the
-    ids of a GET, or the list of episodes. With AMONG, `ids` is already filled, unless it ends with -1.
+    ids of a GET, or the list of episodes. With AMONG, `ids` is already filled, unless it ends with -1. `validity` and
+    `offsets` are None for a read without offsets.
     """
     wait_for_previous_kernel()
     program, count = tl.program_id(0).to(tl.int64), count.to(tl.int64)
@@ -277,6 +281,8 @@ def draw(
         first, last = slot_of(ring, env, t, KIND), slot_of(ring, env, t + tl.maximum(taken - 1, 0), KIND)
         _plan_rows(plan + index, count, env, first, last, real, valid, ring, KIND)
         tl.store(mask + index, real, mask=valid)
+    if offsets is not None:
+        plan_offsets(plan, offsets, validity, index, count, env, t, real, taken, time_major, ring, KIND)
     # With AMONG every program reads the last id, which is right either way.
     tl.store(ids + index, chosen, mask=(index < count - 1) & (chosen < 0) if MODE == AMONG else valid)
     tl.store(steps + index, taken, mask=valid)
@@ -322,6 +328,7 @@ def gather(
     outs: tl.tuple,
     weights: tl.tensor,
     beta: tl.tensor,
+    offsets: tl.tensor,
     plan: tl.tensor,
     count: tl.int64,
     rows: tl.int64,
@@ -343,7 +350,7 @@ def gather(
     if program == 0:
         tl.store(ring.header + DRAWS, tl.load(after_plan))
     if program >= finishers:
-        gather_tiles(program - finishers, outs, stores, lookups, plan, rows, ring, COLUMNS)
+        gather_tiles(program - finishers, outs, stores, lookups, plan, offsets, count, rows, ring, COLUMNS)
     elif weights is not None:
         masses = (after_plan + 1).to(tl.pointer_type(tl.float64))
         weigh(weights, masses, count, scalar(beta, beta_bits), ring, ENTRIES)

@@ -21,6 +21,7 @@ from .constants import (
 from .copy import decode, gather_tiles, stored_piece
 from .draw import scalar, weigh
 from .kernel import kernel
+from .offsets import own_plan
 from .rows import only_if, size
 from .turns import wait_for_previous_kernel
 
@@ -110,9 +111,10 @@ def _image_tile(
     out: tl.tensor,
     store: tl.tensor,
     lookup: tl.tensor,
-    plan: tl.tensor,
+    slots: tl.tensor,
     count: tl.tensor,
     rows: tl.tensor,
+    length: tl.tensor,
     time_major: tl.tensor,
     draws: tl.tensor,
     ring: tl.tuple,
@@ -120,15 +122,17 @@ def _image_tile(
     IMAGES: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
-    """All planes of a row shift alike, so the places are worked out once for `depth` of them."""
+    """All planes of a row shift alike, so the places are worked out once for `depth` of them.
+
+    An entry has `length` rows.
+    """
     IMAGE: tl.constexpr = IMAGES[INDEX]
     COLUMN: tl.constexpr = COLUMNS[IMAGE.column]
     PLANE: tl.constexpr = IMAGE.height * IMAGE.width * IMAGE.channels
     row, top = tile // (IMAGE.spans * IMAGE.depths), tile // IMAGE.spans % IMAGE.depths * IMAGE.depth
     element = ((tile % IMAGE.spans).to(tl.int32) * IMAGE.span + tl.arange(0, IMAGE.span))[None, :]
-    slot, source = tl.load(plan + rows * COLUMN.lane + row), element
+    slot, source = tl.load(slots + row), element
     if IMAGE.shift > 0:
-        length = size(ring, LENGTH)
         index = row
         if length > 1:
             index = tl.where(time_major != 0, row % count * length + row // count, row)
@@ -154,6 +158,7 @@ def gather_images(
     outs: tl.tuple,
     weights: tl.tensor,
     beta: tl.tensor,
+    offsets: tl.tensor,
     plan: tl.tensor,
     count: tl.int64,
     rows: tl.int64,
@@ -176,18 +181,20 @@ def gather_images(
     if program == 0:
         tl.store(ring.header + DRAWS, draws)
     if program >= finishers:
-        tile = gather_tiles(program - finishers, outs, stores, lookups, plan, rows, ring, COLUMNS)
+        tile = gather_tiles(program - finishers, outs, stores, lookups, plan, offsets, count, rows, ring, COLUMNS)
         for i in tl.static_range(len(IMAGES)):
-            tiles = rows * (IMAGES[i].spans * IMAGES[i].depths)
+            slots, own_rows = own_plan(plan, offsets, count, rows, COLUMNS, IMAGES[i].column)
+            tiles = own_rows * (IMAGES[i].spans * IMAGES[i].depths)
             if (tile >= 0) & (tile < tiles):
                 _image_tile(
                     tile,
                     outs[IMAGES[i].column],
                     stores[IMAGES[i].column],
                     lookups[IMAGES[i].column],
-                    plan,
+                    slots,
                     count,
-                    rows,
+                    own_rows,
+                    size(ring, LENGTH) if offsets is None else own_rows // count,
                     time_major,
                     draws,
                     ring,

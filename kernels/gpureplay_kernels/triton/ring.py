@@ -44,6 +44,7 @@ KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
 class TritonRing(GpuRing):
     table_type = TritonTable
     table: TritonTable
+    team_entries = SEARCHED_ENTRIES
 
     def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
         super().__init__(layout, device, seed)

@@ -75,10 +75,6 @@ def skipping(tilings: tuple[Tiling, ...], skipped: tuple[int, ...]) -> tuple[Til
     return tuple(dataclasses.replace(t, spans=0) if t.index in skipped else t for t in tilings)
 
 
-def _count_tiles(tilings: Sequence[Tiling], rows: int) -> int:
-    return sum(-(-rows // tiling.rows) * tiling.spans * tiling.pieces for tiling in tilings)
-
-
 class TritonTable(GpuTable):
     def __init__(
         self, columns: Sequence[Column], slots: int, frame_slots: int, device: torch.device, memory: Tensor | None
@@ -101,12 +97,13 @@ class TritonTable(GpuTable):
         self._gather = TritonLauncher(copy.gather_slots, self.device, self.arguments, self.wide)
         self._scatters: dict[tuple[Tiling, ...], TritonLauncher] = {}
 
-    def count_tiles(self, rows: int, skipped: tuple[int, ...] = ()) -> int:
-        return _count_tiles([tiling for tiling in self.tilings if tiling.index not in skipped], rows)
+    def count_column_tiles(self, rows: int, index: int) -> int:
+        tiling = self.tilings[index]
+        return -(-rows // tiling.rows) * tiling.spans * tiling.pieces
 
-    def count_image_tiles(self, rows: int, images: Sequence[ImageCopy]) -> int:
-        tilings = (image_tiling(image, self.columns[image.column]) for image in images)
-        return rows * sum(tiling.spans * tiling.depths for tiling in tilings)
+    def count_image_tiles(self, rows: int, image: ImageCopy) -> int:
+        tiling = image_tiling(image, self.columns[image.column])
+        return rows * tiling.spans * tiling.depths
 
     def scatter_rows(self, slots: Tensor, rows: int, sources: Sequence[Source | None]) -> None:
         tensors = self.on_device(sources, rows)
@@ -114,7 +111,7 @@ class TritonTable(GpuTable):
         if tilings not in self._scatters:
             fixed = {"stores": tuple(self.words[tiling.index] for tiling in tilings), "columns": tilings}
             self._scatters[tilings] = TritonLauncher(copy.scatter_slots, self.device, fixed, _wide(tilings))
-        if tiles := _count_tiles(tilings, rows):
+        if tiles := sum(self.count_column_tiles(rows, tiling.index) for tiling in tilings):
             given = [tensor for tensor in tensors if tensor is not None]
             self._scatters[tilings](tiles, io_columns=given, slots=slots, rows=rows)
 

@@ -13,7 +13,7 @@ import pytest
 
 from gpureplay_kernels import images, layout
 from gpureplay_kernels.cupy import launch, program, ring, table
-from gpureplay_kernels.gpu import geometry
+from gpureplay_kernels.gpu import geometry, offsets
 from tests.kernels.machine_code import disassemble
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("cpu")]
@@ -127,8 +127,8 @@ def test_the_constants_of_the_sources_are_pythons():
     text = (program.SOURCES / "constants.cuh").read_text()
     sections = re.findall(r"// As in (.*)\n((?:constexpr .*\n)+)", text)
     modules = {"layout.py": layout, "geometry.py": geometry, "launch.py": launch, "table.py": table, "ring.py": ring}
-    modules["images.py"] = images
-    assert len(sections) == 4
+    modules |= {"images.py": images, "offsets.py": offsets}
+    assert len(sections) == 5
     for files, lines in sections:
         known = {k: v for file in re.findall(r"\w+\.py", files) for k, v in vars(modules[file]).items()}
         found = {name: int(value, 0) for name, value in re.findall(r"(\w+) = (-?\w+)", lines)}

@@ -93,9 +93,21 @@ def use_images(target):
     buffer.get(ids(3), images=images | {"wide": Image(scale=3)})
 
 
+def use_offsets(target):
+    buffer, step = control(target)
+    buffer.add(step(8))
+    buffer.sample(256, offsets={"obs": [-1, 0], "action": range(50)})
+    buffer, step = atari(target)
+    buffer.add(step(8))
+    buffer.sample(32, n_step=3, gamma=0.99, offsets={"next_obs": range(5)}, images=drq(torch.float32))
+    buffer, step = windows(target, "cross", envs=16, frames=Frames(2))
+    buffer.add(step(16))
+    buffer.sample(3, by="episode", offsets={"obs": 0})
+
+
 def test_every_kernel_compiles_without_spills(target, arch):
     with kernels_without_running() as kernels:
-        for use in (use_control, use_atari, use_compact, use_windows, use_links, use_images):
+        for use in (use_control, use_atari, use_compact, use_windows, use_links, use_images, use_offsets):
             use(target)
     assert {each.name for each in kernels} == FILES.keys() - {"point"}
     code = [(each.name, assemble(each)) for each in {each.function: each for each in kernels}.values()]
