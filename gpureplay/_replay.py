@@ -140,9 +140,8 @@ class ReplayBuffer(Buffer):
             read = read._replace(uniform=bool(uniform), distinct=not replace)
         if by is not None:
             read = _reads.by_episode(self._store.settings, read, by, among)
-        choice = (
-            None if fields is images is offsets is None and pad == "edge" else as_choice(fields, images, offsets, pad)
-        )
+        is_plain = fields is None and images is None and offsets is None and pad == "edge"
+        choice = None if is_plain else as_choice(fields, images, offsets, pad)
         if hindsight is not None:
             return sample_in_hindsight(self._store, hindsight, read, choice, rate, beta, among, out)
         return _reads.sample(self._store, read, choice, rate, beta, among, out)
@@ -177,9 +176,8 @@ class ReplayBuffer(Buffer):
             options = {"offsets": offsets, "pad": pad, "n_step": n_step, "gamma": gamma, "out": out}
             return route()(ReplayBuffer.get, self, ids=ids, fields=fields, images=images, **options)
         n_step, rate = self._horizon(n_step, gamma)
-        choice = (
-            None if fields is images is offsets is None and pad == "edge" else as_choice(fields, images, offsets, pad)
-        )
+        is_plain = fields is None and images is None and offsets is None and pad == "edge"
+        choice = None if is_plain else as_choice(fields, images, offsets, pad)
         return _reads.get(self._store, ids, choice, rate, out, n_step=n_step, discounted=gamma is not None)
 
     def _horizon(self, n_step: Any, gamma: Any) -> tuple[int, Scalar]:

@@ -134,9 +134,8 @@ class SequenceBuffer(Buffer):
             read = read._replace(uniform=bool(uniform), distinct=not replace)
         if by is not None:
             read = _reads.by_episode(self._store.settings, read, by, among)
-        choice = (
-            None if fields is images is offsets is None and pad == "edge" else as_choice(fields, images, offsets, pad)
-        )
+        is_plain = fields is None and images is None and offsets is None and pad == "edge"
+        choice = None if is_plain else as_choice(fields, images, offsets, pad)
         return _reads.sample(self._store, read, choice, 0.0, beta, among, out)
 
     def get(
@@ -167,9 +166,8 @@ class SequenceBuffer(Buffer):
         if torch.compiler.is_dynamo_compiling():
             options = {"offsets": offsets, "pad": pad, "time_major": time_major, "out": out}
             return route()(SequenceBuffer.get, self, ids=ids, fields=fields, images=images, **options)
-        choice = (
-            None if fields is images is offsets is None and pad == "edge" else as_choice(fields, images, offsets, pad)
-        )
+        is_plain = fields is None and images is None and offsets is None and pad == "edge"
+        choice = None if is_plain else as_choice(fields, images, offsets, pad)
         return _reads.get(self._store, ids, choice, 0.0, out, time_major=bool(time_major))
 
     @traced_only_inline

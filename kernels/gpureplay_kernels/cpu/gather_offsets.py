@@ -10,6 +10,7 @@ from .records import offsets_at, ring_at, table_at
 from .rows import cursor, slot_of
 
 PREFETCHED_LINES = 64  # of marks, which are on their way at any time
+MARKS_AT_ONCE = 8  # that one branch passes over
 
 
 @inlined
@@ -22,11 +23,19 @@ def _wrapped(slot: int, first: int, lap: int) -> int:
 def _rows_beside(ring: Any, env: int, slot: int, direction: int, reach: int) -> int:
     """How many of the `reach` live rows on that side of a row are of its episode. FIRST parts a row from the last."""
     marks, first, stride = int64s(ring.marks), env * ring.env_stride, ring.time_stride
-    lap, later = ring.rows * stride, slot + stride * (direction > 0)
-    for count in range(reach):
-        if marks[_wrapped(later + direction * count * stride, first, lap)] & FIRST:
-            return count
-    return reach
+    lap, later, count = ring.rows * stride, slot + stride * (direction > 0), 0
+    while count + MARKS_AT_ONCE <= reach:
+        lowest, bits = later + (count if direction > 0 else 1 - count - MARKS_AT_ONCE) * stride, 0
+        if lowest < first or lowest + (MARKS_AT_ONCE - 1) * stride >= first + lap:
+            break
+        for at in range(MARKS_AT_ONCE):
+            bits |= marks[lowest + at * stride]
+        if bits & FIRST:
+            break
+        count += MARKS_AT_ONCE
+    while count < reach and not marks[_wrapped(later + direction * count * stride, first, lap)] & FIRST:
+        count += 1
+    return count
 
 
 @inlined
@@ -36,12 +45,18 @@ def _plan_places(ring: Any, offsets: Any, valid: int, row: int, step: int, env: 
     firsts, lasts, flags = int64s(plan + 8 * row), int64s(plan + 8 * (LAST_ROW * rows + row)), uint8s(valid + row)
     distances, count, zeros = int64s(offsets.distances), offsets.count, offsets.zeros
     first, lap, (low, high) = env * ring.env_stride, ring.rows * ring.time_stride, reach
-    for k in range(count):
-        nearest = least(most(distances[k], low), high)
-        is_zero = (slot < 0) | ((zeros != 0) & (nearest != distances[k]))
-        firsts[k * step] = lasts[k * step] = -1 if is_zero else _wrapped(slot + nearest, first, lap)
-    for k in range(count):
-        flags[k * step] = (slot >= 0) & (low <= distances[k]) & (distances[k] <= high)
+    is_whole = slot >= 0 and -low >= offsets.back * ring.time_stride and high >= offsets.ahead * ring.time_stride
+    if is_whole and first <= slot + low and slot + high < first + lap:  # Most are neither padded nor wrapped.
+        for k in range(count):
+            firsts[k * step] = lasts[k * step] = slot + distances[k]
+        for k in range(count):
+            flags[k * step] = 1
+    else:
+        for k in range(count):
+            nearest = least(most(distances[k], low), high)
+            is_valid = flags[k * step] = (slot >= 0) & (nearest == distances[k])
+            is_filled = is_valid | ((slot >= 0) & (zeros == 0))
+            firsts[k * step] = lasts[k * step] = _wrapped(slot + nearest, first, lap) if is_filled else -1
     for k in range(count if offsets.framed else 0):
         for lane in range(OBS_FRAMES, NEXT_FRAMES + 1):
             position = int64s(ring.stacks)[2 * most(firsts[k * step], 0) + lane - OBS_FRAMES]
@@ -83,5 +98,7 @@ def gather_offsets(ring_address: int, offsets_address: int, attributes: int) -> 
     thread = begin(table, rows, most(offsets.row_bytes, 1))
     _plan(ring, offsets, attributes)
     if offsets.row_bytes:
+        unpack, table.unpack = table.unpack, offsets.unpack
         call(table.copy, (ring.table, ring.scratch + 8 * offsets.plan_at, rows, 0))
+        table.unpack = unpack
     end(table, thread)

@@ -44,6 +44,7 @@ class CpuOffsets:
         self._skip_all = bytes(len(table.io_bytes))
         self._valid, *self._twins = (slice(start, start + rows) for start in keys)
         self._distances = np.array(steps, np.int64) * layout.strides[1]
+        self._loop = table.unpack_only(columns.keys() - images)
         description = {
             "distances": self._distances.ctypes.data,
             "count": len(steps),
@@ -52,6 +53,7 @@ class CpuOffsets:
             "zeros": read.offsets[0].zeros,
             "framed": any(column.framed for column in columns.values()),
             "row_bytes": row_bytes,
+            "unpack": self._loop.address if self._loop else 0,
             "valid_at": self._valid.start,
         }
         self._record = records.make_records(records.OFFSETS, [description | numbers])

@@ -26,8 +26,10 @@ class Part(NamedTuple):
 class _Loop:
     """Emits `copy(records, io_columns, firsts, lasts, start, stop)`. A column at address 0 is skipped."""
 
-    def __init__(self, parts: tuple[Part, ...], record_bytes: int, inward: bool, builder: Any, *arguments: Any) -> None:
-        self.builder, self.record_bytes = builder, record_bytes
+    def __init__(
+        self, parts: tuple[Part, ...], record_bytes: int, used: range, inward: bool, builder: Any, *arguments: Any
+    ) -> None:
+        self.builder, self.record_bytes, self.used = builder, record_bytes, used
         self.records, io_columns, self.firsts, self.lasts, start, stop = arguments
         self.two_rows = not inward and any(part.from_last_row for part in parts)
         addresses = [self.word(io_columns, INT(part.column)) for part in parts]
@@ -77,7 +79,9 @@ class _Loop:
 
     def prefetch_page(self, row: Any) -> None:
         with self.builder.if_then(self.scattered):  # it slows the hardware's own prefetch of a run, such as a window
-            emit_prefetch(self.builder, self.record(self.word(self.firsts, row)), level=2)
+            emit_prefetch(
+                self.builder, self.builder.add(self.record(self.word(self.firsts, row)), INT(self.used.start)), level=2
+            )
 
     def prefetch(self, row: Any) -> None:
         first = self.word(self.firsts, row)
@@ -88,12 +92,12 @@ class _Loop:
                 self.prefetch_record(last)
 
     def prefetch_record(self, slot: Any) -> None:
-        record, size = self.record(slot), min(self.record_bytes, 2048)  # the hardware follows a longer run
+        record, size = self.record(slot), min(len(self.used), 2048)  # the hardware follows a longer run
         for offset in (*range(0, size - 1, 64), size - 1):
-            emit_prefetch(self.builder, self.builder.add(record, INT(offset)))
+            emit_prefetch(self.builder, self.builder.add(record, INT(self.used.start + offset)))
 
 
 @lru_cache(KEPT_LOOPS)
-def record_copy(parts: tuple[Part, ...], record_bytes: int, inward: bool) -> Code:
-    """The loop that copies `parts` into records, or out of them."""
-    return Code(RECORD_COPY, partial(_Loop, parts, record_bytes, inward))
+def record_copy(parts: tuple[Part, ...], record_bytes: int, inward: bool, used: range | None = None) -> Code:
+    """The loop that copies `parts` into records, or out of them. It prefetches the `used` bytes, by default all."""
+    return Code(RECORD_COPY, partial(_Loop, parts, record_bytes, used or range(record_bytes), inward))

@@ -192,8 +192,9 @@ class CpuRead(PreparedRead):
         if self._scratch_words + kept > ring.scratch_words:
             ring.reserve(self._scratch_words + 2 * kept)  # The ids may grow from call to call.
         table.io_bytes[:] = output.pointers
-        for column in self._left:
-            table.io_columns[column] = 0
+        if self._left:
+            for column in self._left:
+                table.io_columns[column] = 0
         if self._copied_bytes >= THREADED_BYTES:
             table.invite_helpers(self._copied_bytes)
         faults: int = _read_rows()(ring.address, self._address, given, given_count, gamma, beta, output.address)

@@ -49,8 +49,9 @@ READ = _int64_record("entries time_major n_step discounted distinct row_bytes ch
 
 # One list of `count` offsets. `distances` points to them, in slots, and `back` and `ahead` are the furthest, in rows.
 # Their plan is `plan_at` words into the scratch, and their validity `valid_at` bytes into the attributes. `row_bytes`
-# is of the columns that the plain gather copies, and `framed` says whether any column is of frames.
-OFFSETS = _int64_record("entries time_major distances count back ahead zeros framed row_bytes plan_at valid_at")
+# is of the columns that the plain gather copies, and `framed` says whether any column is of frames. `unpack` takes the
+# place of the table's.
+OFFSETS = _int64_record("entries time_major distances count back ahead zeros framed row_bytes unpack plan_at valid_at")
 
 # An ImageCopy. `out` is the call's output. `way` says how a band of `lines` lines of a plane is converted; if by
 # table, `lookup` has the output for each stored element. `terms` are four float32s, and `affine` two float64s.

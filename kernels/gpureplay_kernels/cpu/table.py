@@ -1,7 +1,7 @@
 """The CPU table: describes columns to the copy kernels, and points them at a call's memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..contract import NUMPY_DTYPES, Source, Table
 from ..contract.frame_memory import HostBytes
 from ..layout import INT_OF_SIZE, LAST_ROW, LOOKUP, VERBATIM, Column
 from . import copy, records
+from .generated import Code
 from .packed import Part, record_copy
 from .threads import THREADED_BYTES, helpers
 
@@ -75,10 +76,18 @@ class CpuTable(Table):
             column = self.columns[index]
             self._columns["gather"][index] = (copy.decode_column if column.decode else copy.gather_column).address
             self._columns["scatter"][index] = 0 if column.framed else copy.scatter_column.address
+        self._parts, self._record_bytes = parts, offset
         if not parts:
             return {}
         self._loops = {name: record_copy(tuple(parts), offset, name == "pack") for name in ("pack", "unpack")}
         return {name: loop.address for name, loop in self._loops.items()}
+
+    def unpack_only(self, columns: Collection[int]) -> Code | None:
+        """The loop for those of these columns that the table's own copies, all from the FIRST_ROW lane."""
+        parts = tuple(part._replace(from_last_row=False) for part in self._parts if part.column in columns)
+        if not parts:
+            return None
+        return record_copy(parts, self._record_bytes, False, range(parts[0].offset, parts[-1].offset + parts[-1].width))
 
     def _describe(self, index: int) -> dict[str, int]:
         column, store, lookup = self.columns[index], self.stores[index], self._lookups[index]

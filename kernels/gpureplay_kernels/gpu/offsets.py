@@ -70,7 +70,7 @@ class UploadedOffsets:
 
     def __call__(self, offsets: Sequence[Offsets]) -> DeviceOffsets:
         words = _words(offsets, self._columns)
-        self._kept[words] = self._kept.pop(words, None) or DeviceOffsets(words, self._streams)
+        self._kept[words] = self._kept.pop(words) if words in self._kept else DeviceOffsets(words, self._streams)
         if len(self._kept) > KEPT_OFFSETS:
             del self._kept[next(iter(self._kept))]
         return self._kept[words]
