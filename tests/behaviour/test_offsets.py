@@ -247,3 +247,17 @@ def test_an_empty_buffer_has_nothing_to_read(target):
         buffer.sample(2, offsets=CHUNKS)
     batch = buffer.get([0, 11, -1, 2**63 - 1], offsets=CHUNKS)
     assert not (batch["x"].any() or batch["y"].any() or batch.valid["x"].any() or batch.valid["y"].any())
+
+
+@pytest.mark.needs("cpu")
+def test_threads_share_a_large_copy(target):
+    x, threads = torch.arange(200.0)[:, None].expand(-1, 100), torch.get_num_threads()
+    buffer = filled(target.replay(200), {"x": x, "y": -x, "wide": x.repeat(1, 3)})
+    torch.set_num_threads(3)
+    try:
+        batches = [buffer.sample(1000, offsets={"x": range(5), "wide": [-3, 0]}) for _ in range(3)]
+    finally:
+        torch.set_num_threads(threads)
+    for batch in batches:
+        rows = (batch.ids[:, None] + torch.tensor([*range(5), -3, 0])).clamp(0, 199)
+        assert_same(batch, {"x": x[rows[:, :5]], "y": -x[batch.ids], "wide": x.repeat(1, 3)[rows[:, 5:]]})
