@@ -98,6 +98,11 @@ def _check_transitions(place: Place) -> None:
     _expect("next_obs", batch["next_obs"], _stacks(ids + steps * ENVS))
     _expect("n-step returns", batch["reward"], returns)
     _expect("discounts", batch.discounts, GAMMA**steps * (left > 3))
+    wanted = torch.arange(-2, 20)
+    nearest = wanted.clamp((left - EPISODE)[:16, None], left[:16, None] - 1)
+    chunks = buffer.get(ids[:16], offsets={"obs": wanted, "reward": 0})
+    _expect("obs at offsets", chunks["obs"], _stacks(ids[:16, None] + nearest * ENVS))
+    _expect("validity of offsets", chunks.valid["obs"], nearest == wanted)
     buffer.check()
 
 
@@ -194,6 +199,9 @@ def _episodes_and_images(place: Place) -> Results:
     yield "goals", buffer.goal_ids(ids)
     image = Image(shift=1, dtype=torch.float32, scale=1 / 255)
     yield from _contents("a batch of images", buffer.sample(16, n_step=3, gamma=GAMMA, images={"obs": image}))
+    chunks = buffer.sample(16, images={"obs": image}, offsets={"obs": [-1, 0], "reward": range(20)}, pad="zero")
+    yield from _contents("a batch with offsets", chunks)
+    yield "validity of offsets", chunks.valid["reward"]
 
 
 def _large_calls(place: Place) -> Results:

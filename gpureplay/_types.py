@@ -18,3 +18,4 @@ BatchSize: TypeAlias = int | tuple[int, ...]
 Device: TypeAlias = torch.device | str | int | None
 Names: TypeAlias = Iterable[Name]
 Images: TypeAlias = Mapping[Name, Image] | Mapping[str, Image]
+TimeOffsets: TypeAlias = Mapping[Name, Any] | Mapping[str, Any]  # Each is an integer, or a sequence of them.

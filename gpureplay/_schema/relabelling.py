@@ -57,7 +57,7 @@ def plan_relabelling(
     def form(index: int) -> tuple[tuple[int, ...], int]:
         return layout.columns[index].out_shape, layout.columns[index].batch_dim
 
-    fields, named_images = choice or (None, ())
+    fields, named_images, _ = choice or (None, (), ())
     columns, images = chosen_columns(fields, leaves, layout), images_by_leaf(named_images, leaves)
     source, targets = (
         next_obs + as_path("achieved", achieved),
@@ -79,7 +79,7 @@ def plan_relabelling(
                     f"{leaves[index].name} is {dtypes[1]}, so {label(path)}, {dtypes[0]}, cannot replace it"
                 )
             if index in columns:
-                as_image = ((path,), ((path, images[index]),)) if index in images else None
+                as_image = ((path,), ((path, images[index]),), ()) if index in images else None
                 replacements.append(Replacement(columns.index(index), index, form(index)[1], path, as_image))
 
     def is_whole(root: Path) -> bool:
@@ -93,7 +93,7 @@ def plan_relabelling(
     return Relabelling(
         achieved=source,
         desired=targets[1],
-        only_achieved=((source,), ()),
+        only_achieved=((source,), (), ()),
         has_achieved=is_whole(source),
         has_desired=is_whole(targets[1]),
         replacements=tuple(replacements),

@@ -122,12 +122,6 @@ class Settings(Roles):
                     f"Frames needs a match for {leaves[index].name} in next_obs ({self.keys.next_obs!r}); "
                     "add it there, or leave it out of Frames(leaves=...)"
                 )
-            if alone and self.boundary == NO_WINDOWS and self.keys.next_obs is not None:
-                raise ValueError(
-                    f"Frames in a ReplayBuffer needs next_obs, which is missing (no field {self.keys.next_obs!r}). "
-                    "Write it with each step, name yours with Keys(next_obs=...), or pass Keys(next_obs=None) to stack "
-                    "obs alone"
-                )
         zero_padding = frames.padding == "zero" and not frames.stacked
         ring = FrameRing(0, frames.stack, bool(frames.stacked), zero_padding, has_next, grows=frames.spare is None)
         # In decimal, as the user wrote it: 1.1 * 100 is above 110 in floating point.

@@ -110,7 +110,7 @@ def nothing_to_draw(ring: Ring, read: Read) -> EmptyBufferError:
     """The error, with its cause. It synchronizes."""
     ring = ring.drawn_from(read)
     layout, needed = ring.layout, math.prod(read.axes)
-    kind = "live rows" if layout.boundary == NO_WINDOWS else "drawable windows"
+    kind = "live " * (read.mode == AMONG) + "rows" if layout.boundary == NO_WINDOWS else "drawable windows"
     if layout.has_horizon:
         kind = f"rows that can be drawn with horizon={layout.horizon}"
     if not ring.live_rows():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpureplay_kernels.backends import choose
 from gpureplay_kernels.compat.torch import keep_with_graph
-from gpureplay_kernels.contract import Form, Read, Ring, Scalar
+from gpureplay_kernels.contract import Read, Ring, Scalar
 from gpureplay_kernels.layout import (
     BY_EPISODE,
     DRAW,
@@ -24,7 +24,6 @@ from gpureplay_kernels.layout import (
     HEAD,
     NO_STREAM,
     NOTHING_TO_DRAW,
-    READ_LANES,
     SEED,
 )
 from gpureplay_kernels.streams import capturing
@@ -51,7 +50,7 @@ from .growth import FrameGrowth
 from .guard import inspecting, locked, refusal
 from .identity import Kind, kind_of, new_token
 from .locks import fork_safe_lock
-from .plans import ReadInto, ReadPlan, check_roles, nothing_to_draw, output_to_refill, overlaps
+from .plans import ReadInto, ReadPlan, bytes_needed, check_roles, nothing_to_draw, output_to_refill, overlaps
 from .snapshot import Snapshot
 
 KEPT_PLANS = 32
@@ -290,8 +289,9 @@ class Store:
         depends_on_episodes = self.checks_roles and check_roles(chosen, settings, schema, ring.layout)
         if read.mode != GET:
             require_terminals(settings, ring.layout)
-        # A row's plan takes a word a lane, and an entry's attributes and scratch take about 64 bytes.
-        needed = Form.of(chosen, ring.layout).nbytes + entries * (ring.layout.length * 8 * READ_LANES + 64)
+        if read.mode != GET:
+            require_terminals(settings, ring.layout)
+        needed = bytes_needed(chosen, ring.layout)
         if needed > self._fitting_bytes and not capturing(self.device):
             _memory.require_memory(f"a batch of {entries:,}", needed, self.device, f"lower {name}")
             self._fitting_bytes = needed
@@ -300,7 +300,7 @@ class Store:
             self.growth.estimate_now()  # This may be the last call before a capture, after which frames cannot grow.
         if len(self.plans) >= KEPT_PLANS:
             self.plans.clear()
-        attributes = attribute_names(settings, read.discounted)
+        attributes = attribute_names(settings, read.discounted, bool(chosen.offsets))
         plan = ReadPlan(read, choice, ring, ring.prepare(chosen), held, attributes, depends_on_episodes)
         self.plans[read, choice] = plan
         return plan

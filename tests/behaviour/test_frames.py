@@ -178,11 +178,9 @@ def test_stacks_on_the_leading_axis_are_silent_whatever_their_shape(target, fram
     assert len(filled(target.replay(8, frames=Frames(4)), stacked_steps(frame, 0, start=4))) == 8
 
 
-def test_frames_name_a_missing_next_obs(target):
-    with pytest.raises(
-        ValueError, match=r"needs next_obs, which is missing.*Keys\(next_obs=\.\.\.\).*Keys\(next_obs=None\)"
-    ):
-        target.replay(8, frames=Frames(2)).add({"obs": [1, 2], "obs_next": [2, 3]})
+def test_frames_need_obs_but_no_next_obs(target):
+    step = {"obs": np.array([[1, 2]]), "obs_next": np.array([[2, 3]])}
+    assert_same(everything(filled(target.replay(8, frames=Frames(2)), step)), step)
     with pytest.raises(ValueError, match=r"Keys\(obs="):
         target.replay(8, frames=Frames(2)).add({"state": [1, 2], "next_state": [2, 3]})
 

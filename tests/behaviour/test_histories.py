@@ -17,10 +17,10 @@ PRIORITIES = [None, None, PROPORTIONAL, OVER_BUFFER, Prioritized(alpha=0, eps=0)
 
 EVERY_CALL = [
     *("extend", "sample_by_episode", "end_episodes", "overflow", "update_priorities", "update", "add", "sample"),
-    *("read_chosen", "audit", "sample_by_episode", "update", "resume", "add", "sample_by_episode"),
+    *("read_chosen", "read_offsets", "audit", "sample_by_episode", "update", "resume", "add", "sample_by_episode"),
     *("look_up_episodes", "sample_uniformly", "write_some_envs", "keep_newest", "sample", "look_up_episodes"),
     *("sample_by_episode", "clear", "extend", "sample_among", "sample_uniformly"),
-    *("take_episodes", "read_episodes", "sample", "sample_by_episode"),
+    *("take_episodes", "read_episodes", "sample", "sample_by_episode", "read_offsets"),
 ]
 CALLS = st.lists(
     st.tuples(st.sampled_from([*EVERY_CALL, "add", "add", "get", "sample"]), st.integers(0, 2**16)),

@@ -402,3 +402,31 @@ def test_fields_of_dtypes_that_inductor_has_no_code_for(target, backend):
     for call in some_observations(target):
         assert_same(compiled(buffer, *call), step(twin, *call))
     assert torch.float32 in seen and not seen & {torch.complex64, torch.float8_e5m2}
+
+
+@pytest.mark.parametrize("kind", ["rows", "windows"])
+def test_offsets_and_their_validity_are_part_of_the_graph(target, kind):
+    windows = target.sequences(64, 3, boundary="cross", num_envs=ENVS, keys=UNRELATED)
+    options = {"time_major": True} if kind == "windows" else {"n_step": 2, "gamma": 0.5}
+
+    def step(buffer, obs, size):
+        buffer.add(transition(obs))
+        batch = buffer.sample((2, size), offsets={"obs": range(3), ("reward",): 1}, pad="zero", **options)
+        return batch, batch["obs"].sum(-1) * batch.valid["obs"], buffer.get(batch.ids, offsets={"reward": [2, 0]})
+
+    buffer = started(target, windows if kind == "windows" else None)
+    assert compare(step, buffer, [(observations(target, size), size) for size in (3, 4, 5)]) == 2
+
+
+def test_a_graph_takes_validity_that_has_not_been_read_yet(target):
+    batch = started(target).sample(5, offsets={"reward": [-1, 1], "obs": 1})
+    masked = torch.compile(lambda batch: batch["reward"] * batch.valid["reward"], fullgraph=True, backend="aot_eager")
+    assert_same(masked(batch), batch["reward"] * batch.valid["reward"])
+
+
+def test_a_graph_refuses_offsets_in_a_tensor(target):
+    read = torch.compile(
+        lambda buffer, steps: buffer.sample(2, offsets={"obs": steps}), fullgraph=True, backend="eager"
+    )
+    with pytest.raises(Exception, match="offsets= cannot hold tensors"):
+        read(started(target), torch.arange(2))

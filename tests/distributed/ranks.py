@@ -66,6 +66,10 @@ def episodes(rank, folder):
     return sharded.sample(4, by="episode", uniform=True)
 
 
+def offsets(rank, folder):
+    return Sharded(make(values=values_of(rank))).sample(9, offsets={"x": [0, 1]}, pad="zero")
+
+
 def unwritten(rank, folder):
     """Rank 1 writes first, and the others later."""
     sharded = Sharded(ReplayBuffer(8, device="cpu", frames=Frames(2, stacked=False)))
@@ -215,7 +219,7 @@ def dead(rank, folder):
 
 
 SCENARIOS = [weights, estimates, episodes, unwritten, emptied, draws, failures, collectives, mismatches, variations]
-SCENARIOS += [late_fields, partly_uniform, one_path, subgroup, stalled, dead]
+SCENARIOS += [offsets, late_fields, partly_uniform, one_path, subgroup, stalled, dead]
 
 
 def run(rank, folder):

@@ -70,6 +70,14 @@ def test_a_draw_by_episode_weighs_each_shard_by_its_episodes(results):
     assert_blank(empty)
 
 
+def test_every_shard_reads_offsets(results):
+    *written, empty = results("offsets")
+    for rank, batch in enumerate(written):
+        values = torch.tensor([*values_of(rank), 0])[batch.ids[:, None] + torch.arange(2)]
+        assert (batch["x"].tolist(), batch.valid["x"].tolist()) == (values.tolist(), (values != 0).tolist())
+    assert empty["x"].tolist() == empty.valid["x"].tolist() == [[0, 0]] * 9
+
+
 def test_a_shard_that_was_never_written_returns_zeros_of_the_right_shapes(results):
     for rank, (before, first, in_place, second, cleared) in enumerate(results("unwritten")):
         assert isinstance(before, EmptyBufferError)

@@ -217,8 +217,8 @@ def test_a_first_step_that_is_refused_fixes_no_schema(target, way):
     buffer = target.replay(8, frames=Frames(2))
     stacks = {"obs": np.zeros(2), "next_obs": np.zeros(2)}
     with Feed(buffer) as feed, writer_of(feed, way) as writer:
-        with pytest.raises(ValueError, match="needs next_obs"):
-            writer.add({"obs": np.zeros(2)})
+        with pytest.raises(ValueError, match="must stack 2 frames"):
+            writer.add({"obs": np.zeros(3)})
         with pytest.raises(ValueError, match="Prioritized"):
             writer.add(stacks | {"other": 1}, priorities=1)
         with pytest.raises(ValueError, match="time axis"):

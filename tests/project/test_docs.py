@@ -33,6 +33,10 @@ def test_the_pixel_example_runs():
     assert run_blocks("docs/pixels.md")["batch"]["next_obs"].is_floating_point()
 
 
+def test_the_offsets_examples_run():
+    assert run_blocks("docs/offsets.md")["batch"].valid["state"].all()
+
+
 def test_the_hindsight_example_runs():
     batch = run_blocks("docs/choosing.md")["batch"]
     assert batch["reward"].tolist() == [0 if row == 9 else -1 for row in batch.ids.tolist()]

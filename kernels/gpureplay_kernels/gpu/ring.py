@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +51,7 @@ class GpuRing(Ring):
     fan_bits, can_offload = FAN_BITS, True
     table: GpuTable
     program_entries: int  # that a program of `draw` takes
+    team_entries: ClassVar[int]  # that it takes where several threads share each entry, as with offsets
 
     def _bind(self) -> None:
         layout = self.layout
