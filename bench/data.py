@@ -30,9 +30,10 @@ def steps(workload: Workload, start: int, count: int, generator: torch.Generator
         stacks = padded.unfold(0, workload.stack, 1).movedim(-1, 2)
         fields = {"obs": stacks[:-1], "next_obs": stacks[1:], "action": torch.randint(18, lead, **like)}
     else:
-        states = torch.rand((count + 1, *lead[1:], *workload.obs), **like)
+        shape = (count + 1, *lead[1:], *workload.obs)
+        states = torch.randint(256, shape, dtype=torch.uint8, **like) if workload.camera else torch.rand(shape, **like)
         fields = {"obs": states[:-1], "action": torch.rand((*lead, workload.action), **like)}
-        if not workload.window:
+        if workload.has_next_obs:
             fields["next_obs"] = states[1:]
     phase = (torch.arange(start, start + count, device=device) + 1) % (2 * workload.episode)
     fields["reward"] = torch.rand(lead, **like)
@@ -62,9 +63,9 @@ def fold_n_step(episode: Fields, n_step: int) -> Fields:
 
 def row_bytes(workload: Workload) -> int:
     """Returns the size of one transition as it is added and sampled."""
-    obs = math.prod(workload.obs) * (workload.stack or 4)
+    obs = math.prod(workload.obs) * (1 if workload.camera else workload.stack or 4)
     action = 8 if workload.stack else 4 * workload.action
-    return obs * (1 if workload.window else 2) + action + 4 + 2
+    return obs * (2 if workload.has_next_obs else 1) + action + 4 + 2
 
 
 def add_bytes(workload: Workload) -> int:

@@ -17,6 +17,7 @@ RING_GRAPH = f"{RING} {GRAPH}"
 LIBRARY = "fastest library"
 GRID, UNFOLD, COMPILED, FILL = "grid_sample", "pad and unfold", "torch.compile", "plain fill"
 PREFETCHED, PINNED = "CPU buffer", "pinned copy"  # These are the peers for rows in host memory.
+DATASET, WINDOWS = "Dataset", "windows"  # These are peers for action chunks.
 
 
 class Op(str, Enum):
@@ -67,6 +68,8 @@ class Workload:
     stack: int = 0  # If set, `obs` is a uint8 frame and the action is one integer.
     window: int = 0  # If set, samples are windows and there is no next_obs.
     goal: int = 0  # If set, `obs` ends in an achieved and a desired goal of this size, and samples are relabelled.
+    chunk: int = 0  # If set, a sample is two observations and this many actions, and there is no next_obs.
+    camera: bool = False  # If set, `obs` is a uint8 image.
     n_step: int = 1
     prioritized: bool = False
     host_inputs: bool = False  # Inputs are NumPy arrays, even on a GPU.
@@ -75,6 +78,10 @@ class Workload:
     @property
     def steps(self) -> int:
         return self.rows // self.envs
+
+    @property
+    def has_next_obs(self) -> bool:
+        return not (self.window or self.chunk)
 
     def tiny(self) -> "Workload":
         envs = min(self.envs, 4)
@@ -99,7 +106,7 @@ class Case:
     gpu: tuple[Target, ...] = ()
     graph_limit_us: float | None = None
     gpu_only: bool = False
-    images: torch.dtype | None = None  # If set, obs and next_obs are shifted, scaled and cast to it.
+    images: torch.dtype | None = None  # If set, observations are scaled and cast to it, and stacks are shifted.
 
     @property
     def name(self) -> str:
@@ -139,6 +146,8 @@ BULK = Workload(2**20, obs=(256,), action=16, envs=2**16)  # A call moves 139 MB
 PIXELS = Workload(50_000, obs=(3, 84, 84), stack=3)
 OFFLOAD = replace(ATARI, offload=True)
 HINDSIGHT = Workload(1_000_000, obs=(16,), action=4, episode=50, goal=3)  # It has FetchReach's sizes.
+ALOHA = Workload(1_000_000, obs=(14,), action=14, episode=400, chunk=50)
+PUSH_T = Workload(25_000, obs=(96, 96, 3), action=2, episode=125, chunk=16, camera=True)
 
 _FUSED = (Target(FRESH, 4, RING), Target(GRAPH, 2, RING_GRAPH), Target(FRESH, 10, "TorchRL"))
 _PIXELS_ON_CPU = (Target(FRESH, 8, RING), Target(OUT, 12, RING), Target(OUT, 0.5, FILL))
@@ -191,6 +200,13 @@ GROUPS = {
     "hindsight": Group(
         (Case(HINDSIGHT, Op.SAMPLE, 256, cpu=(Target(FRESH, 10, "SB3"), Target(ADAPTED, 10, "SB3"))),),
         peers=(ADAPTER, "SB3", RING),
+    ),
+    "chunks": Group(
+        (
+            Case(ALOHA, Op.SAMPLE, 256, cpu=(Target(FRESH, 0.77, WINDOWS),)),  # That is 1.3 times their time.
+            Case(PUSH_T, Op.SAMPLE, 64, cpu=(Target(FRESH, 5, DATASET),), images=torch.float32),
+        ),
+        peers=(WINDOWS, DATASET, "TorchRL", RING, FILL),
     ),
     "batches": Group(tuple(Case(CONTROL, Op.SAMPLE, n) for n in (32, 256, 2048, 32768))),
     "sac": Group((Case(CONTROL, Op.TRAIN, 256),)),

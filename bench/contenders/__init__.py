@@ -10,6 +10,7 @@ from bench.workloads import (
     COMPILED,
     COPY,
     CUPY,
+    DATASET,
     FILL,
     FRESH,
     GRAPH,
@@ -20,6 +21,7 @@ from bench.workloads import (
     PREFETCHED,
     RING,
     UNFOLD,
+    WINDOWS,
     Case,
     Group,
     Op,
@@ -44,6 +46,8 @@ CONTENDERS = {
     UNFOLD: "pixels.Unfold",
     COMPILED: "pixels.Compiled",
     PREFETCHED: "prefetch.Prefetched",
+    DATASET: "action_chunks.Collated",
+    WINDOWS: "action_chunks.Windows",
     **FLOORS,
 }
 WITH_GOALS = CONTENDERS | {
@@ -51,6 +55,12 @@ WITH_GOALS = CONTENDERS | {
     CUPY: "hindsight.RelabellingOnCupy",
     "SB3": "hindsight_sb3.StableBaselines",
     RING: "hindsight.Plain",
+}
+WITH_CHUNKS = CONTENDERS | {
+    OURS: "action_chunks.Chunking",
+    CUPY: "action_chunks.ChunkingOnCupy",
+    "TorchRL": "action_chunks_torchrl.Slices",
+    RING: "action_chunks.Plain",
 }
 USUAL_PEERS = (*LIBRARIES, RING, COPY)
 
@@ -64,6 +74,8 @@ def variants(name: str, case: Case, setup: Setup) -> list[str]:
     """The ways in which a contender is timed on a case."""
     if case.images and name in (COPY, FILL):
         return [FRESH] if name == (COPY if setup.gpu_plan else FILL) else []
+    if name == FILL or (name == WINDOWS and case.images):
+        return []
     if name in FLOORS:
         return [FRESH] if case.op in (Op.ADD, Op.SAMPLE) else []
     if name == CUPY:
@@ -74,14 +86,15 @@ def variants(name: str, case: Case, setup: Setup) -> list[str]:
     if name == RING and case.images and not setup.gpu_plan:  # A CPU pays for each new output's pages.
         found.append(OUT)
     reads_host = case.workload.host_inputs and case.op not in (Op.SAMPLE, Op.SAMPLE_UPDATE)
-    if name in (OURS, RING, GRID, UNFOLD, COMPILED) and setup.gpu_plan and not reads_host:
+    if name in (OURS, RING, GRID, UNFOLD, COMPILED, WINDOWS) and setup.gpu_plan and not reads_host:
         found.append(GRAPH)
     return found
 
 
 def build(name: str, workload: Workload, setup: Setup) -> Contender:
     """The named contender with a full buffer. Raises `Absent` if it cannot take part."""
-    module, _, cls = (WITH_GOALS if workload.goal else CONTENDERS)[name].partition(".")
+    classes = WITH_GOALS if workload.goal else WITH_CHUNKS if workload.chunk else CONTENDERS
+    module, _, cls = classes[name].partition(".")
     try:
         contender: Contender = getattr(importlib.import_module(f"{__name__}.{module}"), cls)(workload, setup)
     except ModuleNotFoundError as error:

@@ -30,14 +30,6 @@ class Contender(ABC):
         """Stores the workload's rows. Not timed."""
 
     @abstractmethod
-    def stage(self, step: Fields) -> Any:
-        """Turns leaves `[E, ...]` into the input that suits the library best. Not timed."""
-
-    @abstractmethod
-    def adder(self, variant: str) -> Callable[[Any], object]:
-        """A call that adds a staged step."""
-
-    @abstractmethod
     def sampler(self, batch_size: int, variant: str) -> Callable[[], Batch]:
         """A call that draws a batch."""
 
@@ -45,8 +37,16 @@ class Contender(ABC):
     def nbytes(self) -> int:
         """Bytes of storage, as far as the library shows them."""
 
+    def stage(self, step: Fields) -> Any:
+        """Turns leaves `[E, ...]` into the input that suits the library best. Not timed."""
+        return step
+
+    def adder(self, variant: str) -> Callable[[Any], object]:
+        """A call that adds a staged step."""
+        raise Absent("holds a fixed data set")
+
     def image_sampler(self, batch_size: int, variant: str, dtype: torch.dtype) -> Callable[[], Batch]:
-        """A call that draws a batch whose obs and next_obs [B, C, H, W] are shifted, scaled and cast."""
+        """A call that draws a batch whose images are scaled and cast. Stacks [B, C, H, W] are also shifted."""
         raise Absent("does not make images ready")
 
     def updater(self, priorities: torch.Tensor) -> Callable[[Batch], object]:

@@ -42,7 +42,7 @@ class Copy(Contender):
         return self._reader(batch_size * (read + written) // 2)
 
     def _pixels_a_row(self) -> int:
-        return 2 * self.workload.stack * math.prod(self.workload.obs)
+        return 2 * (self.workload.stack or 1) * math.prod(self.workload.obs)
 
     def _reader(self, size: int) -> Callable[[], Batch]:
         block, places = self._blocks(size)

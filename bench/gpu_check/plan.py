@@ -54,7 +54,10 @@ WAVES = (
     ),
     # No card has a figure for these workloads yet.
     Wave(
-        _timed("new-benchmarks", "pixels", "offload", "steps", "hindsight", "boundaries", "moving", "writes", "draws"),
+        _timed(
+            "new-benchmarks",
+            *("pixels", "offload", "chunks", "steps", "hindsight", "boundaries", "moving", "writes", "draws"),
+        ),
         limit_s=200,
     ),
     Wave(
@@ -65,7 +68,7 @@ WAVES = (
             Tests(
                 "compiled", ("tests/buffer/test_full_graph.py", "tests/buffer/test_torch_compile.py"), core_share=0.2
             ),
-            Tests("contenders", ("tests/project/test_bench_pixels.py",)),
+            Tests("contenders", ("tests/project/test_bench_pixels.py", "tests/project/test_bench_chunks.py")),
             Tests("gymnasium", ("tests/gymnasium",), core_share=0.15, needs=("gymnasium",)),
             Tests("sb3", ("tests/sb3",), core_share=0.15, needs=("stable_baselines3",)),
             Tests("torchrl", ("tests/torchrl",), core_share=0.15, needs=("torchrl", "gymnasium")),
