@@ -38,7 +38,8 @@ def _measure(group: str, setup: Setup) -> Iterator[Result]:
                     if case.workload not in buffers:
                         contender = buffers[case.workload] = build(name, case.workload, setup)
                         if name not in FLOORS:
-                            described[name] = Result(group, "", name, _storage(contender), notes=contender.notes)
+                            storage = Result(group, "", name, _storage(contender), notes=contender.notes)
+                            described.setdefault(name, storage)  # Everyone is described by the first buffer.
                     contender = buffers[case.workload]
                     timer = Timer(make_call(contender, case, variant), contender.wait)
                     timer.calibrate(setup.round_seconds(0.02))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from tensordict import TensorDict
 from torchrl.data import ReplayBuffer, SliceSampler, TensorStorage
 
-from bench.contenders.base import Batch
 from bench.contenders.action_chunks import HISTORY, DataSet
+from bench.contenders.base import Batch
 from bench.contenders.ring import select
 from bench.data import Fields
 
