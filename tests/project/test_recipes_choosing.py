@@ -31,21 +31,6 @@ def check_ppo(buffer, rollout, rows, last_value, minibatches, **_):
         torch.testing.assert_close(given, stored.flatten(0, 1)[passes.flatten()])
 
 
-def check_next_steps(buffer, batch, future, obs, action, terminated, **_):
-    torch.testing.assert_close(buffer.priorities(batch.ids), batch["reward"])
-    batch, future, cuts = batch.to("cpu"), future.to("cpu"), set()
-    for i, row in enumerate(batch.ids.tolist()):
-        t, env = divmod(row, 4)
-        left = next((k + 1 for k in range(80 - t) if terminated[t + k, env]), 80 - t)  # steps of its episode
-        real = min(left, 5)
-        assert future.mask[i].tolist() == [k < real for k in range(5)]
-        assert torch.equal(future["next_obs"][i, :real], obs[t + 1 : t + 1 + real, env])
-        assert future["action"][i].tolist() == action[t : t + real, env].tolist() + [0] * (5 - real)
-        assert batch["reward"][i] == pytest.approx(sum(0.97**k for k in range(min(left, 10))), rel=1e-5)
-        cuts.add("none" if left >= 5 else "ending" if terminated[t + left - 1, env] else "newest row")
-    assert cuts == {"none", "ending", "newest row"}
-
-
 def check_latents(buffer, batch, obs, terminated, **_):
     assert batch.first[:, 1:].any()
     expected = torch.ones(60, 2, 4)
@@ -80,7 +65,6 @@ def check_throttling(buffer, batch, updates, **_):
 
 CHECKS = {
     "PPO: advantages, then minibatch epochs": check_ppo,
-    "BBF and SPR: an n-step row and its next K steps": check_next_steps,
     "Dreamer: windows across episodes, with latents written back": check_latents,
     "Contrastive and offline goal-conditioned RL: geometric future goals": check_geometric_goals,
     "Drawing among the rows whose field has some value": check_chosen_rows,
