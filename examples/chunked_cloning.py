@@ -41,7 +41,8 @@ class Carrying:
         """Returns uint8 [envs, 3, SIZE, SIZE], with a soft spot of colour for each thing."""
         places = torch.stack([self.hand, self.block, self.goal], 1)
         across, down = (-(((torch.linspace(-1, 1, SIZE) - places[..., None]) / 0.12) ** 2)).exp().unbind(2)
-        return torch.einsum("tc,ety,etx->ecyx", self.COLOURS, down, across).clamp_(max=255).byte()
+        spots = (down[..., None] * across[..., None, :]).flatten(2)  # [envs, things, pixels]
+        return (self.COLOURS.T @ spots).clamp_(max=255).byte().unflatten(2, (SIZE, SIZE))
 
     def script(self) -> Tensor:
         """Heads for the block, and then for the goal."""
