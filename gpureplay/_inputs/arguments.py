@@ -78,8 +78,9 @@ def _argument(name: str, value: Any) -> Array:
 def id_vector(name: str, ids: Any, device: torch.device) -> Tensor:
     """int64 [N], from [N], [N, 1] or one id."""
     try:  # `is_plain` is spelled out, here and below, since its call would show in the time of a small update
-        vector = type(ids) is Tensor and ids.dtype is torch.int64 and ids.ndim == 1 and ids.device == device
-        if vector and ids.is_contiguous() and (ids.data_ptr() > SURE_ADDRESS or has_memory(ids)):
+        vector = type(ids) is Tensor and ids.dtype is torch.int64 and ids.ndim == 1
+        here = vector and (ids.is_cpu if (gpu := device.index) is None else ids.get_device() == gpu)
+        if here and ids.is_contiguous() and (ids.data_ptr() > SURE_ADDRESS or has_memory(ids)):
             return ids  # type: ignore[no-any-return]
     except RuntimeError:
         pass  # `_argument` names the cause
@@ -101,8 +102,9 @@ def one_a_row(name: str, values: Any, lead: tuple[int, ...], dtype: torch.dtype,
             except ValueError:  # NumPy allows any stride on an axis of one element, and torch does not
                 pass
     try:  # a lazy negation is no matter, since priorities lose their sign
-        fits = type(values) is Tensor and values.dtype is dtype and values.shape == lead and values.device == device
-        if fits and values.is_contiguous() and (values.data_ptr() > SURE_ADDRESS or has_memory(values)):
+        fits = type(values) is Tensor and values.dtype is dtype and values.shape == lead
+        here = fits and (values.is_cpu if (gpu := device.index) is None else values.get_device() == gpu)
+        if here and values.is_contiguous() and (values.data_ptr() > SURE_ADDRESS or has_memory(values)):
             return values  # type: ignore[no-any-return]
     except RuntimeError:
         pass

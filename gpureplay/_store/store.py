@@ -232,7 +232,7 @@ class Store:
 
     @locked(write=True)
     def set_priorities(self, ids: Tensor, priorities: Tensor) -> None:
-        if self.ring is not None and ids.numel() and self.ring.set_priorities(ids, priorities):
+        if self.ring is not None and self.ring.set_priorities(ids, priorities):
             self.report_faults()
 
     @locked(write=True)
@@ -287,8 +287,6 @@ class Store:
             raise EmptyBufferError("there is nothing to read: no row has been added yet")
         chosen, held = (read, schema) if choice is None else select(read, choice, schema, ring.layout)
         depends_on_episodes = self.checks_roles and check_roles(chosen, settings, schema, ring.layout)
-        if read.mode != GET:
-            require_terminals(settings, ring.layout)
         if read.mode != GET:
             require_terminals(settings, ring.layout)
         needed = bytes_needed(chosen, ring.layout)

@@ -147,7 +147,8 @@ class CpuRing(Ring):
         return slots
 
     def set_priorities(self, ids: Tensor, priorities: Tensor) -> int:
-        count = ids.numel()
+        if not (count := ids.numel()):
+            return 0
         if count > self.scratch_words:
             self.reserve(count)
         return self._set_priorities(self.address, ids.data_ptr(), priorities.data_ptr(), count)

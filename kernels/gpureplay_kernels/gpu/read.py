@@ -19,10 +19,10 @@ from .table import GpuTable
 
 # The attributes end an output's tensors. The last is the discounts of rows, or the `first` of windows.
 # Only a read with offsets has `valid`, which comes before the others.
-ATTRIBUTE_COUNT = 5
 _PLACES = {"valid": -6, "ids": -5, "steps": -4, "weights": -3, "mask": -2, "discounts": -1, "first": -1}
 # What each call brings to the launches, ahead of its output's tensors.
 _PLAN, _GIVEN, _GIVEN_COUNT, _GAMMA, _GAMMA_BITS, _BETA, _BETA_BITS, _OUTPUT = map(Late, range(8))
+KEPT_LAUNCHES = 16
 
 _FLOAT64, _INT64 = struct.Struct("d"), struct.Struct("q")
 _address = Tensor.data_ptr
@@ -36,9 +36,19 @@ def address_and_bits(scalar: Scalar) -> tuple[int, int]:
 
 
 class GpuOutput(Output):
-    __slots__ = ()
+    """Rows that were read without a gamma have no discounts yet, and their mask stands in that place."""
+
+    __slots__ = ("key", "make_last")
+    key: bytes  # These are the addresses again, in a form that keeps its hash.
+    make_last: Callable[[], Tensor] | None
 
     def attribute(self, name: str) -> Tensor:
+        if self.make_last is not None and name == "discounts":
+            with torch.inference_mode(self.tensors[-1].is_inference()):
+                last = self.make_last()
+            addresses, sizes = [*self.addresses[:-1], last.data_ptr()], [*self.sizes[:-1], last.nbytes]
+            key = self.key[: -_INT64.size] + _INT64.pack(addresses[-1])
+            self.tensors[-1], self.addresses, self.sizes, self.key, self.make_last = last, addresses, sizes, key, None
         return self.tensors[_PLACES[name]]
 
 
@@ -73,36 +83,21 @@ class GpuRead(PreparedRead):
         self._windows = windows = layout.boundary != NO_WINDOWS
         lead = layout.lead(axes, read.time_major)
         places = count_places(self.form.valid)
-        valid = [(*axes, places)] if places else []
-        self._shapes = [
-            *self.form.shapes,
-            *valid,
-            axes,
-            axes,
-            axes,
-            lead,
-            lead if windows else axes + layout.reward_axes,
-        ]
-        self._dtypes = [
-            *self.form.dtypes,
-            *[torch.bool] * len(valid),
-            torch.int64,
-            torch.int64,
-            torch.float32,
-            torch.bool,
-        ]
-        self._dtypes.append(torch.bool if windows else torch.float32)
-        self._sizes = [
-            math.prod(shape) * dtype.itemsize for shape, dtype in zip(self._shapes, self._dtypes, strict=True)
-        ]
+        forms = [*zip(self.form.shapes, self.form.dtypes, strict=True), *[((*axes, places), torch.bool)] * bool(places)]
+        forms += [(axes, torch.int64), (axes, torch.int64), (axes, torch.float32), (lead, torch.bool)]
+        forms.append((lead, torch.bool) if windows else (axes + layout.reward_axes, torch.float32))
+        self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
         self._gpu = ring.device.index if ring.device.type == "cuda" else None
         self._current_gpu = gpu_getter()
         # A function that makes each tensor of an output; and a quicker one, for when the ring's GPU is current.
-        forms = [*zip(self._shapes, self._dtypes, strict=True)]
         self._makers: list[Callable[[], Tensor]] = [
             partial(torch.empty, *shape, dtype=dtype, device=ring.device) for shape, dtype in forms
         ]
         self._makers_here = [tensor_maker(shape, dtype, "cuda") for shape, dtype in forms]
+        self._make_last = None
+        if not (windows or read.discounted):
+            self._make_last, self._sizes[-1] = self._makers.pop(), self._sizes[-2]
+            self._makers_here.pop()
         self._own_rows = {index: self.entries * len(each.steps) for each in read.offsets for index in each.columns}
         # The draw writes these columns, and the gather the others.
         self._summed = {*layout.sums} & {*self.form.columns} - {*self._own_rows} if read.n_step > 1 else set()
@@ -117,8 +112,10 @@ class GpuRead(PreparedRead):
             self._scratch_words = max(self._scratch_words, blocks(self.entries) * BLOCK)
         self._given = ring.episode_list() if read.mode == BY_EPISODE else _GIVEN if read.mode == GET else None
         self._launches: dict[tuple[type, type], list[BoundLaunch]] = {}  # by the types of gamma and beta
-        # Of the latest plain draw: its arguments, the words made of them, its output's addresses, and its launches.
-        self._latest: tuple[Any, list[int], list[int], list[Packed]] = None, [], [], []
+        # The launches of the latest plain draws, by the addresses of their outputs, which torch's allocator repeats.
+        self._packed: dict[bytes, list[Packed]] = {}
+        self._arguments: tuple[int, float, float] | None = None  # These are the scratch, gamma and beta of them all.
+        self._pack_addresses = struct.Struct(f"{len(forms)}q").pack
 
     def allocate(self) -> GpuOutput:
         makers = self._makers_here if self._gpu is not None and self._current_gpu() == self._gpu else self._makers
@@ -129,22 +126,22 @@ class GpuRead(PreparedRead):
 
     def _output_of(self, tensors: list[Tensor]) -> GpuOutput:
         output = GpuOutput()
-        output.form, output.sizes = self.form, self._sizes
+        output.form, output.sizes, output.make_last = self.form, self._sizes, self._make_last
+        if self._make_last is not None:
+            tensors.append(tensors[-1])
         output.tensors, output.addresses = tensors, [*map(_address, tensors)]
+        output.key = self._pack_addresses(*output.addresses)
         return output
 
-    def run(self, output: Output, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:
+    def run(self, output: GpuOutput, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:  # type: ignore[override]
         plan, arguments = self._scratch(self._scratch_words), None
         if self._offsets is not None:
             self._offsets.use()
+        if self._make_last is None and output.make_last is not None:
+            output.attribute("discounts")
         if ids is None and type(gamma) is float and type(beta) is float:
             arguments = plan.data_ptr(), gamma, beta
-            latest, words, addresses, packed = self._latest
-            if arguments == latest:
-                if output.addresses != addresses:
-                    late = words + output.addresses
-                    packed = [launch.pack(late) for launch in self._launches[float, float]]
-                    self._latest = latest, words, output.addresses, packed
+            if arguments == self._arguments and (packed := self._packed.get(output.key)) is not None:
                 for kernel, programs, picked in packed:
                     kernel.launch(programs, picked)
                 return self._ring.known_faults()
@@ -157,19 +154,26 @@ class GpuRead(PreparedRead):
         words = [plan.data_ptr(), given, given_count, gamma_at, gamma_bits, beta_at, beta_bits]
         late = words + output.addresses
         sent: list[Any] = [launch(values, late) for launch in launches]
-        if None not in sent:
-            self._latest = arguments, words, output.addresses, sent
+        if arguments is not None and None not in sent:
+            if arguments != self._arguments or len(self._packed) >= KEPT_LAUNCHES:
+                self._packed, self._arguments = {}, arguments
+            self._packed[output.key] = sent
         return self._ring.known_faults()
 
     def plan(self, ids: Tensor) -> Tensor:
         """The draw of a GET alone. Returns the scratch, which begins with the slot of each row."""
         assert self._read.mode == GET
-        plan, tensors = self._scratch(self._scratch_words), [make() for make in self._makers[-ATTRIBUTE_COUNT:]]
-        self._bind_draw({}, tensors, float)([plan, ids, ids.numel(), 0.0, 0], [])
+        plan, attributes = (
+            self._scratch(self._scratch_words),
+            [make() for make in self._makers[len(self.form.columns) :]],
+        )
+        self._bind_draw({}, attributes + attributes[-1:] * bool(self._make_last), float)(
+            [plan, ids, ids.numel(), 0.0, 0], []
+        )
         return plan
 
     def _bind(self, gamma_type: type, beta_type: type) -> list[BoundLaunch]:
-        late = [Late(_OUTPUT.place + index) for index in range(len(self._shapes))]
+        late = [Late(_OUTPUT.place + index) for index in range(len(self._sizes))]
         outs, attributes = dict(zip(self.form.columns, late, strict=False)), late[len(self.form.columns) :]
         launches = [*self._bind_choice(attributes[_PLACES["ids"]]), self._bind_draw(outs, attributes, gamma_type)]
         if self._weighs and self._drawers > MOST_MINIMA:

@@ -210,7 +210,8 @@ class GpuRing(Ring):
         return slots
 
     def set_priorities(self, ids: Tensor, priorities: Tensor) -> int:
-        count = ids.numel()
+        if not (count := ids.numel()):
+            return 0
         slots = self._scratch(count)
         self.needs_rebuild = True
         if count <= ONE_PROGRAM_ROWS:
