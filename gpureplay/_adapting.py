@@ -1,6 +1,7 @@
 """What the adapters share."""
 
 import dataclasses
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,11 +16,10 @@ from ._base import Buffer
 from ._batch import Batch
 from ._checkpoint.state import DictState, State
 from ._errors import refusing
-from ._inputs.arrays import as_array, dtype_of, to_device
+from ._inputs.arrays import as_array, to_device
 from ._options import Keys, Path
 from ._saving import differing_roles, load_state, with_roles_of
 from ._schema.leaf import Leaf
-from ._schema.losses import NAN_FLAG, require_fit, rules_of_cast
 from ._store import Store
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -64,17 +64,34 @@ def as_breaks(cuts: Tensor, jumps: Tensor, device: torch.device) -> Tensor:
 
 
 def checked_cast(name: str, value: Any, dtype: Any) -> NDArray[Any]:
-    """`np.asarray(value, dtype)` of host values. It refuses those that a field of `dtype` would; bool is for flags."""
-    given = value if type(value) is np.ndarray else np.asarray(as_array(name, np.asanyarray(value)))
+    """`np.asarray(value, dtype)`. It is refused if it would do more than round a float to a narrower one."""
+    if type(value) is not np.ndarray and np.ma.is_masked(value):
+        raise ValueError(f"{name} is a masked array, and its mask cannot be stored: pass array.filled(...)")
+    given = np.asarray(value)
     if given.dtype == dtype:
         return given
     if given.dtype == _FLOAT64 and dtype == _FLOAT32 and np.vdot(given, given) < 1e76:  # the usual cast, in range
         return given.astype(dtype)
-    if given.size:
-        array, wanted = as_array(name, given), dtype_of(np.empty(0, dtype))
-        rules = (NAN_FLAG,) if wanted is torch.bool else rules_of_cast(dtype_of(array), wanted, wanted)
-        require_fit(name, array, rules, 1)
-    return given.astype(dtype)
+    if given.dtype == object:
+        given = np.array(given.tolist())
+    if given.dtype.kind not in "bfiu":
+        raise TypeError(f"{name} must hold real numbers, got {reprlib.repr(value)}")
+    is_rounded = given.dtype.kind in "iu" and np.dtype(dtype).kind == "f"  # NumPy calls some of these casts safe.
+    if np.can_cast(given.dtype, dtype) and not is_rounded:
+        return given.astype(dtype, copy=False)
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype)
+        if is_rounded:
+            changed = np.isinf(array) | (array.astype(given.dtype) != given)
+        else:
+            changed = np.isinf(array) & np.isfinite(given) if array.dtype.kind == "f" else array != given
+    if changed.any():
+        remedy = "pass 0 or 1" if array.dtype == bool else "scale or round the values, or give the space a wider dtype"
+        raise ValueError(
+            f"{name} holds {given[changed][0]}, which its dtype {array.dtype} would store as {array[changed][0]}: "
+            + remedy
+        )
+    return array
 
 
 def differ(left: Tensor, right: Tensor, axes: int) -> Tensor:

@@ -1,12 +1,14 @@
 """Overwrites some fields of live rows or windows."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from gpureplay_kernels.layout import NO_WINDOWS
+from gpureplay_kernels.contract import Read, Ring
+from gpureplay_kernels.layout import GET, NO_WINDOWS
 
 from ._inputs.arrays import as_array
 from ._schema.leaf import NUMBERS, Leaf
@@ -31,11 +33,23 @@ def update(store: Store, ids: Tensor, axes: tuple[int, ...], values: Step, start
     if ring.layout.boundary != NO_WINDOWS:
         steps = range(start, start + _steps_given(given, leaves, len(ids), ring.layout.length, start))
         lead = (len(ids), len(steps))
-    sources = store.encoder.leaves.some_sources(given, lead, axes)
+    # A value that is skipped may be anything. The host waits to know which those are only if one is in doubt.
+    written = functools.cache(lambda device: _written(ring, ids, steps).to(device))
+    sources = store.encoder.leaves.some_sources(given, lead, axes, written)
     if given and len(ids) and steps:
         store.updates += 1
         ring.prepare_overwrite(ids, given)
         ring.overwrite(ids, sources, steps)
+
+
+def _written(ring: Ring, ids: Tensor, steps: range) -> Tensor:
+    """bool [N] or [N, steps]: the rows that are live, and the steps of windows that are real. It does not wait."""
+    if ring.layout.boundary == NO_WINDOWS:
+        return ring.find(ids) >= 0
+    read = ring.prepare(Read(GET, (len(ids),), columns=()))
+    output = read.allocate()
+    read.run(output, ids, 0.0, 0.0)
+    return output.attribute("mask")[:, steps.start : steps.stop]
 
 
 def _steps_given(values: dict[int, Any], leaves: Sequence[Leaf], windows: int, length: int, start: int) -> int:

@@ -39,7 +39,8 @@ from ._types import BatchSize
 __all__ = ["Sharded", "Writer"]
 
 # The ranks' stats are float64 [ranks, 4]. Each rank fills in its own row, and a sum shares them.
-_MASS, _SMALLEST, _BY_PRIORITY, _SIGNATURE = range(4)
+_MASS, _SMALLEST, _LAW, _SIGNATURE = range(4)
+_BY_PRIORITY, _BY_EPISODE = 1, 2  # The law of a rank that draws its rows evenly is 0.
 _SEED_BITS = 44  # of the buffer's own; the rank takes the 20 above them
 # What acts on the local shard alone. Not `batches` or `epochs`, which would give weights that ignore the other ranks.
 _LOCAL = frozenset(
@@ -159,7 +160,8 @@ class Sharded:
 
         Raises:
             EmptyBufferError: No rank has anything to sample. A call that does not synchronize records a fault instead.
-            ValueError: On every rank, if their options or fields differ, or only some sample with `uniform=True`.
+            ValueError: On every rank, if their options or fields differ, or only some sample with `uniform=True` or
+                `by="episode"`.
         """
         if torch.compiler.is_dynamo_compiling():
             return read_in_full(self._sample, batch_size, beta, options)
@@ -217,9 +219,11 @@ class Sharded:
                 mass.mul_(mass >= batch.ids.numel())
             if ring.layout.prioritized and not read.uniform:
                 own_stats[_SMALLEST].copy_(ring.float_state[SMALLEST])
-                own_stats[_BY_PRIORITY].fill_(1)
+                own_stats[_LAW].fill_(_BY_PRIORITY)
             else:
                 own_stats[_SMALLEST].fill_(1)
+                if read.mode == BY_EPISODE:
+                    own_stats[_LAW].fill_(_BY_EPISODE)
             return batch
 
     def _all_reduce_stats(self, rank_stats: Tensor, may_sync: bool) -> tuple[Tensor, bool]:
@@ -233,14 +237,15 @@ class Sharded:
         if not may_sync:
             _record_nothing_to_draw(self._store, rank_stats[:, _MASS].sum() == 0)
             return rank_stats, True
-        masses, _, by_priority, signatures = rank_stats.T.tolist()
+        masses, _, laws, signatures = rank_stats.T.tolist()
         if outline is not None and len(set(signatures)) > 1:
             self._reconcile(outline, any(masses))
         elif any(masses):
             self._warm = True
             self._store.known_drawable = math.inf  # An empty shard must not synchronize at every sample.
-        if len({flag for flag, mass in zip(by_priority, masses, strict=True) if mass}) > 1:
-            raise ValueError("only some ranks sample by priority, so no weights fit: give all the same uniform=")
+        if len(used := {law for law, mass in zip(laws, masses, strict=True) if mass}) > 1:
+            unit, option = ("episode", "by") if _BY_EPISODE in used else ("priority", "uniform")
+            raise ValueError(f"only some ranks sample by {unit}, so no weights fit: give all the same {option}=")
         return rank_stats, any(masses)
 
     def _reconcile(self, own: _Outline, adopts: bool) -> None:

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpureplay_kernels.layout import CROSS, NEXT_FRAMES, NO_WINDOWS, OBS_FRAMES, Layout
 
+from .._inputs.arrays import from_tensor
 from .._options import ROLES, Keys
 from .._schema.leaf import Leaf
+from .._schema.losses import NAN_FLAG, Rules, require_fit, rules_of_cast
 from .._schema.settings import Settings, below
 from .checks import CHUNK_BYTES, spans
 from .description import Description
@@ -57,6 +60,7 @@ class WithNewRoles(State):
 
     Raises:
         ValueError, TypeError: A first write of these fields would refuse the keys, or the frames cannot stay frames.
+            A value that its field cannot hold in its new role is refused too, at the latest when it is read.
     """
 
     def __init__(self, source: State, keys: Keys, compares: bool = True) -> None:
@@ -119,6 +123,8 @@ class WithNewRoles(State):
             start -= start > 0  # The first row of a span is compared with the last of the span before.
             items = self._source.read(rows, start, stop)
             columns = {index: self._recast(index, items[leaf_name(index)], new) for index in needed}
+            for index in {new.terminated, new.truncated} - {old.terminated, old.truncated, -1}:
+                self._require_fit(index, as_values(columns[index], new.columns[index]), (NAN_FLAG,))
             apply_evidence(columns, new, linked, first[start:stop], jumps[start:stop])
             ended[start:stop] = raised(columns, new, new.terminated, new.truncated)
         first[oldest], jumps[oldest] = saved["rows.first"][oldest], False  # Before each comes another env's row.
@@ -189,7 +195,16 @@ class WithNewRoles(State):
 
     def _recast(self, index: int, rows: Bytes, new: Layout) -> Bytes:
         saved, stored = self._saved.layout.columns[index], new.columns[index].stored
-        return rows if stored == saved.stored else as_bytes(as_values(rows, saved).to(stored))
+        if stored == saved.stored:
+            return rows
+        values = as_values(rows, saved)
+        self._require_fit(index, values, rules_of_cast(values.dtype, stored, stored))
+        return as_bytes(values.to(stored))
+
+    def _require_fit(self, index: int, values: Tensor, rules: Rules) -> None:
+        if values.numel():
+            name = f"with these keys, {self._saved.leaves[index].name}"
+            require_fit(name, from_tensor(values), rules, 1)
 
     def _frames(self, names: Any, origins: Integers) -> dict[str, Bytes]:
         high = max(int(origins.max()), 0)

@@ -249,14 +249,16 @@ class LeafEncoder:
         nesting.match(self._schema.nest, nesting.as_step(step), found, partial=True)
         return found
 
-    def some_sources(self, values: dict[int, Any], lead: tuple[int, ...], axes: tuple[int, ...]) -> list[Source | None]:
+    def some_sources(
+        self, values: dict[int, Any], lead: tuple[int, ...], axes: tuple[int, ...], mask: Any = None
+    ) -> list[Source | None]:
         """As `sources`, with None for the other columns. The leaves have the batch `axes` for the first of `lead`."""
         sources: list[Source | None] = [None] * len(self._schema.leaves)
         for index, value in values.items():
             leaf, given = self._schema.leaves[index], (*axes, *lead[1:])
             if value is None and self._nones:
                 self._nones.in_update(index)
-            source = leaf.convert(value, given, self._schema.device, len(given), None, self._record_misfit)
+            source = leaf.convert(value, given, self._schema.device, len(given), mask, self._record_misfit)
             sources[index] = source.reshape(lead + leaf.shape) if isinstance(source, Tensor | ndarray) else source
         return sources if self._discount < 0 else self.with_discount_copy(sources)
 

@@ -160,9 +160,9 @@ class Items:
                 return number, item
             settings, schema, device = self._buffer
             try:
-                rows = _with_next_obs(item, settings)
                 if schema is None:  # Otherwise the shapes of the rows tell.
-                    refuse_a_transition(named_leaves(rows, settings), settings)
+                    refuse_a_transition(named_leaves(with_plain_groups(item), settings), settings)
+                rows = _with_next_obs(item, settings)
                 destination = destination_for(rows, settings, schema, device, settings_of(item))
             except BAD_DATA as error:
                 raise refusal(f"episode {number}", error) from error

@@ -15,6 +15,7 @@ from .._inputs.arrays import Array, as_array, as_tensor, holds_range, is_integer
 Recorder = Callable[[Tensor], None]
 
 _FEW = 4096  # For so many values, argmin takes a fraction of the time of min. It may copy them.
+_ENOUGH_ROWS = 32  # So many far values of a one-number field, in one write, are not outliers.
 
 
 class Rule(NamedTuple):
@@ -25,6 +26,7 @@ class Rule(NamedTuple):
     find: Callable[[Tensor], Tensor]  # It gets [rows, elements] on any device, and marks those that are lost.
     message: str  # It follows the leaf's name, and has a place for the value.
     error: type[Exception] = ValueError
+    is_of_scale: bool = False  # One number shows no scale, so such a field is judged across a write's rows.
 
 
 Rules = tuple[Rule, ...]
@@ -51,7 +53,7 @@ def rules_of_cast(given: torch.dtype, dtype: torch.dtype, stored: torch.dtype) -
     if not (stored.is_floating_point or stored.is_complex):
         is_wider = is_integer(given) and is_integer(stored) and holds_range(stored, given)
         return () if is_wider else (_whole_numbers(given, stored),)
-    largest, exact = torch.finfo(stored).max, 2 / torch.finfo(dtype).eps
+    largest, exact = torch.finfo(stored).max, 2 / torch.finfo(stored).eps
     reach = torch.iinfo(given).max if is_integer(given) else torch.finfo(given).max
     rules = []
     if reach > largest:
@@ -62,10 +64,10 @@ def rules_of_cast(given: torch.dtype, dtype: torch.dtype, stored: torch.dtype) -
         rules.append(Rule(-largest, largest, functools.partial(_overflows, dtype, stored), message))
     if is_integer(given) and reach > exact:
         message = (
-            f"is {dtype}, which cannot hold the integer {{}} exactly. Give a counter or a timestamp the dtype "
-            "torch.int64, or pass floats to have them rounded"
+            f"is stored as {stored}, which cannot hold the integer {{}} exactly. Give a counter or a timestamp the "
+            "dtype torch.int64, or pass floats to have them rounded"
         )
-        rules.append(Rule(-exact, exact, functools.partial(_is_rounded, dtype), message))
+        rules.append(Rule(-exact, exact, functools.partial(_is_rounded, stored), message))
     return tuple(rules)
 
 
@@ -94,7 +96,7 @@ def _overflows(dtype: torch.dtype, stored: torch.dtype, values: Tensor) -> Tenso
 
 
 def _is_rounded(dtype: torch.dtype, values: Tensor) -> Tensor:
-    cast = values.to(dtype.to_real()).double()
+    cast = values.to(dtype.to_real() if dtype.is_complex else dtype).double()
     return (cast.to(values.dtype) != values) | (cast >= torch.iinfo(values.dtype).max + 1.0)
 
 
@@ -109,12 +111,12 @@ def rules_of_levels(given: torch.dtype, low: float, high: float) -> Rules:
         return (Rule(low, high, functools.partial(_is_outside, low, high), message),)
     lowest, highest = low - (high - low), high + (high - low)
     message = (
-        f"{intro}, and cannot hold a row that is mostly far outside that, such as {{}}, which would be clamped and not "
-        f"scaled. {_PIXELS}"
+        f"{intro}, and cannot hold values that are mostly far outside that, such as {{}}, which would be clamped and "
+        f"not scaled. {_PIXELS}"
     )
     return (
         Rule(-math.inf, math.inf, torch.isnan, f"{intro}, and cannot hold {{}}: no level stands for NaN"),
-        Rule(lowest, highest, functools.partial(_is_off_scale, lowest, highest), message),
+        Rule(lowest, highest, functools.partial(_is_off_scale, lowest, highest), message, is_of_scale=True),
     )
 
 
@@ -130,6 +132,13 @@ def _is_off_scale(lowest: float, highest: float, values: Tensor) -> Tensor:
     return far & (far.sum(1, keepdim=True) * 2 > shown.sum(1, keepdim=True).clamp_(min=2))
 
 
+def _is_off_scale_across_rows(rule: Rule, values: Tensor, mask: Any) -> Tensor:
+    """As `_is_off_scale`, for [rows, 1]. The rows that `mask` leaves out do not count."""
+    shown = _written(values != 0, mask)
+    far = both(shown, _is_outside(rule.low, rule.high, values))
+    return far & (far.sum() * 2 > shown.sum().clamp_(min=2 * _ENOUGH_ROWS - 1))
+
+
 def require_fit(
     name: str, array: Array, rules: Rules, width: int, mask: Any = None, record: Recorder | None = None
 ) -> None:
@@ -137,13 +146,16 @@ def require_fit(
 
     Args:
         array: One number, or rows of `width` elements. It is not empty.
-        mask: The write's own, as the user gave it. The rows that it leaves out may hold anything.
+        mask: The write's own, as the user gave it. The rows that it leaves out may hold anything. It may be a function
+            that gives the mask on a device, which is called only if a value is in doubt.
     """
     least, most = _extremes(array)
     for rule in rules:
         if not rule.low <= least <= most <= rule.high:
             rows = as_tensor(array).reshape(-1, width if array.ndim else 1)
-            if (lost := refused(rule.find(rows), mask, record)) is not None:
+            is_pooled = rule.is_of_scale and width == 1 and len(rows) >= _ENOUGH_ROWS
+            found = _is_off_scale_across_rows(rule, rows, mask) if is_pooled else rule.find(rows)
+            if (lost := refused(found, mask, record)) is not None:
                 rows, lost = torch.broadcast_tensors(rows.cpu(), lost.cpu())  # type: ignore[no-untyped-call]
                 row, element = divmod(int(lost.reshape(-1).byte().argmax()), lost.shape[1])
                 raise rule.error(f"{name} {rule.message.format(rows[row, element].item())}")
@@ -161,13 +173,21 @@ def _extremes(array: Array) -> tuple[float, float]:
 
 def refused(lost: Tensor, mask: Any, record: Recorder | None) -> Tensor | None:
     """The part of `lost`, bool [rows or 1, elements], that the write would store, or None if it may go ahead."""
-    if mask is not None and (not lost.is_cpu or lost.any()):
-        kept = as_array("mask", list(mask) if isinstance(mask, tuple) else mask)
-        lost = both(lost, as_tensor(kept).reshape(-1, 1))
+    lost = _written(lost, mask)
     if record is not None and lost.is_cuda:
         record(lost.any())
         return None
     return lost if lost.any() else None
+
+
+def _written(marked: Tensor, mask: Any) -> Tensor:
+    """`marked`, bool [rows or 1, elements], without the rows that `mask` leaves out."""
+    if mask is None or (marked.is_cpu and not marked.any()):
+        return marked
+    if callable(mask):
+        mask = mask(marked.device)
+    kept = as_array("mask", list(mask) if isinstance(mask, tuple) else mask)
+    return both(marked, as_tensor(kept).reshape(-1, 1))
 
 
 def both(left: Tensor, right: Tensor) -> Tensor:

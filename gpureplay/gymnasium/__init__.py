@@ -15,6 +15,7 @@ except ModuleNotFoundError as error:
 
 from .._feed.writer import FeedWriter
 from . import _envs
+from ._finals import FinalObsCheck
 from ._recorder import Destination, Recorder
 
 __all__ = ["Record"]
@@ -38,7 +39,8 @@ def Record(env: gymnasium.Env[Any, Any] | VectorEnv, buffer: Destination) -> gym
     Returns:
         A wrapper of the same kind as `env`. Its `step` raises `ResetNeeded` before the first `reset`, and after a call
         that raised. It raises `ValueError`, and stores no row, for a value that its space's dtype cannot hold, or a
-        final observation in `info` that does not go with the declared autoreset mode.
+        final observation in `info` that does not go with the declared autoreset mode, or that a wrapper has
+        left unchanged.
 
     Raises:
         ValueError: `num_envs` differs, a vector env does not declare its autoreset mode, or a wrapper changes the
@@ -90,16 +92,20 @@ class _RecordSingle(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class _RecordVector(VectorWrapper):
+    _finals: FinalObsCheck | None = None
+
     def __init__(self, env: VectorEnv, buffer: Destination) -> None:
         super().__init__(env)
         base = env.unwrapped
         if getattr(base, "batch_size", env.num_envs) != env.num_envs:
             raise ValueError("Record needs every env in every step: make the env without batch_size")
+        if same_step := _resets_in_the_same_step(env):
+            self._finals = FinalObsCheck(env)
         self._recorder = Recorder(
             buffer,
             env.single_observation_space,
             env.single_action_space,
-            same_step=_resets_in_the_same_step(env),
+            same_step=same_step,
             # Such workers still spend a step on their autoreset after an explicit reset.
             reset_keeps_filler=isinstance(base, AsyncVectorEnv) and not base.shared_memory,
         )
@@ -110,7 +116,8 @@ class _RecordVector(VectorWrapper):
         return self._recorder.reset(reset, mask, obeyed=_envs.obeys_reset_mask(self))
 
     def step(self, actions: Any) -> Any:
-        return self._recorder.step(self.env.step, actions)
+        inner = self.env if self._finals is None or self._finals.is_settled else self._finals
+        return self._recorder.step(inner.step, actions)
 
 
 class _RecordBatched(gymnasium.Wrapper[Any, Any, Any, Any]):

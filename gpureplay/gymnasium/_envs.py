@@ -64,11 +64,15 @@ def refuse_unchanged_final_obs(env: Any) -> None:
             continue
         inherits_step = type(layer).step in (gymnasium.ObservationWrapper.step, VectorObservationWrapper.step)
         if inherits_step or getattr(layer, "autoreset_mode", AutoresetMode.SAME_STEP) is not AutoresetMode.SAME_STEP:
-            raise ValueError(
-                f"{type(layer).__name__} changes observations but not the final one in info, so each episode's last "
-                "next_obs would be wrong. Put Record inside that wrapper and apply the change to batches, or "
-                "make the change in the envs themselves"
-            )
+            raise unchanged_final_obs(type(layer).__name__)
+
+
+def unchanged_final_obs(wrapper: str) -> ValueError:
+    return ValueError(
+        f"{wrapper} changes observations but not the final one in info, so each episode's last next_obs would be "
+        "wrong. Put Record inside that wrapper and apply the change to batches, or make the change in the envs "
+        "themselves"
+    )
 
 
 def obeys_reset_mask(env: Any) -> bool:

@@ -134,7 +134,7 @@ class Recorder:
 
     def _was_reset(self, shown: Any, done: Any, info: Any) -> bool:
         """Whether `info` shows a reset within this step. Some vector envs have a final observation in every step."""
-        if (final := _final_obs(info)) is None:
+        if (final := final_obs(info)) is None:
             self._has_lacked_final = True
             return False
         if "_final_obs" in info or "_final_observation" in info:
@@ -146,7 +146,7 @@ class Recorder:
 
     def _final(self, shown: Any, done: Any, info: Any) -> Any:
         """The observations that the actions led to, where `shown` has the next episodes' first."""
-        if (final := _final_obs(info)) is not None:
+        if (final := final_obs(info)) is not None:
             return self._observations.merged(shown, final, done)
         if done.any():  # an env that leaves the key out at times has itself synchronized to read its flags
             raise ValueError(_NO_FINAL_OBS)
@@ -162,7 +162,7 @@ class Recorder:
         return step
 
 
-def _final_obs(info: Any) -> Any:
+def final_obs(info: Any) -> Any:
     return info.get("final_obs", info.get("final_observation")) if isinstance(info, Mapping) else None
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._adapting import checked_cast, differ
 from .._inputs.arrays import Array, as_array, as_tensor, dtype_of, to_device
+from .._schema.losses import NAN_FLAG, require_fit
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _INSIDE = ". If a wrapper changes observations, put Record inside it"
@@ -145,11 +146,11 @@ def flags(name: str, value: Any, shape: tuple[int, ...]) -> Any:
             advice = _joint_flag(name) if array.shape[: len(shape)] == shape else ""
             raise ValueError(f"{name} must have shape {shape}, one flag for each env, got {tuple(array.shape)}{advice}")
         array = array.reshape(shape)
-    if isinstance(array, Tensor):
-        if array.is_cpu and array.is_floating_point():
-            checked_cast(name, array.detach().float().numpy(), bool)
-        return array != 0
-    return checked_cast(name, array, bool).copy()
+    if not isinstance(array, Tensor) or array.is_cpu:
+        on_host = as_array(name, array)
+        if dtype_of(on_host).is_floating_point:
+            require_fit(name, on_host, (NAN_FLAG,), 1)
+    return array != 0 if isinstance(array, Tensor) else np.array(array, bool)
 
 
 def _joint_flag(name: str) -> str:

@@ -25,7 +25,7 @@ from gpureplay_kernels.contract import Read
 from gpureplay_kernels.layout import DRAW
 
 from .. import _replay
-from .._adapting import as_breaks, covered_ids, discounted_sum
+from .._adapting import as_breaks, checked_cast, covered_ids, discounted_sum
 from .._base import copy_to
 from .._batch import Batch
 from .._errors import EmptyBufferError, NoStreamError
@@ -38,7 +38,7 @@ from .._types import Values
 from . import _arrays, _convert, _hooks, _model, _normalize
 from ._arrays import Integers
 from ._images import offloaded_fields, shifted_images
-from ._steps import Format, Observation, Observations, cast, differ, each, timeouts_in
+from ._steps import Format, Observation, Observations, differ, each, timeouts_in
 
 # "dones" is plain data: SB3's learners apply it themselves, so discounts must not.
 _KEYS = Keys(terminated=None, truncated="ended", last=("next_obs", "dones"))
@@ -345,7 +345,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         following = (sources + 1) % len(arrays["dones"])
         obs = rows("observations")
         next_obs = rows("next_observations") if "next_observations" in arrays else rows("observations", following)
-        dones, timeouts = (cast(name, rows(name), np.dtype(bool)) for name in ("dones", "timeouts"))
+        dones, timeouts = (checked_cast(name, rows(name), np.dtype(bool)) for name in ("dones", "timeouts"))
         timeouts &= bool(self.handle_timeout_termination)
         if self._stacking_unchecked and self._frames and not dones.all():
             first = dones.all(1).argmin()
@@ -357,8 +357,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         steps = {
             "obs": self._observations.cast(obs),
             "next_obs": self._observations.cast(next_obs),
-            "action": cast("actions", rows("actions"), self._action.dtype),
-            "reward": cast("rewards", rows("rewards"), self._reward.dtype)[..., None],
+            "action": checked_cast("actions", rows("actions"), self._action.dtype),
+            "reward": checked_cast("rewards", rows("rewards"), self._reward.dtype)[..., None],
         }
         return self._buffer.extend(steps | self._stored_flags(dones[..., None], timeouts[..., None]), return_ids=True)
 
@@ -406,22 +406,27 @@ class ReplayBuffer(buffers.ReplayBuffer):
             return
         store_of(self._buffer).fork.require_original()
         self._follow_cursor()
-        old, rows = self._buffer, -(-self._buffer.capacity // n_envs)
-        new = _replay.ReplayBuffer(
-            rows * n_envs,
-            num_envs=n_envs,
-            device=old.device,
-            frames=self._frames,
-            keys=_KEYS,
-            backend=old.backend,
-            seed=int(np.random.randint(2**62, dtype=np.int64)),
-            offload=store_of(old).offload,
-        )
+        rows = -(-self._buffer.capacity // n_envs)
+        new = self._empty_buffer(rows * n_envs, n_envs, int(np.random.randint(2**62, dtype=np.int64)))
         self._move_rows(new)
         self._buffer, self.n_envs, self.buffer_size = new, n_envs, rows
         steps = -(-len(new) // n_envs)
         self._move_to(steps % rows, steps == rows)
         self._expect_steps(self.observation_space, self.action_space, n_envs)
+
+    def _empty_buffer(self, capacity: int, n_envs: int, seed: int) -> _replay.ReplayBuffer:
+        """One that keeps its rows where the present one does."""
+        old = self._buffer
+        return _replay.ReplayBuffer(
+            capacity,
+            num_envs=n_envs,
+            device=old.device,
+            frames=self._frames,
+            keys=_KEYS,
+            backend=old.backend,
+            seed=seed,
+            offload=store_of(old).offload,
+        )
 
     def _move_rows(self, new: _replay.ReplayBuffer) -> None:
         new.extend_episodes(self._buffer, overflow="newest")
@@ -590,9 +595,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return ids
 
     def _gaps(self) -> ValueError:
+        cause = "If n_envs has changed, or they were saved so, that lasts until every env's share is full"
+        if self._frames is not None and self._frames.spare is not None:
+            cause += f". Frames has spare={self._frames.spare}, which evicts rows early: leave spare out"
         return ValueError(
-            f"SB3's arrays and positions need {self._stored_steps:,} steps of every env, and some have fewer. If "
-            "n_envs has changed, that lasts until every env's share is full. With Frames(spare=...), leave spare out. "
+            f"SB3's arrays and positions need {self._stored_steps:,} steps of every env, and some have fewer. {cause}. "
             "sample() works meanwhile, unless a hook that takes positions is overridden"
         )
 
@@ -640,6 +647,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         cursor = state["pos"] + state["full"] * state["buffer_size"]
         vars(self).update({"_cursor": cursor, "_odd_flags": {}} | state, _copies={}, _just_loaded=True)
+        # In 0.2.0, which had no `_cursor`, optimize_memory_usage came with a spare that nobody had asked for.
+        if "_cursor" not in state and self.optimize_memory_usage and self._frames == Frames(1, spare=0.03):
+            old, self._frames = self._buffer, Frames(1)
+            self._buffer = self._empty_buffer(old.capacity, self.n_envs, seed=0)  # The state brings its own seed.
+            self._buffer.load_state_dict(old.state_dict())
 
 
 class _Dones:

@@ -10,43 +10,14 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from stable_baselines3.common.preprocessing import get_obs_shape
 
+from .._adapting import checked_cast
 from .._options import Frames, as_path
 from .._types import Values
 
 _OBSERVATIONS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 Observation: TypeAlias = Values | Mapping[str, Values]
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _TIMEOUT = "TimeLimit.truncated"
 _TIMEOUT_KEYS = repeat(_TIMEOUT)
-
-
-def cast(name: str, value: Any, dtype: Any) -> NDArray[Any]:
-    """`np.asarray(value, dtype)`. It is refused if it would do more than round a float to a narrower one."""
-    if type(value) is not np.ndarray and np.ma.is_masked(value):
-        raise ValueError(f"{name} is a masked array, and its mask cannot be stored: pass array.filled(...)")
-    given = np.asarray(value)
-    if given.dtype == _FLOAT64 and dtype == _FLOAT32 and np.vdot(given, given) < 1e76:  # the usual cast, in range
-        return given.astype(dtype)
-    if given.dtype == object:
-        given = np.array(given.tolist())
-    if given.dtype.kind not in "bfiu":
-        raise TypeError(f"{name} must hold real numbers, got {reprlib.repr(value)}")
-    is_rounded = given.dtype.kind in "iu" and np.dtype(dtype).kind == "f"  # NumPy calls some of these casts safe.
-    if np.can_cast(given.dtype, dtype) and not is_rounded:
-        return given.astype(dtype, copy=False)
-    with np.errstate(all="ignore"):
-        array = given.astype(dtype)
-        if is_rounded:
-            changed = np.isinf(array) | (array.astype(given.dtype) != given)
-        else:
-            changed = np.isinf(array) & np.isfinite(given) if array.dtype.kind == "f" else array != given
-    if changed.any():
-        remedy = "pass 0 or 1" if array.dtype == bool else "scale or round the values, or give the space a wider dtype"
-        raise ValueError(
-            f"{name} holds {given[changed][0]}, which its dtype {array.dtype} would store as {array[changed][0]}: "
-            + remedy
-        )
-    return array
 
 
 def each(function: Callable[[Any], Any], part: Any) -> Any:
@@ -63,7 +34,7 @@ class Format(NamedTuple):
 
     def conform(self, value: Any) -> NDArray[Any]:
         is_ready = type(value) is np.ndarray and value.dtype == self.dtype
-        array: NDArray[Any] = value if is_ready else cast(self.name, value, self.dtype)
+        array: NDArray[Any] = value if is_ready else checked_cast(self.name, value, self.dtype)
         if array.shape == self.shape:
             return array
         # Rows of scalars and actions are flattened. Reshaping an image would scramble it.
@@ -108,8 +79,8 @@ class Observations:
     def cast(self, obs: Any) -> Any:
         """For arrays that have the right shape but for their leading axes."""
         if not self.is_dict:
-            return cast(self.formats[None].name, obs, self.formats[None].dtype)
-        return {key: cast(leaf.name, obs[key], leaf.dtype) for key, leaf in self.formats.items()}
+            return checked_cast(self.formats[None].name, obs, self.formats[None].dtype)
+        return {key: checked_cast(leaf.name, obs[key], leaf.dtype) for key, leaf in self.formats.items()}
 
     def as_bytes(self, obs: Any) -> list[bytes]:
         return [leaf.tobytes() for leaf in obs.values()] if self.is_dict else [obs.tobytes()]

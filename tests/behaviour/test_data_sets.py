@@ -13,6 +13,7 @@ from tests.behaviour.test_moving import by_env
 
 ROWS = np.random.default_rng(0).random((9, 4), np.float32)
 STACKS = np.stack([ROWS[:-2], ROWS[1:-1], ROWS[2:]], 1)
+IMAGES = np.random.default_rng(1).random((4, 4, 8, 8), np.float32)
 
 TRANSITIONS = {
     "vectors": lambda t: {"obs": ROWS[t], "action": 1, "reward": 1.0, "next_obs": ROWS[t + 1], "terminated": False},
@@ -24,6 +25,15 @@ TRANSITIONS = {
     "other names": lambda t: {"state": STACKS[t], "next_state": STACKS[t] + 1, "done": False},
     "stacks": lambda t: {"obs": STACKS[t], "action": 0, "reward": 0.0, "next_obs": STACKS[t + 1]},
     "nested": lambda t: {"obs": {"a": STACKS[t], "b": ROWS[t, :3]}, "reward": 0.0},
+    "one more than the action": lambda t: {"obs": ROWS[t], "action": ROWS[t, :3], "reward": 1.0, "terminated": False},
+    "two floats": lambda t: {"obs": ROWS[t, :2], "action": ROWS[t, :1], "reward": 1.0},
+    "images": lambda t: {"obs": IMAGES[t], "action": ROWS[t], "reward": 1.0, "next_obs": IMAGES[t + 1]},
+    "an image": lambda t: {"obs": IMAGES[t], "action": ROWS[t], "reward": 1.0},
+    "one more channel": lambda t: {"obs": IMAGES[t], "action": ROWS[t, :3], "reward": 1.0},
+    "a matrix": lambda t: {"obs": IMAGES[t, 0], "action": IMAGES[t, 0, 0], "done": 0, "next_obs": IMAGES[t + 1, 0]},
+    "Dict": lambda t: {"obs": {"image": IMAGES[t], "place": ROWS[t]}, "action": ROWS[t], "done": False},
+    "unknown names": lambda t: {"obs": ROWS[t], "a": 1, "r": 1.0, "next_obs": ROWS[t + 1]},
+    "no number": lambda t: {"obs": ROWS[t], "action": ROWS[t], "next_obs": ROWS[t + 1]},
     "numbers": lambda t: {"obs": t, "reward": 0.0},
 }
 
@@ -55,6 +65,23 @@ def test_a_number_stands_for_every_step_of_what_is_plainly_an_episode(target, ep
     buffer = target.replay(9)
     buffer.extend_episodes([episode])
     assert [len(each.ids) for each in buffer.episodes()] == [9]
+
+
+@pytest.mark.parametrize(
+    ("episode", "steps"),
+    [
+        ({"obs": ROWS[:2], "action": ROWS[:1, 0], "reward": 1.0, "terminated": True}, 1),
+        ({"obs": np.arange(2), "action": [1], "reward": 1.0}, 1),
+        ({"obs": ROWS[:1], "action": 1, "reward": 1.0, "next_obs": ROWS[1:2]}, 1),
+        ({"obs": IMAGES[0], "action": np.arange(3), "reward": 1.0}, 3),
+        ({"obs": IMAGES[0], "action": ROWS[:4], "reward": 1.0}, 4),
+        ({"obs": ROWS[:-1, 0], "action": ROWS[1:, 1], "next_obs": ROWS[1:, 0]}, 8),
+    ],
+)
+def test_short_episodes_are_not_taken_for_transitions(target, episode, steps):
+    buffer = target.replay(9)
+    buffer.extend_episodes([episode])
+    assert len(buffer) == steps
 
 
 OBS = np.arange(36.0).reshape(3, 6, 2)

@@ -27,6 +27,7 @@ MISFITS = {
     "NaN in a float flag": ("terminated", Field(), np.float32(0), np.float32(NAN), "NaN.*write 0"),
     "NaN in a bool flag": ("truncated", Field(), np.bool_(0), np.float32(NAN), "NaN.*write 0"),
     "stored as float16": ("x", Field(store=torch.float16), np.float32([6e4, 1]), np.float32([1, -1e6]), "-1000000"),
+    "rounded by store": ("x", Field(dtype=torch.float32, store=torch.float16), np.int64(2048), np.int64(2049), "2049"),
     "stored as bfloat16": ("x", Field(store=torch.bfloat16), np.float64(1e30), np.float64(1e300), r"1e\+300"),
     "float32": ("x", Field(), np.float32([1, 2]), np.float64([NAN, 1e300]), r"1e\+300"),
     "the reward": ("reward", Field(), np.float32(1), np.float64(-1e300), r"-1e\+300"),
@@ -164,10 +165,10 @@ def test_floats_are_rounded_and_exact_integers_are_taken(target, held):
     buffer.add({"x": np.zeros(4, np.float32), "half": np.zeros(4, np.float32)})
     floats = {"x": [3.4028235e38, -np.inf, 1e-300, 2.0**24 + 1], "half": [65519, np.inf, 1e-9, 2049]}
     buffer.add({name: held(np.float64(row)) for name, row in floats.items()})
-    buffer.add({"x": held([2**24, -(2**63), 2**40, 3]), "half": held([2049, 0, 0, 0])})
+    buffer.add({"x": held([2**24, -(2**63), 2**40, 3]), "half": held([2050, 0, 0, 0])})
     rows = everything(buffer)
     assert_same(rows["x"][1:], np.float32([floats["x"], [2**24, -(2**63), 2**40, 3]]))
-    assert rows["half"][1:].tolist() == [[65504, np.inf, 0, 2048], [2048, 0, 0, 0]]
+    assert rows["half"][1:].tolist() == [[65504, np.inf, 0, 2048], [2050, 0, 0, 0]]
 
 
 def test_one_byte_floats_have_no_room_for_infinity(target):
@@ -256,3 +257,67 @@ def test_the_discount_and_the_keys_say_which_rows_bootstrap(target):
     for refusing, more in ((buffer, {"life": 1.0}), (target.replay(4, keys=Keys(terminated=None)), {})):
         with pytest.raises(ValueError, match="would bootstrap"):
             refusing.add({"obs": 1, "next_obs": None} | more)
+
+
+@pytest.mark.parametrize(
+    ("name", "going_on", "ended"), [("done", False, True), ("terminals", 0, 1), ("not_done", 1.0, 0.0)]
+)
+def test_a_flag_without_a_role_also_says_which_rows_bootstrap(target, name, going_on, ended):
+    buffer = target.replay(4)
+    buffer.add({"obs": 1, "next_obs": None, name: ended})
+    for refusing in (buffer, target.replay(4)):
+        with pytest.raises(ValueError, match="would bootstrap"):
+            refusing.add({"obs": 1, "next_obs": None, name: going_on})
+    assert len(buffer) == 1
+
+
+def test_an_achieved_goal_is_never_none(target):
+    obs, buffer = {"achieved_goal": 5.0, "desired_goal": 9.0}, target.replay(4)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="hindsight would take the zeros"):
+            buffer.add({"obs": obs, "next_obs": None, "terminated": True})
+        buffer.add({"obs": obs, "next_obs": obs, "terminated": True})
+    with pytest.raises(ValueError, match="hindsight would take the zeros"):
+        buffer.update([0], {"next_obs": None})
+    assert everything(buffer)["next_obs", "achieved_goal"].tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_update_takes_any_value_where_it_skips(target, on_device):
+    def held(values):
+        return target.tensor(np.float32(values)) if on_device else np.float32(values)
+
+    fields, steps = {"x": Field(store=torch.float16)}, {"x": np.ones(2, np.float32), "terminated": [False, True]}
+    rows = filled(target.replay(9, fields=fields), steps)
+    rows.update([-1, 1, 7], {"x": held([-1e9, 2, 1e9])})
+    windows = filled(target.sequences(9, 4, boundary="pad", fields=fields), steps)
+    windows.update([0, -1], {"x": held([[2, -1e9, -1e9], [1e9] * 3])}, start=1)
+    rows.check()
+    windows.check()
+    assert (everything(rows)["x"].tolist(), windows.get([0])["x"].tolist()) == ([1, 2], [[1, 2, 0, 0]])
+    with refused_or_a_fault(target, windows, "x") if on_device else pytest.raises(ValueError, match="'x'"):
+        windows.update([0], {"x": held([[-1e9, 2, 2]])}, start=1)
+
+
+def test_quantize_judges_a_one_number_field_across_the_rows_of_a_write(target):
+    far, fields = np.arange(3, 67, dtype=np.float32), {"x": UNIT}
+    buffer, envs = (target.replay(256, fields=fields, num_envs=count) for count in (None, 64))
+    buffer.extend({"x": np.where(far < 20, far, 0.5)})  # These are outliers.
+    buffer.extend({"x": far}, mask=far < 5)
+    envs.add({"x": far / 100})
+    for write in (buffer.extend, envs.add, lambda step: buffer.extend_episodes([step])):
+        with pytest.raises(ValueError, match="mostly far outside"):
+            write({"x": far})
+    assert (len(buffer), len(envs)) == (66, 64)
+    with refused_or_a_fault(target, buffer, "x"):
+        buffer.extend({"x": target.tensor(far)})
+
+
+@pytest.mark.parametrize(
+    ("keys", "value"), [(Keys(sums=["x"]), 1e300), (Keys(sums=["x"]), 2**24 + 1), (Keys(terminated="x"), NAN)]
+)
+def test_a_new_role_does_not_change_saved_values(target, tmp_path, keys, value):
+    buffer = filled(target.replay(4), {"x": np.array([0, value])})
+    buffer.save(tmp_path / "saved")
+    with pytest.raises(ValueError, match=r"with these keys, field 'x'.*cannot hold"):
+        type(buffer).load(tmp_path / "saved", target.device, keys=keys)

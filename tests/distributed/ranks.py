@@ -173,6 +173,11 @@ def partly_uniform(rank, folder):
     return outcome(lambda: sharded.sample(2, uniform=rank == 1)), sharded.sample(2, uniform=True)
 
 
+def partly_by_episode(rank, folder):
+    sharded = Sharded(make("rows", "batch", [4.0]))
+    return outcome(lambda: sharded.sample(2, uniform=True, by="episode" if rank == 1 else None))
+
+
 def one_path(rank, folder):
     """The path is new, or holds the checkpoint of a buffer that was never a shard."""
     results = {}
@@ -215,7 +220,7 @@ def dead(rank, folder):
 
 
 SCENARIOS = [weights, estimates, episodes, unwritten, emptied, draws, failures, collectives, mismatches, variations]
-SCENARIOS += [late_fields, partly_uniform, one_path, subgroup, stalled, dead]
+SCENARIOS += [late_fields, partly_uniform, partly_by_episode, one_path, subgroup, stalled, dead]
 
 
 def run(rank, folder):

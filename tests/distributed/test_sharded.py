@@ -139,6 +139,11 @@ def test_ranks_must_agree_on_uniform(results):
         assert agreed.weights.tolist() == [1, 1]
 
 
+def test_all_ranks_or_none_sample_by_episode(results):
+    for mixed in results("partly_by_episode"):
+        assert isinstance(mixed, ValueError) and "same by=" in str(mixed)
+
+
 @pytest.mark.parametrize("case", ["new", "unsharded"])
 def test_of_ranks_that_save_to_one_path_at_once_the_first_keeps_it(results, case):
     ranks = [rank[case] for rank in results("one_path")]

@@ -180,3 +180,38 @@ def test_values_that_only_change_their_dtype_are_silent(target):
 def test_a_flag_for_each_agent_is_pointed_to_a_joint_one(target, terminated):
     with pytest.raises((TypeError, ValueError), match="joint flags"):
         play(Fixed(terminated=terminated), target.replay(10))
+
+
+class Scales(VectorWrapper):
+    """`finals` says what it does with the final observations."""
+
+    def __init__(self, env, finals):
+        super().__init__(env)
+        self.finals = finals
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return obs * 10, info
+
+    def step(self, actions):
+        obs, *outcome, info = self.env.step(actions)
+        for env in np.flatnonzero(info.get("_final_obs", [])):
+            if self.finals == "replaces":
+                info["final_obs"][env] = info["final_obs"][env] * 10
+            elif self.finals == "changes in place":
+                info["final_obs"][env] *= 10
+        return obs * 10, *outcome, info
+
+
+@pytest.mark.parametrize("finals", ["ignores", "replaces", "changes in place"])
+def test_a_wrapper_with_its_own_step_must_change_the_final_observation_too(target, finals):
+    buffer, base = target.replay(100, num_envs=2), counters(SAME_STEP)
+    envs = Record(Scales(base, finals), buffer)
+    envs.reset()
+    if finals == "ignores":
+        with pytest.raises(ValueError, match="but not the final one"):
+            run(envs, 12)
+    else:
+        run(envs, 12)
+    assert len(buffer) and not (buffer.get(buffer.ids())["next_obs"] % 10).any()
+    assert "step" not in vars(base)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import VecNormalize
 
+from gpureplay import Frames
 from gpureplay.sb3 import ReplayBuffer
 from tests.sb3.test_buffers import ACTION, VECTOR, held, normalizer, stream
 
@@ -153,3 +154,15 @@ def test_steps_that_never_follow_refuse_n_step_returns_and_the_advice_mends_them
     with pytest.raises(ValueError, match="pass the previous next_obs itself as obs"):
         returns([0, 10, 20, 30])
     assert returns([0, 1, 2, 3]) == {1, 2, 3}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_pickle_of_0_2_0_loses_the_spare_that_optimize_memory_usage_implied(make):
+    old = make(optimize_memory_usage=True, frames=Frames(1, spare=0.03))
+    old.add(**step(reward=[7], done=True))
+    loaded = object.__new__(type(old))
+    loaded.__setstate__({name: value for name, value in old.__getstate__().items() if name != "_cursor"})
+    assert loaded.sample(1).rewards.item() == 7
+    for _ in range(loaded.buffer_size):
+        loaded.add(**step(reward=[1], done=True))
+    assert loaded.rewards.sum() == loaded.size() == loaded.buffer_size
