@@ -135,10 +135,10 @@ def play(env, buffer):
     [
         (Fixed(terminated=float("nan")), "terminated is a flag.*NaN"),
         (Fixed(terminated=torch.tensor(float("nan"))), "terminated is a flag.*NaN"),
-        (Fixed(np.array([300]), space=spaces.Box(0, 9, (1,), np.int8)), "observation is torch.int8.*got 300"),
-        (Fixed(np.array([1e6]), space=spaces.Box(0, 9, (1,), np.float16)), "observation.*cannot hold 1000000"),
+        (Fixed(np.array([300]), space=spaces.Box(0, 9, (1,), np.int8)), "observation holds 300.*int8"),
+        (Fixed(np.array([1e6]), space=spaces.Box(0, 9, (1,), np.float16)), "observation holds 1000000.*float16"),
         (Fixed(np.ma.array([1.0], mask=True, dtype=np.float32)), "observation is a masked array"),
-        (Fixed(np.array([2**24 + 1])), "observation.*16777217 exactly"),
+        (Fixed(np.array([2**24 + 1])), "observation holds 16777217.*float32"),
         (Fixed({"b": [1.0]}, space=spaces.Dict({"a": NUMBER})), r"observation must have the entries \['a'\]"),
     ],
 )
@@ -211,7 +211,8 @@ def test_a_wrapper_with_its_own_step_must_change_the_final_observation_too(targe
     if finals == "ignores":
         with pytest.raises(ValueError, match="but not the final one"):
             run(envs, 12)
+        assert len(buffer) == 0  # The first step ends an episode.
     else:
         run(envs, 12)
-    assert len(buffer) and not (buffer.get(buffer.ids())["next_obs"] % 10).any()
+        assert not (buffer.get(buffer.ids())["next_obs"] % 10).any()
     assert "step" not in vars(base)
