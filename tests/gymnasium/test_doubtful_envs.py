@@ -135,10 +135,10 @@ def play(env, buffer):
     [
         (Fixed(terminated=float("nan")), "terminated is a flag.*NaN"),
         (Fixed(terminated=torch.tensor(float("nan"))), "terminated is a flag.*NaN"),
-        (Fixed(np.array([300]), space=spaces.Box(0, 9, (1,), np.int8)), "observation is torch.int8.*got 300"),
-        (Fixed(np.array([1e6]), space=spaces.Box(0, 9, (1,), np.float16)), "observation.*cannot hold 1000000"),
+        (Fixed(np.array([300]), space=spaces.Box(0, 9, (1,), np.int8)), "observation holds 300.*int8"),
+        (Fixed(np.array([1e6]), space=spaces.Box(0, 9, (1,), np.float16)), "observation holds 1000000.*float16"),
         (Fixed(np.ma.array([1.0], mask=True, dtype=np.float32)), "observation is a masked array"),
-        (Fixed(np.array([2**24 + 1])), "observation.*16777217 exactly"),
+        (Fixed(np.array([2**24 + 1])), "observation holds 16777217.*float32"),
         (Fixed({"b": [1.0]}, space=spaces.Dict({"a": NUMBER})), r"observation must have the entries \['a'\]"),
     ],
 )
@@ -180,3 +180,39 @@ def test_values_that_only_change_their_dtype_are_silent(target):
 def test_a_flag_for_each_agent_is_pointed_to_a_joint_one(target, terminated):
     with pytest.raises((TypeError, ValueError), match="joint flags"):
         play(Fixed(terminated=terminated), target.replay(10))
+
+
+class Scales(VectorWrapper):
+    """`finals` says what it does with the final observations."""
+
+    def __init__(self, env, finals):
+        super().__init__(env)
+        self.finals = finals
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return obs * 10, info
+
+    def step(self, actions):
+        obs, *outcome, info = self.env.step(actions)
+        for env in np.flatnonzero(info.get("_final_obs", [])):
+            if self.finals == "replaces":
+                info["final_obs"][env] = info["final_obs"][env] * 10
+            elif self.finals == "changes in place":
+                info["final_obs"][env] *= 10
+        return obs * 10, *outcome, info
+
+
+@pytest.mark.parametrize("finals", ["ignores", "replaces", "changes in place"])
+def test_a_wrapper_with_its_own_step_must_change_the_final_observation_too(target, finals):
+    buffer, base = target.replay(100, num_envs=2), counters(SAME_STEP)
+    envs = Record(Scales(base, finals), buffer)
+    envs.reset()
+    if finals == "ignores":
+        with pytest.raises(ValueError, match="but not the final one"):
+            run(envs, 12)
+        assert len(buffer) == 0  # The first step ends an episode.
+    else:
+        run(envs, 12)
+        assert not (buffer.get(buffer.ids())["next_obs"] % 10).any()
+    assert "step" not in vars(base)
