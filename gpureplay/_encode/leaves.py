@@ -95,7 +95,7 @@ class LeafEncoder:
         self._flat_values = operator.itemgetter(*schema.nest or [None])
         self._numbers = [_plain_numbers(leaf) for leaf in schema.leaves]
         self._float_flags = [index for index, leaf in enumerate(schema.leaves) if leaf.may_hide_nan]
-        self._on_host, self._device = schema.device.type == "cpu", schema.device
+        self._on_host, self._gpu = schema.device.type == "cpu", schema.device.index
         self._dtypes = [leaf.dtype if leaf.verbatim else None for leaf in schema.leaves]
         self._expected: dict[tuple[int, ...], tuple[Any, list[tuple[Any, ...]]]] = {}  # by a write's leading axes
 
@@ -148,7 +148,7 @@ class LeafEncoder:
                     clean = (
                         value.dtype is self._dtypes[index]
                         and value.shape == shape
-                        and (value.is_cpu if self._on_host else value.device == self._device)
+                        and (value.is_cpu if self._on_host else value.get_device() == self._gpu)
                         and value.is_contiguous()
                         and not value.is_neg()
                         and (value.data_ptr() > SURE_ADDRESS or has_memory(value))

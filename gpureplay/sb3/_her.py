@@ -330,3 +330,6 @@ def _check_goals(space: spaces.Space[Any]) -> None:
     achieved, desired = (space[key].shape for key in _GOALS)
     if achieved != desired:
         raise ValueError(f"'achieved_goal' of shape {achieved} cannot take the place of 'desired_goal' of {desired}")
+
+
+ReplayBuffer._hindsight_class = HerReplayBuffer  # noqa: SLF001

@@ -93,6 +93,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         *("rewards", "dones", "timeouts"),
     )
     _relabels: ClassVar[bool] = False
+    _hindsight_class: ClassVar[type["ReplayBuffer"]]  # It derives from this class, so its own module sets this.
     _cursor: int  # `pos + full * buffer_size` as of the last call. It tells whether a user has assigned either.
     _copies: dict[str, Any]  # The arrays that have been read since the last write.
     # By position, the `dones` and `timeouts`, [2, n_envs], of the few steps whose stored flags do not tell them.
@@ -378,12 +379,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
             TypeError: `buffer` is of another class, or of a subclass whose overrides the result would lack.
             ValueError: `buffer_size` is too small for the transitions, or another option is bad.
         """
-        from ._her import HerReplayBuffer  # It derives from this class.
-
         if isinstance(buffer, her.HerReplayBuffer) and not cls._relabels:
             if cls is not ReplayBuffer:
                 raise TypeError(f"{cls.__name__} does not relabel goals: derive it from gpureplay.sb3.HerReplayBuffer")
-            return HerReplayBuffer.from_sb3(buffer, **options)
+            return cls._hindsight_class.from_sb3(buffer, **options)
         _convert.check_source(buffer, cls)
         n_envs, steps = options.pop("n_envs", buffer.n_envs), _convert.steps_in(buffer)
         settings = _convert.settings_of(buffer, cls._relabels) | options
