@@ -17,7 +17,7 @@ RING_GRAPH = f"{RING} {GRAPH}"
 LIBRARY = "fastest library"
 GRID, UNFOLD, COMPILED, FILL = "grid_sample", "pad and unfold", "torch.compile", "plain fill"
 PREFETCHED, PINNED = "CPU buffer", "pinned copy"  # These are the peers for rows in host memory.
-DATASET, WINDOWS = "Dataset", "windows"  # These are peers for action chunks.
+DATASET, CASTING, WINDOWS = "Dataset", "Dataset of floats", "windows"  # These are peers for action chunks.
 
 
 class Op(str, Enum):
@@ -206,7 +206,7 @@ GROUPS = {
             Case(ALOHA, Op.SAMPLE, 256, cpu=(Target(FRESH, 0.77, WINDOWS),)),  # That is 1.3 times their time.
             Case(PUSH_T, Op.SAMPLE, 64, cpu=(Target(FRESH, 5, DATASET),), images=torch.float32),
         ),
-        peers=(WINDOWS, DATASET, "TorchRL", RING, FILL),
+        peers=(WINDOWS, DATASET, CASTING, "TorchRL", RING, FILL),
     ),
     "batches": Group(tuple(Case(CONTROL, Op.SAMPLE, n) for n in (32, 256, 2048, 32768))),
     "sac": Group((Case(CONTROL, Op.TRAIN, 256),)),

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from gpureplay_kernels.contract import Output
+from gpureplay_kernels.contract import Form, Output
 from gpureplay_kernels.layout import GET
 
 from ._batch import Batch, BatchOwner
 from ._options import Path
+from ._schema.schema import Schema
 from ._store import ReadInto, ReadPlan, Store
 from ._store.plans import output_to_refill
 
@@ -17,6 +18,12 @@ _ALIGNMENT = 16  # This is the widest store of a kernel, in bytes.
 
 def _is_one_run(view: Tensor) -> bool:
     return view.is_contiguous() and not view.data_ptr() % _ALIGNMENT
+
+
+def _by_path(schema: Schema, form: Form) -> tuple[object, ...]:
+    """A batch's form, whatever the order of its leaves."""
+    leaves = {leaf.path: rest for leaf, *rest in zip(schema.leaves, form.shapes, form.dtypes, strict=False)}
+    return form.axes, form.time_major, form.valid, leaves
 
 
 class Assembly:
@@ -50,15 +57,19 @@ class Assembly:
     def _allocate(self, store: Store, part: ReadPlan) -> None:
         key = part.read._replace(axes=self.axes), part.choice
         whole = store.plans.get(key) or store.plan(*key)
+        schema, form = whole.schema, whole.prepared.form
         if self._out is None:
             output = whole.prepared.allocate()
-            self.batch = Batch(whole.schema.fields(output.tensors), whole.attributes, output, self._owner)
+            self.batch = Batch(schema.fields(output.tensors), whole.attributes, output, self._owner)
+            vars(self.batch)["_made_as"] = schema, form
         else:
-            output = output_to_refill(self._out, whole.prepared.form, self._owner, store.schema or whole.schema)
+            made_as = getattr(self._out, "_made_as", None)
+            if made_as is not None and _by_path(*made_as) == _by_path(schema, form):
+                schema, form = made_as  # A buffer with another order of fields may have allocated it.
+            output = output_to_refill(self._out, form, self._owner, store.schema or schema)
             self.batch = self._out
-            self.batch._refilled(whole.attributes, whole.schema)
-        leaves = whole.schema.leaves
-        self._fields = {leaf.path: tensor.detach() for leaf, tensor in zip(leaves, output.tensors, strict=False)}
+            self.batch._refilled(whole.attributes, schema)
+        self._fields = {leaf.path: x.detach() for leaf, x in zip(schema.leaves, output.tensors, strict=False)}
 
     def take_attributes(self, part: Batch, index: Index, source: int) -> None:
         """Each section's follow its rows at once, so an error in a later read leaves no row with another's id."""

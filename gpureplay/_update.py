@@ -45,7 +45,7 @@ def update(store: Store, ids: Tensor, axes: tuple[int, ...], values: Step, start
 def _written(ring: Ring, ids: Tensor, steps: range) -> Tensor:
     """bool [N] or [N, steps]: the rows that are live, and the steps of windows that are real. It does not wait."""
     if ring.layout.boundary == NO_WINDOWS:
-        return ring.find(ids) >= 0
+        return ring.find(ids, False) >= 0
     read = ring.prepare(Read(GET, (len(ids),), columns=()))
     output = read.allocate()
     read.run(output, ids, 0.0, 0.0)

@@ -7,6 +7,7 @@ from bench.contenders.base import Absent, Contender
 from bench.data import chunks
 from bench.workloads import (
     ADAPTER,
+    CASTING,
     COMPILED,
     COPY,
     CUPY,
@@ -47,6 +48,7 @@ CONTENDERS = {
     COMPILED: "pixels.Compiled",
     PREFETCHED: "prefetch.Prefetched",
     DATASET: "action_chunks.Collated",
+    CASTING: "action_chunks.CollatedFloats",
     WINDOWS: "action_chunks.Windows",
     **FLOORS,
 }
@@ -74,7 +76,7 @@ def variants(name: str, case: Case, setup: Setup) -> list[str]:
     """The ways in which a contender is timed on a case."""
     if case.images and name in (COPY, FILL):
         return [FRESH] if name == (COPY if setup.gpu_plan else FILL) else []
-    if name == FILL or (name == WINDOWS and case.images):
+    if name == FILL or (name == WINDOWS and case.images) or (name == CASTING and not case.images):
         return []
     if name in FLOORS:
         return [FRESH] if case.op in (Op.ADD, Op.SAMPLE) else []

@@ -113,3 +113,15 @@ class Collated(DataSet):
             return {name: value.to(self.device) for name, value in batch.items()}
 
         return sample
+
+
+class CollatedFloats(Collated):
+    """As Diffusion Policy's own data sets do, it casts and scales each item's images before they are collated."""
+
+    def image_sampler(self, batch_size: int, variant: str, dtype: torch.dtype) -> Callable[[], Batch]:
+        def sample() -> Batch:
+            items = [self.samples[row] for row in torch.randint(self.rows, (batch_size,)).tolist()]
+            batch = default_collate([item | {"obs": item["obs"].to(dtype).mul_(SCALE)} for item in items])
+            return {name: value.to(self.device) for name, value in batch.items()}
+
+        return sample

@@ -99,10 +99,11 @@ class FrameGrowth:
         if self._clock >= self._due and not (self._pending or self._renews()) and (look := self._ask()).has_arrived():
             self._act_on(look)
 
-    def estimate_now(self) -> None:
-        """Size the ring for the episodes so far. It synchronizes."""
-        self.restart()
-        self._act_on(self._ask())
+    def before_waiting_sample(self) -> None:
+        """Size a GPU's ring for the episodes so far, since this may be the last call before a capture."""
+        if self._ring.defers_faults and not self._ring.table.streams.was_captured:
+            self.restart()
+            self._act_on(self._ask())
 
     def _ask(self) -> _Look:
         ring, self._floor = self._ring, self._clock

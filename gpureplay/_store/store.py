@@ -15,8 +15,6 @@ from gpureplay_kernels.backends import choose
 from gpureplay_kernels.compat.torch import keep_with_graph
 from gpureplay_kernels.contract import Read, Ring, Scalar
 from gpureplay_kernels.layout import (
-    BY_EPISODE,
-    DRAW,
     DRAWS,
     FAULTS,
     FRAMES_SHORT,
@@ -247,6 +245,8 @@ class Store:
         self, read: Read, choice: Choice | None, ids: Tensor | None, gamma: Scalar, beta: Scalar, out: Any
     ) -> Batch:
         """Sample, sample among `ids`, or gather them, as `read` says. `out` is None, a batch or a `ReadInto`."""
+        if not self.known_drawable and ids is None and self.growth and not self.snapshots:
+            self.growth.before_waiting_sample()
         plan = self.plans.get((read, choice)) or self.plan(read, choice)
         _, _, ring, prepared, schema, attributes, depends_on_episodes = plan
         needed = prepared.entries if read.distinct else 1
@@ -293,9 +293,6 @@ class Store:
         if needed > self._fitting_bytes and not capturing(self.device):
             _memory.require_memory(f"a batch of {entries:,}", needed, self.device, f"lower {name}")
             self._fitting_bytes = needed
-        waits = ring.defers_faults and read.mode in (DRAW, BY_EPISODE) and not self.known_drawable
-        if self.growth and waits and not (ring.table.streams.was_captured or self.snapshots):
-            self.growth.estimate_now()  # This may be the last call before a capture, after which frames cannot grow.
         if len(self.plans) >= KEPT_PLANS:
             self.plans.clear()
         attributes = attribute_names(settings, read.discounted, bool(chosen.offsets))

@@ -299,3 +299,25 @@ def test_a_graph_may_not_freeze_a_share_at_no_rows(target):
     large.source.zero_()
     graph.replay()
     assert counts_of(large, 2).tolist() == [255, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"offsets": {"action": [0, 1]}}], ids=["plain", "offsets"])
+def test_a_refill_keeps_each_field_whichever_buffer_comes_first(target, options):
+    first, second = target.replay(9), target.replay(9)
+    first.add({"obs": 1.0, "action": -1.0})
+    second.add({"action": -2.0, "obs": 2.0})
+    mix = Mix([first, second], [0, 1])
+    batch = mix.sample(4, **options)
+    mix.shares = [1, 1]
+    assert mix.sample(4, out=batch, **options)["obs"].tolist() == [1, 1, 2, 2]
+    assert batch["action"].view(4, -1)[:, 0].tolist() == [-1, -1, -2, -2]
+
+
+def test_the_masks_of_a_batch_can_weigh_a_loss_wherever_they_are_first_read(target):
+    buffers = [filled(target.replay(4), {"obs": np.arange(4.0)}) for _ in range(2)]
+    batch = Mix(buffers, [1, 1]).sample(4, offsets={"obs": [0, 1]})
+    with torch.inference_mode():
+        weights = batch.weights
+    errors = torch.ones(4, 2, requires_grad=True, device=batch.ids.device)
+    (errors * batch.valid["obs"] * weights[:, None]).sum().backward()
+    assert torch.equal(errors.grad, batch.valid["obs"].float())

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench.graphs import capture
-from gpureplay import CheckpointError, Frames, Image
+from gpureplay import CheckpointError, Frames, Image, Mix
 from gpureplay_kernels.gpu import table
 from gpureplay_kernels.gpu.frame_memory import LockedFrames
 from tests.behaviour.helpers import assert_same, everything, filled, warns_once
@@ -136,3 +136,13 @@ def test_a_read_that_was_warm_before_a_growth_can_be_captured_after_it(target):
     buffer.extend(part(steps, slice(12, None)))
     batch = capture(lambda: buffer.sample(4, images=images), target.device)()
     assert_same(batch["obs"], 2 * steps["obs"][batch.ids.cpu().numpy()])
+
+
+def test_a_mix_reads_frames_that_its_own_sample_has_moved(target):
+    steps, buffers = episodes([4] * 10, stack=4), [target.replay(2000, frames=Frames(4)) for _ in range(2)]
+    for buffer in buffers:
+        filled(buffer, episodes([12], stack=4)).sample(8)
+        buffer.clear()
+        buffer.extend(steps)
+    batch = Mix(buffers, [1, 1]).sample(16)
+    assert_same(batch, part(steps, batch.ids.cpu().numpy() - 12))

@@ -11,7 +11,7 @@ from bench.cli import main
 from bench.contenders import build, variants
 from bench.contenders.base import Absent
 from bench.data import chunks, row_bytes
-from bench.workloads import DATASET, FILL, GROUPS, OURS, RING, WINDOWS, Setup
+from bench.workloads import CASTING, DATASET, FILL, GROUPS, OURS, RING, WINDOWS, Setup
 
 SETUP = Setup(torch.device("cuda" if torch.cuda.is_available() else "cpu"), tiny=True)
 STATES, IMAGES = GROUPS["chunks"].cases
@@ -34,9 +34,11 @@ def batches(name, case):
         yield data, batch, (batch["action"][:, :1] == data["action"]).all(2).max(1).indices
 
 
-@pytest.mark.parametrize("name", [OURS, DATASET, RING, "TorchRL"])
+@pytest.mark.parametrize("name", [OURS, DATASET, CASTING, RING, "TorchRL"])
 @pytest.mark.parametrize("title", CASES)
 def test_contenders_give_the_same_chunks(name, title):
+    if not variants(name, CASES[title], SETUP):
+        pytest.skip("it sits this case out")
     workload = CASES[title].workload
     before, ahead, whole = [], [], []
     for row in range(workload.rows):

@@ -1,11 +1,12 @@
 """Runs each block of docs/recipes-choosing.md as a script, and checks what it leaves behind."""
 
 import re
-import runpy
 from pathlib import Path
 
 import pytest
 import torch
+
+from tests.project.recipes import run_recipe
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes-choosing.md").read_text()
 RECIPES = dict(re.findall(r"^## ([^\n]+).*?^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
@@ -79,12 +80,7 @@ def test_every_block_has_a_check():
 
 @pytest.mark.parametrize("title", CHECKS)
 def test_recipe(target, title, tmp_path):
-    if target.is_slow:
-        pytest.skip("recipes take the default backend")
-    script = tmp_path / "recipe.py"
-    script.write_text(RECIPES[title])
-    torch.manual_seed(0)
-    CHECKS[title](**runpy.run_path(str(script), run_name="__main__"))
+    CHECKS[title](**run_recipe(target, RECIPES[title], tmp_path))
 
 
 def test_the_ppo_recipe_runs_with_one_env(target):

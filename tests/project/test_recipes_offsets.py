@@ -1,7 +1,6 @@
 """Runs each block of docs/recipes-offsets.md as a script, and compares what it leaves behind with a plain loop."""
 
 import re
-import runpy
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
@@ -9,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
+
+from tests.project.recipes import run_recipe
 
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes-offsets.md").read_text()
 RECIPES = dict(re.findall(r"^## ([^\n:]+).*?^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
@@ -185,9 +186,4 @@ def test_every_block_has_a_check():
 
 @pytest.mark.parametrize("title", CHECKS)
 def test_recipe(target, title, tmp_path):
-    if target.is_slow:
-        pytest.skip("recipes take the default backend")
-    script = tmp_path / "recipe.py"
-    script.write_text(RECIPES[title])
-    torch.manual_seed(0)
-    CHECKS[title](**runpy.run_path(str(script), run_name="__main__"))
+    CHECKS[title](**run_recipe(target, RECIPES[title], tmp_path))

@@ -82,6 +82,9 @@ class CpuOutput(Output):
     def attribute(self, name: str | int) -> Tensor:
         if name in self.made:
             return self.made[name]
+        if torch.is_inference_mode_enabled():  # A loss may use it later, wherever it is first read.
+            with torch.inference_mode(False):
+                return self.attribute(name)
         start, stop, shape, dtype = self.places[name]
         tensor = self.made[name] = torch.from_numpy(np.ndarray(shape, NUMPY_DTYPES[dtype], self.block, start))
         self.tensors.append(tensor)
