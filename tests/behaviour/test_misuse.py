@@ -191,7 +191,7 @@ PAIR = np.zeros((2, 3), np.float32)
         ("latent", {"fields": {"latent": Field(batch_dim=3)}}, {"latent": PAIR}),
         ("next_goal", {}, {"x": 1, "next_goal": None}),
         ("obs", {"frames": Frames(2)}, {"x": PAIR}),
-        ("next_obs", {"frames": Frames(2)}, {"obs": PAIR}),
+        ("after", {"frames": Frames(2), "keys": Keys(next_obs="after")}, {"obs": PAIR}),
         ("obs", {"frames": Frames(4)}, {"obs": PAIR, "next_obs": PAIR}),
         ("obs", {"frames": Frames(2)}, {"obs": 1.0, "next_obs": 2.0}),
         ("next_obs", {"frames": Frames(2)}, {"obs": PAIR, "next_obs": PAIR[:, :2]}),
