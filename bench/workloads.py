@@ -204,7 +204,7 @@ GROUPS = {
     "chunks": Group(
         (
             Case(ALOHA, Op.SAMPLE, 256, cpu=(Target(FRESH, 0.77, WINDOWS),)),  # That is 1.3 times their time.
-            Case(PUSH_T, Op.SAMPLE, 64, cpu=(Target(FRESH, 5, DATASET),), images=torch.float32),
+            Case(PUSH_T, Op.SAMPLE, 64, cpu=(Target(FRESH, 5, CASTING),), images=torch.float32),
         ),
         peers=(WINDOWS, DATASET, CASTING, "TorchRL", RING, FILL),
     ),

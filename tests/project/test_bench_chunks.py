@@ -65,10 +65,10 @@ def test_windows_hold_the_same_fields_for_as_many_steps():
 def test_both_targets_are_judged(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(GROUPS, "chunks", replace(GROUPS["chunks"], cases=tuple(CASES.values())))
     out, threads = tmp_path / "run.json", f"--threads={torch.get_num_threads()}"
-    options = ["--no-chart", "--workloads", "chunks", "--peers", WINDOWS, DATASET, FILL]
+    options = ["--no-chart", "--workloads", "chunks", "--peers", WINDOWS, DATASET, CASTING, FILL]
     assert main(["--tiny", "--device=cpu", threads, f"--out={out}", *options]) == 0
     states, images = results.read(out)[0].comparisons("chunks")
     assert set(states.results) == {OURS, f"{OURS} out=", DATASET, WINDOWS}
-    assert set(images.results) == {OURS, f"{OURS} out=", DATASET, FILL}
+    assert set(images.results) == {OURS, f"{OURS} out=", DATASET, CASTING, FILL}
     printed = capsys.readouterr().out
-    assert "0.77x windows: " in printed and "5x Dataset: " in printed and "not measured" not in printed
+    assert "0.77x windows: " in printed and "5x Dataset of floats: " in printed and "not measured" not in printed

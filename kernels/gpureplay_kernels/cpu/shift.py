@@ -30,6 +30,8 @@ from .native import (
 )
 from .records import IMAGE_BYTES, JOB_UNCLAIMED, JOB_UNFINISHED, image_at, images_at, ring_at, table_at
 
+# A conversion reads far less than it writes, so twice as large a batch still fits the last-level cache.
+IMAGE_STREAMING_BYTES = 2 * STREAMING_BYTES
 MOVED, LOOKED_UP = -1, -2  # an image's `way`, if it is not one of convert.WAYS
 
 
@@ -90,7 +92,7 @@ def _gather_row(images: Any, image: Any, row: int, scratch: int) -> None:
     table, rows = table_at(ring.table), images.entries * images.length
     column, line = column_of(table, image.column), image.width * image.channels
     slots, plane = int64s(ring.scratch + 8 * (images.plan_at + column.lane * rows)), image.height * line
-    streaming = table.may_stream & (rows * images.row_bytes >= STREAMING_BYTES)
+    streaming = table.may_stream & (rows * images.row_bytes >= IMAGE_STREAMING_BYTES)
     piece_bytes = image.planes * plane * image.out_size
     dy, dx = _shifts(images, image, images.length, row)
     for piece in range(column.pieces):
