@@ -44,7 +44,8 @@ def _sampler(buffer: ReplayBuffer, attributes: tuple[str, ...], **options: objec
 def calls(rows: int) -> Iterator[tuple[str, Call]]:
     """Each has been made once, with kernels that ran."""
     states, stacks = torch.zeros(ENVS, 17), torch.zeros(ENVS, 4, 84, 84, dtype=torch.uint8)
-    atari, n_step = {"frames": Frames(4), "priority": Prioritized()}, {"n_step": 3, "gamma": 0.99}
+    # Frames that grow go by what they read from the device, and so need kernels that run.
+    atari, n_step = {"frames": Frames(4, spare=0.03), "priority": Prioritized()}, {"n_step": 3, "gamma": 0.99}
     for name, obs, kind, options, attributes in [
         ("control", states, {}, {}, ()),
         ("prioritized", states, {"priority": Prioritized()}, {}, ("ids", "weights")),

@@ -19,6 +19,7 @@ from tests.concurrency import python
 pytestmark = [
     pytest.mark.skipif(not TAKES_OPERATORS, reason="operators need torch 2.11"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:TensorFloat32"),  # the compiler's own
+    pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION"),  # Triton 3.9's, about the compiler's kernels
 ]
 
 ENVS = 4

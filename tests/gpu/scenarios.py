@@ -1,6 +1,7 @@
 """Buffers of the kinds and sizes that people use, each with a function that makes steps from their leading axes."""
 
 import contextlib
+from dataclasses import replace
 
 import torch
 
@@ -26,9 +27,12 @@ def kernels_without_running():
 
 
 def unasked(buffer):
-    """Its reads never ask whether there are rows or a stream, so that they also work where kernels do not run."""
-    buffer._store.stream_check._has_passed = True
-    buffer._store.known_drawable = float("inf")
+    """Its calls never ask about rows, streams or frames, so that they also work where kernels do not run."""
+    store = buffer._store
+    store.stream_check._has_passed, store.stream_check._looks_for_stacks = True, False
+    store.known_drawable = float("inf")
+    if (frames := store.settings.frames) and frames.spare is None:
+        store.change_settings(replace(store.settings, frames=replace(frames, spare=0.03)))
     return buffer
 
 
