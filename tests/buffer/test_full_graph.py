@@ -385,11 +385,11 @@ def test_eager_use_imports_no_compiler_and_defines_no_operator():
 def test_fields_of_dtypes_that_inductor_has_no_code_for(target, backend):
     """Older versions fail on an operator that takes or gives one, so the operators must see only real views."""
 
-    def step(buffer, obs):
+    def step(buffer, obs, tiny):
         z = torch.complex(obs, -obs)
-        buffer.add({"z": z.conj(), "one": z[:, 0], "tiny": obs.to(torch.float8_e5m2)})
+        buffer.add({"z": z.conj(), "one": z[:, 0], "tiny": tiny})
         batch = buffer.sample(4)
-        return batch["z"] * 2, batch["one"], batch["tiny"].float()
+        return batch["z"] * 2, batch["one"], batch["tiny"]
 
     def checking(graph, inputs):
         for node in graph.graph.nodes:
@@ -400,8 +400,9 @@ def test_fields_of_dtypes_that_inductor_has_no_code_for(target, backend):
 
     seen, buffer, twin = set(), target.replay(64, num_envs=ENVS), target.replay(64, num_envs=ENVS)
     compiled = torch.compile(step, fullgraph=True, backend=checking)
-    for call in some_observations(target):
-        assert_same(compiled(buffer, *call), step(twin, *call))
+    for (obs,) in some_observations(target):
+        tiny = obs.to(torch.float8_e5m2)  # Not every GPU has an instruction for the compiler to cast it with.
+        assert_same(compiled(buffer, obs, tiny), step(twin, obs, tiny))
     assert torch.float32 in seen and not seen & {torch.complex64, torch.float8_e5m2}
 
 
