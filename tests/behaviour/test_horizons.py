@@ -9,6 +9,7 @@ import torch
 
 from gpureplay import CheckpointError, EmptyBufferError, Feed, Frames, Hindsight, Keys, Mix, ReplayBuffer
 from gpureplay._moving import destination
+from gpureplay_kernels.compat.torch import TAKES_OPERATORS
 from tests.behaviour.helpers import PROPORTIONAL, advised_keys, filled, transitions
 
 # Rows 0 to 3 terminate, 4 and 5 are truncated, 6 to 9 end with a jump, 10 terminates, and 11 to 14 go on.
@@ -121,6 +122,7 @@ def test_a_feed_waits_for_a_row_that_can_be_drawn(target):
 
 
 @pytest.mark.needs("cpu")
+@pytest.mark.skipif(not TAKES_OPERATORS, reason="operators need torch 2.11")
 def test_a_compiled_sample_keeps_to_the_horizon(target):
     sample = torch.compile(lambda buffer: buffer.sample(200).ids, backend="eager", fullgraph=True)
     assert len(set(sample(filled(target.replay(16), STEPS)).tolist())) == 15

@@ -221,6 +221,8 @@ def test_record_in_an_async_vector_env_is_refused(method):
 
 
 def test_the_adapters_refuse_changes_too():
+    for library in ("stable_baselines3", "torchrl"):
+        pytest.importorskip(library)
     from tensordict import TensorDict
 
     from gpureplay import sb3, torchrl
