@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,7 +17,7 @@ from tests.gpu.helpers import new_stream, no_waits
 
 
 def on_device(steps, target):
-    return {name: torch.as_tensor(values).to(target.device) for name, values in steps.items()}
+    return {name: torch.as_tensor(np.asarray(values)).to(target.device) for name, values in steps.items()}
 
 
 def test_adds_do_not_wait_while_there_is_room(target):
@@ -86,7 +87,7 @@ def captured_add(buffer, steps, target):
 
     def add(t):
         for name, value in part(steps, t).items():
-            inputs[name].copy_(torch.as_tensor(value))
+            inputs[name].copy_(torch.as_tensor(np.asarray(value)))
         replay()
 
     return add
