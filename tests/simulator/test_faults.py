@@ -138,6 +138,36 @@ def test_a_race_between_blocks():
         run("add.u32 %value, %block, 99; st.global.u32 [%own], %value;", x.data_ptr(), blocks=2)
 
 
+# Every thread reads word 1, and the last block to arrive at word 0 changes it.
+ARRIVAL = """
+    ld.global.u32 %value, [%base + 4];
+    bar.sync 0;
+    setp.eq.u32 %chosen, %thread, 0;
+    mov.u32 %value, 0;
+    @%chosen atom.acq_rel.gpu.add.u32 %value, [%base], 1;
+    bar.sync 0; // arrived
+    setp.eq.u32 %chosen, %value, 3;
+    @%chosen st.global.u32 [%base + 4], %value;
+"""
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("acq_rel", "relaxed"),
+        ("gpu", "cta"),
+        ("bar.sync 0;\n", ""),
+        ("// arrived", "ld.global.u32 %block, [%base + 4]; bar.sync 0;"),
+    ],
+)
+def test_a_commit_that_the_arrivals_of_the_blocks_do_not_order(right, wrong):
+    x = words()
+    run(ARRIVAL, x.data_ptr(), blocks=4)
+    assert x[:2].tolist() == [4, 3]
+    with caught("race between blocks"):
+        run(ARRIVAL.replace(right, wrong), x.zero_().data_ptr(), blocks=4)
+
+
 @pytest.mark.parametrize(("leaving", "who"), [(5, "a warp's lanes"), (32, "a block's warps")])
 def test_a_barrier_that_some_threads_skip(leaving, who):
     with caught(f"{who} diverge"):

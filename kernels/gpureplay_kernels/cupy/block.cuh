@@ -47,6 +47,20 @@ DEVICE Scanned scan(i64 value, int width = 1) {
     return result;
 }
 
+// Every block of a launch calls this once, and none waits. It is true in the last to do so, which may then change what
+// the others read before their calls, and read what they wrote. `counter` is 0 again afterwards.
+DEVICE bool is_last_to_arrive(unsigned* counter) {
+    __syncthreads();  // One thread counts for the whole block.
+    bool is_last = false;
+    if (threadIdx.x == 0) {
+        unsigned earlier;
+        asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], 1;" : "=r"(earlier) : "l"(counter) : "memory");
+        is_last = earlier == gridDim.x - 1;
+        if (is_last) atomicExch(counter, 0);
+    }
+    return __syncthreads_or(is_last);
+}
+
 // A team is TEAM neighbouring threads that work on one entry.
 DEVICE int team_member() { return threadIdx.x % TEAM; }
 

@@ -31,7 +31,7 @@ constexpr int STREAMS_AT = -3, SHARED = 0, MOVE = 0, SPLIT = 1, HALF = 0, BRAIN 
 
 // As in geometry.py.
 constexpr int BLOCK = 256, FAN_BITS = 5, STAGED_WORDS = 5, PLAN_GAP = 2, MARK = 1, DIFFERS = 9, PLACED_ENVS = 16;
-constexpr int MOST_MINIMA = 1024;
+constexpr int MOST_MINIMA = 1024, READS = 0, WRITES = 1;
 
 // As in offsets.py.
 constexpr int STEPS_BACK = 0, STEPS_AHEAD = 1, PLACES = 2, PADS_ZEROS = 3, PLACES_AT = 4, COLUMNS_AT = 5;
@@ -57,6 +57,7 @@ struct Ring {
     double* tree;
     double* min_tree;
     unsigned* last_writer;  // for each slot, 0 between calls: which duplicate of an id came last
+    unsigned* arrivals;     // 0 between launches: the counters of `is_last_to_arrive`
     i64 envs, rows, boundary, length, stride, prioritized, has_tree, has_min_tree;
     i64 depth, leaves_at, frame_length, span, short_spans, has_horizon;
     i64 stack, stacked, zero_padding, has_next, overlap, compares_early;

@@ -17,6 +17,9 @@ PLACED_ENVS = 16  # in a program of `place` that has several steps and many envs
 # A read's is the plan, the next value of DRAWS, and as float64 each entry's mass and each program's least.
 STAGED_WORDS, PLAN_GAP, MARK, DIFFERS = NEXT_MARK + 1, 2, 1, 9
 
+# Ring.arrivals, int32, which is 0 between launches: how many programs of a read, and of a write, have arrived.
+READS, WRITES = range(2)
+
 
 def listed_band(envs: int) -> int:
     """The envs of a program of `list_episodes`. It adds to the sum of each later band, so bands must be few."""

@@ -79,8 +79,9 @@ class GpuRing(Ring):
 
     @classmethod
     def _state_shapes(cls, layout: Layout) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        # It is 0 between calls. Within one, it says which duplicate of an id came last.
-        return super()._state_shapes(layout) | {"last_writer": ((layout.slots,), torch.int32)}
+        # Both are 0 between calls. Within one, `last_writer` says which duplicate of an id came last.
+        own = {"last_writer": ((layout.slots,), torch.int32), "arrivals": ((2,), torch.int32)}
+        return super()._state_shapes(layout) | own
 
     @classmethod
     def link_lanes(cls, layout: Layout) -> int:
@@ -293,4 +294,5 @@ class GpuRing(Ring):
 
     def rebuild(self) -> None:
         self.state["last_writer"].zero_()
+        self.state["arrivals"].zero_()
         super().rebuild()

@@ -116,6 +116,7 @@ MARK, DIFFERS = tl.constexpr(geometry.MARK), tl.constexpr(geometry.DIFFERS)
 OBS_WRITTEN, NEXT_WRITTEN, OBS_AT, NEXT_AT, OBS_APPENDED = map(tl.constexpr, range(layout.READ_LANES, geometry.DIFFERS))
 OBS_DIFFERS, NEXT_DIFFERS, ID_DIFFERS = map(tl.constexpr, (1, 2, 4))
 
+READS, WRITES = tl.constexpr(geometry.READS), tl.constexpr(geometry.WRITES)
 MOST_MINIMA = tl.constexpr(geometry.MOST_MINIMA)
 PLACED_ENVS = tl.constexpr(geometry.PLACED_ENVS)
 FAN_BITS = tl.constexpr(geometry.FAN_BITS)  # a group of siblings is one warp's load
@@ -124,9 +125,9 @@ BLOCK = tl.constexpr(geometry.BLOCK)  # rows or envs that a program does the boo
 
 
 class State(NamedTuple):
-    """What kernels take as `ring`: pointers to its state. The contract describes all but `sizes` and `last_writer`."""
+    """What kernels take as `ring`: pointers to its state. The contract describes those without a comment."""
 
-    sizes: tl.tensor
+    sizes: tl.tensor  # int64, in the order of SIZES
     header: tl.tensor
     float_state: tl.tensor
     cursors: tl.tensor
@@ -136,6 +137,7 @@ class State(NamedTuple):
     tree: tl.tensor
     min_tree: tl.tensor
     last_writer: tl.tensor  # int32 for each slot, 0 between calls: which duplicate of an id came last
+    arrivals: tl.tensor  # int32, 0 between launches: the counters of `is_last_to_arrive`
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ races and stray accesses. Under `checked()`:
 - every access must be aligned, and inside one of the tensors that the launch was given;
 - two accesses to one address conflict unless both are loads, both are atomics, or both store the same
   value. Conflicts are faults between programs, and within a program unless a barrier separates them;
+- an atomic that acquires and releases is a program's arrival. What the last program does after its own
+  conflicts with nothing that a barrier put before the others';
 - a masked load without `other=` yields garbage.
 """
 
@@ -44,6 +46,7 @@ class _Launch:
         self.program = 0
         self.epoch = 0  # grows at each barrier and each program
         self.addresses, self.values, self.facts = [], [], []
+        self.arrivals = {}  # for each program, the epoch in which it arrived
 
     def access(self, kind, pointers, mask, values=None):
         active = np.broadcast_to(mask.data, pointers.data.shape).astype(bool, copy=False)
@@ -60,6 +63,14 @@ class _Launch:
         self.facts.append((kind, self.program, self.epoch))
         stored = None if values is None else np.broadcast_to(values.data, active.shape)[active]
         self.values.append(stored if stored is None else stored.view(f"u{stored.itemsize}").astype(np.uint64))
+
+    def arrive(self, is_last):
+        self.arrivals[self.program] = self.epoch
+        if is_last:
+            self.find_races()
+            kept = [epoch >= self.arrivals.get(program, 0) for _, program, epoch in self.facts]
+            for record in (self.addresses, self.values, self.facts):
+                record[:] = itertools.compress(record, kept)
 
     def find_races(self):
         written = [a for a, (kind, _, _) in zip(self.addresses, self.facts, strict=True) if kind != LOAD]
@@ -119,9 +130,11 @@ def checked(seed=0):
         launch.access(STORE, pointers, mask, values)
         return original(self, pointers, values, mask, *rest)
 
-    def atomic(original, self, operation, pointers, values, mask, *rest):
+    def atomic(original, self, operation, pointers, values, mask, order, *rest):
         launch.access(ATOMIC, pointers, mask)
-        return original(self, operation, pointers, values, mask, *rest)
+        if order.name == "ACQUIRE_RELEASE":
+            launch.arrive(is_last=not pending)
+        return original(self, operation, pointers, values, mask, order, *rest)
 
     def barrier(original, self):
         launch.epoch += 1

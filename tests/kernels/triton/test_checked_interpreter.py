@@ -5,6 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
+from gpureplay_kernels.triton.turns import is_last_to_arrive
+
 
 @pytest.fixture(scope="module", autouse=True)
 def interpreted_only(target):
@@ -83,6 +85,24 @@ def test_a_counter_that_one_program_bumps_while_others_read_it():
     _bump[(1,)](zeros(), zeros())
     with pytest.raises(Exception, match="race between programs"):
         _bump[(3,)](zeros(), zeros())
+
+
+@triton.jit
+def _bump_last(counter, arrivals, seen, READS_LATE: tl.constexpr):
+    value = tl.load(counter)
+    is_last = is_last_to_arrive(arrivals)
+    tl.store(seen + tl.program_id(0), tl.load(counter) if READS_LATE else value)
+    tl.debug_barrier()
+    if is_last:
+        tl.store(counter, value + 1)
+
+
+def test_only_what_programs_read_before_they_arrive_may_be_changed_by_the_last():
+    counter, arrivals = zeros(1), zeros(1)
+    _bump_last[(3,)](counter, arrivals, zeros(), 0)
+    assert (counter.item(), arrivals.item()) == (1, 0)
+    with pytest.raises(Exception, match="race between programs"):
+        _bump_last[(3,)](counter, arrivals, zeros(), 1)
 
 
 @triton.jit

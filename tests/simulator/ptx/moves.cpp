@@ -128,12 +128,12 @@ Instruction load_or_store(Statement& statement) {
     return transfer<uint64_t>(statement);
 }
 
-// `red` is `atom` without a result. Threads run one at a time, so every order of memory and every scope holds.
+// `red` is `atom` without a result. Threads run one at a time, so its order and scope matter only to the races.
 Instruction atomic(Statement& statement) {
     if (statement.name == "red") statement.operands.insert(statement.operands.begin(), "_");
     const Type type = statement.take_type();
-    statement.take_one({"relaxed", "acquire", "release", "acq_rel"});
-    statement.take_one({"cta", "gpu", "sys"});
+    const std::string order = statement.take_one({"relaxed", "acquire", "release", "acq_rel"});
+    const bool arrives = statement.take_one({"cta", "gpu", "sys"}) != "cta" && order == "acq_rel";
     const std::string operation = statement.take_one({"add", "and", "or", "xor", "min", "max", "exch", "cas"});
     if (operation.empty() || !type.is_integer()) throw Unknown{};
     const Location location(statement, 1, type.bits / 8);
@@ -157,6 +157,7 @@ Instruction atomic(Statement& statement) {
             if (operation == "cas") value = value == old ? warp[replacement][lane] : old;
             std::memcpy(bytes, &value, location.size);
             if (widened(value) != old) location.races(warp).change_atomically(address, warp.accessor(lane));
+            if (arrives) location.races(warp).arrive(address, warp.accessor(lane));
             warp.registers[result.index][lane] = old;
         });
     }};
