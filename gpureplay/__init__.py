@@ -12,7 +12,7 @@ from ._read_options import Hindsight, Image
 from ._replay import ReplayBuffer
 from ._sequence import SequenceBuffer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",

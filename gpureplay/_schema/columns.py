@@ -48,7 +48,7 @@ def _one_array(role: str) -> str:
     return (
         f"add a joint flag for the whole env, {joint}, and name it, as in Keys({role}='env_{role}'). The agents' own "
         "flags are then plain data: list them in Keys(last=...) for n-step returns. "
-        "See 'Agents that end early' in docs/recipes.md"
+        "See 'Agents that end early' in docs/transitions.md"
     )
 
 

@@ -1,4 +1,4 @@
-"""What docs/pitfalls.md says of the mistakes that get no warning, and that its remedies work."""
+"""What docs/reference.md says of the mistakes that get no warning, and that its remedies work."""
 
 import numpy as np
 import pytest

@@ -1,17 +1,16 @@
-"""The Ape-X example solves CartPole, with processes and under torchrun, and the code of docs/actors.md runs."""
+"""The Ape-X example solves CartPole, with processes and under torchrun, and the manual's programs of that kind run."""
 
 import re
 
 import pytest
 
-from tests.concurrency import ROOT, python
+from tests.concurrency import python
 from tests.feed.helpers import needs_linux
+from tests.manual import BLOCKS
 
 pytestmark = [pytest.mark.slow, needs_linux]
 EXAMPLE = "examples/apex_cartpole.py"
-WITH_PROCESSES, RESUMING, WITH_RANKS, _CAPTURING = re.findall(
-    r"```python\n(.*?)```", (ROOT / "docs/actors.md").read_text(), re.DOTALL
-)
+WITH_PROCESSES, RESUMING, WITH_RANKS, _CAPTURING = BLOCKS["actors"].values()
 
 
 def torchrun(script):
@@ -56,3 +55,8 @@ def test_the_pages_resumed_feed_waits_for_new_rows(tmp_path, monkeypatch):
             feed.sample(64, timeout=0)
         writer.add({"obs": 0})
         feed.sample(64, timeout=0)
+
+
+def test_the_manuals_shards_hold_their_own_rows(tmp_path):
+    (script := tmp_path / "program.py").write_text(BLOCKS["concurrency"]["Data-parallel training"])
+    assert sorted(re.findall(r"Rank (\d) holds (\d+)", torchrun(script))) == [("0", "100"), ("1", "200"), ("2", "300")]

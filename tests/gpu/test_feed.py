@@ -1,15 +1,15 @@
 """A Feed of a buffer on the GPU: actors that have none, threads that have rows there, and draws that do not wait."""
 
 import contextlib
-import re
 
 import pytest
 import torch
 
 from gpureplay import BufferFault, Feed, Field, Frames, Prioritized
-from tests.concurrency import PATIENCE, ROOT, run_together, wait_until
+from tests.concurrency import PATIENCE, run_together, wait_until
 from tests.feed.helpers import count_until_timeout, needs_linux, running, succeeds, writer_of
 from tests.gpu.helpers import BATCH, ENVS, STACK, new_stream, no_waits, rows
+from tests.manual import BLOCKS
 
 STEPS, CHUNK = 90, 15
 
@@ -137,7 +137,7 @@ def act_until_closed(writer):
 
 @needs_linux
 def test_the_manuals_way_to_capture_while_actors_write(target):
-    (recipe,) = re.findall(r"## On a GPU.*?```python\n(.*?)```", (ROOT / "docs/actors.md").read_text(), re.DOTALL)
+    recipe = BLOCKS["actors"]["On a GPU"]
     total = target.tensor(0.0)
 
     def update(batch):

@@ -1,15 +1,9 @@
-"""Runs each block of docs/recipes.md as a script, and checks what it leaves behind."""
-
-import re
-from pathlib import Path
+"""Runs the manual's recipes for windows, frames, agents and threads, and checks what each leaves behind."""
 
 import pytest
 import torch
 
-from tests.project.recipes import run_recipe
-
-PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
-RECIPES = dict(re.findall(r"^## ([^\n]+).*?^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
+from tests.manual import run_block
 
 
 def check_windows(batch, **_):
@@ -81,20 +75,15 @@ def check_producers(batch, buffer, value, error, **_):
 
 
 CHECKS = {
-    "Sliding windows over rollouts": check_windows,
-    "Trajectories from worker processes": check_trajectories,
-    "Frame stacks": check_stacks,
-    "Agents that end early": check_agents,
-    "Transitions with LSTM state": check_lstm_state,
-    "Producer threads and a prioritized learner": check_producers,
+    ("sequences", "Sliding windows over rollouts"): check_windows,
+    ("sequences", "Trajectories from worker processes"): check_trajectories,
+    ("pixels", "Frame stacks"): check_stacks,
+    ("transitions", "Agents that end early"): check_agents,
+    ("transitions", "Transitions with LSTM state"): check_lstm_state,
+    ("concurrency", "Threads, processes and ranks"): check_producers,
 }
 
 
-def test_every_block_has_a_check():
-    assert list(RECIPES) == list(CHECKS)
-    assert PAGE.count("```python") == len(CHECKS)
-
-
-@pytest.mark.parametrize("title", CHECKS)
-def test_recipe(target, title, tmp_path):
-    CHECKS[title](**run_recipe(target, RECIPES[title], tmp_path))
+@pytest.mark.parametrize(("page", "heading"), CHECKS)
+def test_recipe(target, page, heading, tmp_path):
+    CHECKS[page, heading](**run_block(target, page, heading, tmp_path))

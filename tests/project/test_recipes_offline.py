@@ -1,7 +1,6 @@
 """Runs each block of docs/offline-data.md as a script, on a small file in its layout, and checks the buffer."""
 
 import os
-import re
 import runpy
 import subprocess
 import sys
@@ -13,9 +12,10 @@ import numpy as np
 import pytest
 import torch
 
+from tests.manual import BLOCKS
+
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "offline-data.md").read_text()
-RECIPES = dict(re.findall(r"^### ([^\n]+).*?^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
+RECIPES = BLOCKS["offline-data"]
 
 
 def check_resizing(old, buffer, **_):
@@ -32,7 +32,7 @@ def check_mix(batch, demonstrations, online, errors, **_):
     torch.testing.assert_close(online.priorities(batch.ids[:, :128]), torch.stack(errors)[:, :128].abs())
 
 
-CHECKS = {"Resuming with another size": check_resizing, "Half demonstrations, at 20 updates a draw": check_mix}
+CHECKS = {"Resuming with another size": check_resizing, "Half demonstrations, at 20 updates a sample": check_mix}
 DATA_SETS = [
     *("D4RL", "D4RL without timeouts", "D4RL without next observations", "Minari", "DrQ-v2's episode files"),
     *("robomimic's demonstrations", "Zarr with episode ends", "LeRobot's columns"),
@@ -51,7 +51,7 @@ def run(title):
 
 
 def test_every_recipe_has_a_check():
-    assert list(RECIPES) == [*DATA_SETS, *CHECKS]
+    assert list(RECIPES) == ["Offline data", *DATA_SETS, *CHECKS]
 
 
 @pytest.mark.parametrize("title", CHECKS)

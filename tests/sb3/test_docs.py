@@ -1,16 +1,13 @@
 """Runs each block of docs/sb3.md as a script, and checks what it leaves behind."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from gpureplay.sb3 import HerReplayBuffer, ReplayBuffer
+from tests import manual
 
 pytestmark = pytest.mark.needs("cpu")
 
-PAGE = (Path(__file__).parents[2] / "docs" / "sb3.md").read_text()
-BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+BLOCKS = manual.BLOCKS["sb3"].values()
 
 
 def sac(model, **_):

@@ -4,8 +4,6 @@ import copy
 import functools
 import io
 import pickle
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -33,6 +31,7 @@ from torchrl.trainers import ReplayBufferTrainer
 
 from gpureplay import EmptyBufferError, Field, Frames, Image, Keys
 from gpureplay.torchrl import ReplayBuffer
+from tests.manual import BLOCKS
 from tests.torchrl.scenarios import assert_same
 from tests.torchrl.streams import stream
 from tests.torchrl.test_buffer import collector, counters
@@ -417,13 +416,10 @@ def test_misuse_names_the_cause_and_changes_nothing(drop_in, make):
     assert set(weights(buffer).values()) == {1}
 
 
-PAGE = (Path(__file__).parents[2] / "docs" / "torchrl.md").read_text()
-
-
 @pytest.mark.needs("cpu")
 def test_the_blocks_of_the_docs():
     slices, n_step = ({} for _ in range(2))
-    for code, variables in zip(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL), (slices, n_step), strict=True):
+    for code, variables in zip(BLOCKS["torchrl"].values(), (slices, n_step), strict=True):
         exec(code, variables)
     assert (slices["buffer"].storage.shape, slices["slices"].shape) == ((24, 2), (8, 4))
     assert (slices["slices"]["collector", "traj_ids"].diff() == 0).all()

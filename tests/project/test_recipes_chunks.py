@@ -1,18 +1,13 @@
-"""Runs each block of docs/recipes-offsets.md as a script, and compares what it leaves behind with a plain loop."""
+"""Runs the recipes of docs/chunks.md, and compares what each leaves behind with a plain loop."""
 
-import re
 from collections import Counter
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.project.recipes import run_recipe
-
-PAGE = (Path(__file__).parents[2] / "docs" / "recipes-offsets.md").read_text()
-RECIPES = dict(re.findall(r"^## ([^\n:]+).*?^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
+from tests.manual import run_block
 
 
 def same(actual, expected):
@@ -169,21 +164,16 @@ def check_bbf(buffer, batch, obs, future, same_trajectory, frames, action, rewar
 
 
 CHECKS = {
-    "Diffusion Policy": check_diffusion_policy,
-    "LeRobot": check_lerobot,
-    "Q-chunking": check_q_chunking,
-    "MuZero": check_muzero,
-    "DrQ-v2": check_drq,
-    "MR.Q": check_mrq,
-    "BBF and SPR": check_bbf,
+    ("chunks", "Diffusion Policy: two observations and 16 actions"): check_diffusion_policy,
+    ("chunks", "LeRobot: delta_timestamps and padding masks"): check_lerobot,
+    ("chunks", "Q-chunking: a chunk of actions and its return"): check_q_chunking,
+    ("chunks", "MuZero: an unroll with n-step value targets"): check_muzero,
+    ("chunks", "DrQ-v2: one observation a step, and episodes first"): check_drq,
+    ("chunks", "MR.Q: whole horizons, with priorities"): check_mrq,
+    ("chunks", "BBF and SPR: an n-step row and its next K steps"): check_bbf,
 }
 
 
-def test_every_block_has_a_check():
-    assert list(RECIPES) == list(CHECKS)
-    assert PAGE.count("```python") == len(CHECKS)
-
-
-@pytest.mark.parametrize("title", CHECKS)
-def test_recipe(target, title, tmp_path):
-    CHECKS[title](**run_recipe(target, RECIPES[title], tmp_path))
+@pytest.mark.parametrize(("page", "heading"), CHECKS)
+def test_recipe(target, page, heading, tmp_path):
+    CHECKS[page, heading](**run_block(target, page, heading, tmp_path))

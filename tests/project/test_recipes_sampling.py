@@ -1,15 +1,11 @@
-"""Runs each block of docs/recipes-choosing.md as a script, and checks what it leaves behind."""
-
-import re
-from pathlib import Path
+"""Runs the manual's recipes for epochs, goals and chosen rows, and checks what each leaves behind."""
 
 import pytest
 import torch
 
-from tests.project.recipes import run_recipe
+from tests.manual import BLOCKS, run_block
 
-PAGE = (Path(__file__).parents[2] / "docs" / "recipes-choosing.md").read_text()
-RECIPES = dict(re.findall(r"^## ([^\n]+).*?^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
+PPO = "PPO: advantages, then minibatch epochs"
 
 
 def check_ppo(buffer, rollout, rows, last_value, minibatches, **_):
@@ -65,29 +61,24 @@ def check_throttling(buffer, batch, updates, **_):
 
 
 CHECKS = {
-    "PPO: advantages, then minibatch epochs": check_ppo,
-    "Dreamer: windows across episodes, with latents written back": check_latents,
-    "Contrastive and offline goal-conditioned RL: geometric future goals": check_geometric_goals,
-    "Drawing among the rows whose field has some value": check_chosen_rows,
-    "Learning throttled by `added`, and dropping the oldest half": check_throttling,
+    ("sampling", PPO): check_ppo,
+    ("sequences", "Dreamer: windows across episodes, with latents written back"): check_latents,
+    ("goals", "Contrastive and offline goal-conditioned RL: geometric future goals"): check_geometric_goals,
+    ("sampling", "Sampling the rows whose field has some value"): check_chosen_rows,
+    ("sampling", "Learning throttled by `added`, and dropping the oldest half"): check_throttling,
 }
 
 
-def test_every_block_has_a_check():
-    assert list(RECIPES) == list(CHECKS)
-    assert PAGE.count("```python") == len(CHECKS)
-
-
-@pytest.mark.parametrize("title", CHECKS)
-def test_recipe(target, title, tmp_path):
-    CHECKS[title](**run_recipe(target, RECIPES[title], tmp_path))
+@pytest.mark.parametrize(("page", "heading"), CHECKS)
+def test_recipe(target, page, heading, tmp_path):
+    CHECKS[page, heading](**run_block(target, page, heading, tmp_path))
 
 
 def test_the_ppo_recipe_runs_with_one_env(target):
     if target.is_slow:
         pytest.skip("recipes take the default backend")
     names = {}
-    exec(RECIPES["PPO: advantages, then minibatch epochs"].replace("= 16, 8, ", "= 16, 1, "), names)
+    exec(BLOCKS["sampling"][PPO].replace("= 16, 8, ", "= 16, 1, "), names)
     assert names["advantages"].shape == (16, 1) and len(names["minibatches"]) == 4
     for batch in names["minibatches"]:
         assert torch.equal(batch["advantage"], names["advantages"][batch.ids - 16, 0])

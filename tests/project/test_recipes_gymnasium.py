@@ -1,12 +1,10 @@
-"""Runs each block of docs/integrations.md as a script, and checks what it leaves behind."""
-
-import re
-from pathlib import Path
+"""Runs each block of docs/gymnasium.md as a script, and checks what it leaves behind."""
 
 import pytest
 
-PAGE = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text()
-BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+from tests import manual
+
+BLOCKS = manual.BLOCKS["gymnasium"].values()
 
 
 def record(buffer, batch, **_):
@@ -24,7 +22,7 @@ def cleanrl(td_target, old_val, **_):
     assert td_target.shape == old_val.shape == (32,)
 
 
-CHECKS = [record, dropped_final_observation, cleanrl]
+CHECKS = [record, cleanrl, dropped_final_observation]
 
 
 @pytest.mark.parametrize(("code", "check"), list(zip(BLOCKS, CHECKS, strict=True)), ids=[c.__name__ for c in CHECKS])
