@@ -10,7 +10,7 @@ import torch
 from bench import data
 from bench.pairs import Pair
 from bench.timing import Call
-from bench.workloads import CONTROL, GAMMA, PARALLEL, Setup, Workload
+from bench.workloads import CONTROL, GAMMA, MAX_OVER_RELEASE, PARALLEL, Setup, Workload
 from gpureplay import Keys, ReplayBuffer, SequenceBuffer
 
 STEPS, WINDOW = 8, 8  # The timed adds go round so many steps, the last of which is truncated.
@@ -27,7 +27,7 @@ def pairs(setup: Setup) -> Iterator[Pair]:
         (f"`add` and 1,024 windows of {WINDOW}, {envs}", many, 1024, {}, True, 1.25),
     ]:
         ours, plain = (_turn(workload, setup, keys, batch, options, windows) for keys in (Keys(), Keys(next_obs=None)))
-        yield Pair(name, ours, "nothing compared", plain, target)
+        yield Pair(name, ours, "nothing compared", plain, target, 1.25 if batch == 8192 else MAX_OVER_RELEASE)
 
 
 def _turn(workload: Workload, setup: Setup, keys: Keys, batch: int, options: dict[str, Any], windows: bool) -> Call:

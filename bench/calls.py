@@ -9,7 +9,7 @@ from bench.contenders.base import Batch, Contender
 from bench.data import next_steps
 from bench.graphs import capture
 from bench.sac import TrainingStep
-from bench.workloads import GRAPH, Case, Op
+from bench.workloads import FRESH, GRAPH, Case, Op
 
 
 def make_call(contender: Contender, case: Case, variant: str) -> Callable[[], object]:
@@ -18,7 +18,7 @@ def make_call(contender: Contender, case: Case, variant: str) -> Callable[[], ob
     for _ in range(3):
         call()
     contender.wait()
-    return capture(call, contender.device) if variant == GRAPH else call
+    return capture(call, contender.device) if variant == GRAPH and case.op is not Op.TRAIN else call
 
 
 def _compose(contender: Contender, case: Case, variant: str) -> Callable[[], object]:
@@ -26,6 +26,8 @@ def _compose(contender: Contender, case: Case, variant: str) -> Callable[[], obj
         return _add(contender, variant)
     if case.images:
         return contender.image_sampler(case.batch, variant, case.images)
+    if case.op is Op.TRAIN:  # It captures a part of itself.
+        return TrainingStep(contender, _add(contender, FRESH), contender.sampler(case.batch, FRESH), variant == GRAPH)
     sample = contender.sampler(case.batch, variant)
     if case.op in (Op.SAMPLE_UPDATE, Op.CYCLE):
         sample = _then_update(contender, sample, case.batch)
@@ -37,7 +39,7 @@ def _compose(contender: Contender, case: Case, variant: str) -> Callable[[], obj
         add()
         return sample()
 
-    return TrainingStep(contender, add_and_sample) if case.op is Op.TRAIN else add_and_sample
+    return add_and_sample
 
 
 def _add(contender: Contender, variant: str) -> Callable[[], object]:

@@ -1,15 +1,17 @@
 """The commands of `python -m bench`. Each returns the exit status."""
 
+import contextlib
 import importlib.util
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from bench import checkpoint, drq, gpu_check, machine, options, results, suite
+from bench import against, checkpoint, drq, gpu_check, machine, options, results, suite
 from bench.report import markdown
 from bench.results import FAILED, Run
 from bench.workloads import GROUPS, OURS, Setup
@@ -31,6 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: Namespace) -> int:
     if not (workloads := suite.choose(args.workloads, _setup(args))):
         raise UsageError("these workloads need a GPU, or --rehearse-gpu")
+    if args.against:
+        sources = {name: suite.OWN_CALLS[name] for name in workloads if name in suite.OWN_CALLS}
+        if not sources:
+            raise UsageError(f"--against takes these workloads: {', '.join(suite.OWN_CALLS)}")
+        workloads = {name: partial(against.measure, name, source, args.against) for name, source in sources.items()}
     return _measure(args, workloads, chart=not args.no_chart)
 
 
@@ -58,7 +65,12 @@ def _host_cost(args: Namespace) -> int:
 
     if not host_cost.is_simulated():
         raise UsageError("run it on the simulator: python -m tests.simulator -m bench host-cost")
-    return _measure(args, {"host-cost": host_cost.measure})
+    measure: suite.Measure = host_cost.measure
+    if args.against:
+        measure = partial(
+            against.measure, "host-cost", host_cost.entries, args.against, round_seconds=host_cost.ROUND_SECONDS
+        )
+    return _measure(args, {"host-cost": measure})
 
 
 def _gpu_check(args: Namespace) -> int:
@@ -81,7 +93,7 @@ def _report(args: Namespace) -> int:
     if args.chart:
         if not any(run.comparisons(*GROUPS) for run in runs):
             raise UsageError(f"{args.file} has no workload that is charted")
-        _chart(Run("", runs[0].machine, results=[result for run in runs for result in run.results]), args.chart)
+        _chart(replace(runs[0], results=[result for run in runs for result in run.results]), args.chart)
     return 0
 
 
@@ -109,12 +121,19 @@ def _measure(args: Namespace, workloads: Mapping[str, suite.Measure], chart: boo
             raise UsageError("there is no CUDA device")
         torch.cuda.set_device(setup.device.index or 0)
     settings = {name: getattr(args, name) for name in ("backend", "threads", "rounds", "tiny")}
-    run = Run(args.command, machine.describe(setup.device), settings | {"gpu_plan": setup.gpu_plan})
-    prefix = "tiny-" * setup.tiny + ("bench" if args.command == "run" else args.command)
+    settings |= {"gpu_plan": setup.gpu_plan, "pinned": machine.CAN_PIN and setup.device.type == "cpu"}
+    if args.against:
+        settings["against"] = machine.revision(args.against)
+    run = Run(args.command, machine.describe(setup.device), settings)
+    prefix = (
+        "tiny-" * setup.tiny + ("bench" if args.command == "run" else args.command) + "-against" * bool(args.against)
+    )
     out = args.out or results.default_path(prefix, run.machine)
 
     for name in workloads if args.no_progress else _with_progress([*workloads]):
-        run.results += workloads[name](setup)
+        pins = settings["pinned"] and name not in suite.SEVERAL_PROCESSES
+        with machine.pinned(args.threads) if pins else contextlib.nullcontext():
+            run.results += workloads[name](setup)
         results.write(out, [run])
 
     print(markdown(run))

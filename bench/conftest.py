@@ -1,8 +1,11 @@
 """Options of `pytest bench`, beside pytest-benchmark's own."""
 
+from collections.abc import Iterator
+
 import pytest
 import torch
 
+from bench import machine
 from bench.contenders import CONTENDERS, entrants, variants
 from bench.options import add_backend_option, add_setup_options
 from bench.verdicts import label
@@ -30,5 +33,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _threads(pytestconfig: pytest.Config) -> None:
-    torch.set_num_threads(pytestconfig.getoption("threads"))
+def _threads(pytestconfig: pytest.Config) -> Iterator[None]:
+    threads, on_cpu = pytestconfig.getoption("threads"), pytestconfig.getoption("device").type == "cpu"
+    torch.set_num_threads(threads)
+    with machine.pinned(threads if on_cpu else machine.cores()):
+        yield

@@ -24,14 +24,14 @@ def steps(workload: Workload, start: int, count: int, generator: torch.Generator
     """Returns steps `start` onward of every env. Episodes end terminated and truncated by turns."""
     device, lead = generator.device, (count, workload.envs)
     like = {"generator": generator, "device": device}
+    shape = (count + 1, workload.envs, *workload.obs)
     if workload.stack:
-        frames = torch.randint(256, (count + 1, *lead[1:], *workload.obs), dtype=torch.uint8, **like)
+        frames = _random_bytes(shape, generator)
         padded = torch.cat([frames[:1]] * (workload.stack - 1) + [frames])
         stacks = padded.unfold(0, workload.stack, 1).movedim(-1, 2)
         fields = {"obs": stacks[:-1], "next_obs": stacks[1:], "action": torch.randint(18, lead, **like)}
     else:
-        shape = (count + 1, *lead[1:], *workload.obs)
-        states = torch.randint(256, shape, dtype=torch.uint8, **like) if workload.camera else torch.rand(shape, **like)
+        states = _random_bytes(shape, generator) if workload.camera else torch.rand(shape, **like)
         fields = {"obs": states[:-1], "action": torch.rand((*lead, workload.action), **like)}
         if workload.has_next_obs:
             fields["next_obs"] = states[1:]
@@ -39,7 +39,15 @@ def steps(workload: Workload, start: int, count: int, generator: torch.Generator
     fields["reward"] = torch.rand(lead, **like)
     fields["terminated"] = (phase == workload.episode)[:, None].expand(lead)
     fields["truncated"] = (phase == 0)[:, None].expand(lead)
-    return {name: value.contiguous() for name, value in fields.items()}
+    # Stacks stay views of their frames, since writing them out would take most of the time to fill a buffer.
+    return {name: value if workload.stack and "obs" in name else value.contiguous() for name, value in fields.items()}
+
+
+def _random_bytes(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    """They are made eight at a time."""
+    size = math.prod(shape)
+    words = torch.empty(-(-size // 8), dtype=torch.int64, device=generator.device)
+    return words.random_(-(2**63), None, generator=generator).view(torch.uint8)[:size].view(shape)
 
 
 def next_steps(workload: Workload, device: torch.device) -> list[Fields]:

@@ -24,17 +24,18 @@ def pairs(setup: Setup) -> Iterator[Pair]:
     ]:
         sample = partial(_two_laps(setup, rows, envs, episode, windows).sample, BATCH)
         yield Pair(f'`by="episode"`, {name}', partial(sample, by="episode"), "a plain draw", sample, 2)
-    for envs in (1, many):
-        ours, plain = (_two_laps(setup, rows, envs, 50, False, horizon=n, short="never").sample for n in (WINDOW, 1))
-        name = f"`horizon={WINDOW}`, episodes of 50, {envs:,} env(s)"
-        yield Pair(name, partial(ours, BATCH), "a plain draw", partial(plain, BATCH), 2)
     for name, windows in [("rows", False), (f"windows of {WINDOW}", True)]:
         buffer = _two_laps(setup, rows, 8, 50, windows)
         live = buffer.ids()
         half = live.where(torch.arange(len(live), device=live.device) % 2 == 0, live - rows)
         for replace in (True, False):
             ours, plain = (partial(buffer.sample, BATCH, among=ids, replace=replace) for ids in (half, live))
-            yield Pair(f"`among`, half of the {name} live, `{replace=}`", ours, "all of them live", plain, 2)
+            yield Pair(f"`among`, half of the {name} live, `{replace=}`", ours, "all of them live", plain, 2, 2)
+    # These come last, since 0.2.0 cannot make their buffers.
+    for envs in (1, many):
+        ours, plain = (_two_laps(setup, rows, envs, 50, False, horizon=n, short="never").sample for n in (WINDOW, 1))
+        name = f"`horizon={WINDOW}`, episodes of 50, {envs:,} env(s)"
+        yield Pair(name, partial(ours, BATCH), "a plain draw", partial(plain, BATCH), 2)
 
 
 def _two_laps(

@@ -4,17 +4,15 @@ A process that has freed large blocks keeps later ones for reuse, which hides th
 """
 
 import contextlib
-import multiprocessing
+from collections.abc import Iterator
 from dataclasses import replace
-from multiprocessing.connection import Connection
-
-import torch
+from functools import partial
 
 from bench.contenders import LIBRARIES, build
-from bench.contenders.base import Absent
 from bench.pairs import judged
-from bench.results import Result
-from bench.timing import Timer, summary, turns
+from bench.processes import Entry, Process
+from bench.results import ABSENT, FAILED, Result
+from bench.timing import Timer, turns
 from bench.workloads import ATARI, FRESH, OURS, OUT, RING, Setup
 
 BATCH = 256
@@ -23,43 +21,26 @@ MOST_OVER_OUT = 1.3
 WORKLOAD = replace(ATARI, rows=20_000, episode=50)
 
 
-def measure(setup: Setup) -> list[Result]:
+def measure(setup: Setup) -> Iterator[Result]:
     """The processes take turns at their rounds."""
-    entries = {OURS: (OURS, FRESH), f"`{OUT}`": (OURS, OUT)}
-    entries |= {name: (name, FRESH) for name in (RING, *LIBRARIES) if name in setup.peers}
-    context, workers, counts = multiprocessing.get_context("spawn"), {}, {}
+    wanted = {OURS: (OURS, FRESH), f"`{OUT}`": (OURS, OUT)}
+    wanted |= {name: (name, FRESH) for name in (RING, *LIBRARIES) if name in setup.peers}
+    processes = {}
     with contextlib.ExitStack() as stack:
-        for title, (name, variant) in entries.items():
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(name, variant, setup, theirs))
-            process.start()
-            stack.callback(process.join)
-            stack.enter_context(ours)
-            theirs.close()
-            if count := ours.recv():
-                workers[title], counts[title] = ours, count
-        seconds: dict[str, list[float]] = {title: [] for title in workers}
-        for title in turns(workers, setup.rounds):
-            workers[title].send(None)
-            seconds[title].append(workers[title].recv())
-    timings = {title: summary(seconds[title], count) for title, count in counts.items()}
-    return judged("fresh", f"{BATCH} fresh Atari stacks", timings, MOST_OVER_OUT)
+        for title, (name, variant) in wanted.items():
+            process = stack.enter_context(Process(partial(_sampler, name, variant, setup), setup.round_seconds(0.05)))
+            if error := process.advance().error:
+                yield Result("fresh", "", name, status=FAILED if name == OURS else ABSENT, notes=[error])
+                if name == OURS:
+                    return
+            else:
+                processes[title] = process
+        for process in turns(processes.values(), setup.rounds):
+            process.round()
+        timings = {title: process.summary() for title, process in processes.items()}
+    yield from judged("fresh", f"{BATCH} fresh Atari stacks", timings, MOST_OVER_OUT)
 
 
-def _serve(name: str, variant: str, setup: Setup, connection: Connection) -> None:
-    """Sends the calls in a round, or 0 for an absent peer. Then times a round for each message, until the end."""
-    torch.set_num_threads(1)
-    try:
-        contender = build(name, replace(WORKLOAD, rows=400) if setup.tiny else WORKLOAD, setup)
-    except Absent:
-        connection.send(0)
-        return
-    timer = Timer(contender.sampler(BATCH, variant), contender.wait)
-    timer.call()
-    timer.calibrate(setup.round_seconds(0.05))
-    connection.send(timer.count)
-    with contextlib.suppress(EOFError):
-        while True:
-            connection.recv()
-            timer.round()
-            connection.send(timer.seconds[-1])
+def _sampler(name: str, variant: str, setup: Setup) -> list[Entry]:
+    contender = build(name, replace(WORKLOAD, rows=400) if setup.tiny else WORKLOAD, setup)
+    return [Entry(name, Timer(contender.sampler(BATCH, variant), contender.wait))]

@@ -11,7 +11,7 @@ import torch
 from bench.calls import make_call
 from bench.contenders import FLOORS, build, entrants, variants
 from bench.contenders.base import Absent, Contender
-from bench.machine import without_paths
+from bench.machine import reason_for
 from bench.results import ABSENT, FAILED, Figures, Result
 from bench.timing import Timer, turns
 from bench.verdicts import label, verdicts
@@ -71,8 +71,7 @@ def _recording_absence(absences: dict[str, Result], group: str, name: str) -> It
     except Exception as error:
         if name not in absences or absences[name].status != FAILED:
             traceback.print_exc()
-            message = without_paths(f"{type(error).__name__}: {error}".splitlines()[0])
-            absences[name] = Result(group, "", name, status=FAILED, notes=[message])
+            absences[name] = Result(group, "", name, status=FAILED, notes=[reason_for(error)])
 
 
 def _storage(contender: Contender) -> Figures:

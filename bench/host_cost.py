@@ -3,6 +3,8 @@
 The times include torch's real allocator and streams, and the simulator's small share of a launch. They leave out the
 CUDA driver and the kernels, so they are not GPU times. As in a training loop, a sample's batch lives until the next is
 drawn, and the attributes that its options call for are read.
+
+Each call is timed in a loop, and cold: alone, after a real update of small networks has had the host's caches.
 """
 
 import statistics
@@ -12,16 +14,20 @@ from unittest import mock
 
 import torch
 
+from bench.processes import Entry
 from bench.results import Result
+from bench.steps.learner import Learner
 from bench.timing import Call, Timer, turns
-from bench.workloads import OURS, Setup
+from bench.workloads import MAX_OVER_RELEASE, OURS, Setup
 from gpureplay import Batch, Frames, Prioritized, ReplayBuffer
 from gpureplay_kernels.triton import launch
 from tests import simulator
 
 ROUND_SECONDS = 0.001  # Most rounds this short run without an interruption.
 FRESH_TARGET = 1.5
+OVER_RELEASE = 0.67  # This is the target for `add` and `sample(out=)`.
 ENVS, BATCH = 8, 256
+COLD = "cold"
 
 
 def _step(obs: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -43,6 +49,10 @@ def _sampler(buffer: ReplayBuffer, attributes: tuple[str, ...], **options: objec
 
 def calls(rows: int) -> Iterator[tuple[str, Call]]:
     """Each has been made once, with kernels that ran."""
+    row = {name: leaf[0].cpu().numpy() for name, leaf in _step(torch.zeros(ENVS, 17)).items()}
+    one_env = ReplayBuffer(rows, backend="triton")
+    one_env.add(row)
+    yield "one NumPy row: add", lambda: one_env.add(row)
     states, stacks = torch.zeros(ENVS, 17), torch.zeros(ENVS, 4, 84, 84, dtype=torch.uint8)
     # Frames that grow go by what they read from the device, and so need kernels that run.
     atari, n_step = {"frames": Frames(4, spare=0.03), "priority": Prioritized()}, {"n_step": 3, "gamma": 0.99}
@@ -66,11 +76,33 @@ def is_simulated() -> bool:
     return simulator.is_running()
 
 
+def _update() -> Call:
+    """Returns an update of twin critics and an actor. It runs on the CPU, since the simulator would only launch it."""
+    shapes = {"obs": (17,), "action": (6,), "reward": (), "next_obs": (17,), "discounts": ()}
+    batch = {name: torch.rand(BATCH, *shape) for name, shape in shapes.items()}
+    learner = Learner(batch, (256, 256), (256, 256))
+    return lambda: learner.update(batch)
+
+
+def _rows(setup: Setup) -> int:
+    return 2**10 if setup.tiny else 2**17
+
+
+def entries(setup: Setup) -> Iterator[Entry]:
+    """Kernels do not run from the first entry until the last has been timed."""
+    found, update = dict(calls(_rows(setup))), _update()
+    with simulator.dry_run():
+        for name, call in found.items():
+            most = OVER_RELEASE if name.endswith(("add", "out=")) else MAX_OVER_RELEASE
+            yield Entry(name, Timer(call), most)
+            yield Entry(f"{name}, {COLD}", Timer(call, disturb=update), most)
+
+
 def measure(setup: Setup) -> Iterator[Result]:
-    rows = 2**10 if setup.tiny else 2**20
-    ours, launches = {name: Timer(call) for name, call in calls(rows)}, {}
+    ours, update, launches = {name: Timer(call) for name, call in calls(_rows(setup))}, _update(), {}
+    cold = {name: Timer(timer.call, disturb=update) for name, timer in ours.items()}
     with mock.patch.object(launch, "_takes_words", lambda compiled, count: False):
-        tritons = {name: Timer(call) for name, call in calls(rows)}
+        tritons = {name: Timer(call) for name, call in calls(_rows(setup))}
     with simulator.dry_run():
         for name in ours:
             with simulator.launches() as launches[name]:
@@ -78,8 +110,8 @@ def measure(setup: Setup) -> Iterator[Result]:
             ours[name].calibrate(ROUND_SECONDS)
             tritons[name].calibrate(ROUND_SECONDS)
         for name in turns(ours, setup.rounds):
-            ours[name].round()
-            tritons[name].round()
+            for timers in (ours, tritons, cold):
+                timers[name].round()
     for name, timer in ours.items():
         result = Result("host-cost", name, OURS, timer.summary(), notes=[kernel.name for kernel in launches[name]])
         if name.endswith(": sample"):
@@ -87,4 +119,5 @@ def measure(setup: Setup) -> Iterator[Result]:
             ratio = result.figures["times_out"] = statistics.median(fresh / refill for fresh, refill in rounds)
             result.targets[f"within {FRESH_TARGET}x"] = ratio <= FRESH_TARGET
         yield result
+        yield Result("host-cost", name, f"{OURS} {COLD}", cold[name].summary())
         yield Result("host-cost", name, "Triton's cached launcher", tritons[name].summary())

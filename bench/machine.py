@@ -1,10 +1,13 @@
 """The hardware and versions behind a result."""
 
+import contextlib
 import datetime
 import importlib.metadata
 import os
 import platform
 import re
+import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,7 @@ import torch
 
 from bench import ROOT
 
+CAN_PIN = platform.system() == "Linux"
 PACKAGES = ("torch", "triton", "numpy", "numba", "stable-baselines3", "cpprb", "torchrl", "flashbax", "jax")
 
 
@@ -32,7 +36,27 @@ def describe(device: torch.device) -> dict[str, Any]:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if platform.system() == "Linux" else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if CAN_PIN else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def pinned(count: int) -> Iterator[None]:
+    """Keeps every thread of the process, and those that start within the block, on so many cores. It needs Linux."""
+    if not CAN_PIN:
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    _pin(set(sorted(allowed)[-count:]))  # The first core serves the most interrupts.
+    try:
+        yield
+    finally:
+        _pin(allowed)
+
+
+def _pin(allowed: set[int]) -> None:
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):  # It has ended since.
+            os.sched_setaffinity(int(thread), allowed)
 
 
 def _cpu_name() -> str:
@@ -43,6 +67,18 @@ def _cpu_name() -> str:
 
 def _version(package: str) -> str | None:
     return next((found.version for found in importlib.metadata.distributions(name=package)), None)
+
+
+def revision(checkout: Path) -> str:
+    """Returns the checkout's tag or commit, or the name of its folder if git knows neither."""
+    if (checkout / ".git").exists():
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            return subprocess.check_output(["git", "describe", "--tags", "--always"], cwd=checkout, text=True).strip()
+    return checkout.name
+
+
+def reason_for(error: Exception) -> str:
+    return without_paths(f"{type(error).__name__}: {error}".splitlines()[0])
 
 
 def without_paths(text: str) -> str:

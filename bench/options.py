@@ -19,7 +19,7 @@ TINY_ROUNDS = 3
 
 def add_setup_options(add: AddOption, threads: int = 1) -> None:
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--threads", type=int, default=threads, help=f"torch threads (default: {threads})")
+    add("--threads", type=int, default=threads, help=f"torch threads, and on a CPU cores (default: {threads})")
     add("--tiny", action="store_true", help="small buffers and short rounds, to see that everything runs")
 
 
@@ -37,11 +37,21 @@ def _rounds(text: str) -> int:
     return int(text)
 
 
+def _checkout(text: str) -> Path:
+    if not all(Path(text, package).is_dir() for package in ("gpureplay", "kernels/gpureplay_kernels")):
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of gpureplay")
+    return Path(text).resolve()
+
+
+def _add_against(add: AddOption) -> None:
+    add("--against", type=_checkout, metavar="PATH", help="time only gpureplay, beside the checkout at this path")
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m bench", description="The benchmarks of gpureplay. Options without a command go to `run`."
     )
-    parser.set_defaults(backend=None, rehearse_gpu=False, peers=[], rounds=None)
+    parser.set_defaults(backend=None, rehearse_gpu=False, peers=[], rounds=None, against=None)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> AddOption:
@@ -60,6 +70,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = benchmark("run", "Times gpureplay beside its peers.", rounds=21, threads=1)
     _add_names(add, "--workloads", [*suite.WORKLOADS])
     add("--peers", nargs="*", choices=PEERS, default=PEERS, metavar="NAME", help="%(choices)s")
+    _add_against(add)
     add_backend_option(add)
     add("--rehearse-gpu", action="store_true", help="run the GPU's cases on any device; use with --tiny")
     add("--no-chart", action="store_true", help="draw no chart beside the results file")
@@ -77,7 +88,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--backends", nargs="+", default=["triton"])
     add("--rehearse-gpu", action="store_true", help="run on any device, without kernel times; use with --tiny")
 
-    benchmark("host-cost", "Times the host's share of a GPU call, on the simulator.", rounds=401)
+    add = benchmark("host-cost", "Times the host's share of a GPU call, on the simulator.", rounds=101, threads=1)
+    _add_against(add)
 
     add = command("gpu-check", "Runs the tests and benchmarks on a real GPU, with what only a card can show first.")
     stages = [stage.name for wave in gpu_check.WAVES for stage in wave.stages]

@@ -7,7 +7,7 @@ import numpy as np
 
 from bench.results import Figures, Result
 from bench.timing import Call, Timer, turns
-from bench.workloads import OURS, Setup
+from bench.workloads import MAX_OVER_RELEASE, OURS, Setup
 
 
 class Pair(NamedTuple):
@@ -16,6 +16,7 @@ class Pair(NamedTuple):
     baseline_name: str
     baseline: Call
     target: float  # `call` may take at most this many baselines.
+    over_release: float = MAX_OVER_RELEASE
 
 
 def control_rows(*lead: int) -> dict[str, Any]:

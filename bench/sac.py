@@ -1,63 +1,45 @@
-"""A whole SAC step, to show what share of training the buffer takes."""
+"""A whole step of examples/sac_gymnasium.py, fed by any contender. The env's own time is left out."""
 
-import copy
 from collections.abc import Callable
 
-import torch
-from torch import nn
+import numpy as np
 
 from bench.contenders.base import Batch, Contender
-from bench.timing import Step, Stopwatch
-from bench.workloads import GAMMA
-
-HIDDEN, TEMPERATURE, TAU = 256, 0.2, 0.005
-
-
-def _mlp(inputs: int, outputs: int) -> nn.Module:
-    hidden = nn.Linear(inputs, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU()
-    return nn.Sequential(*hidden, nn.Linear(HIDDEN, outputs))
+from bench.data import Fields
+from bench.timing import Call, Step, Stopwatch
+from examples.sac_gymnasium import SAC, captured
 
 
 class TrainingStep(Step):
-    """Adds, samples, then updates two critics, the actor and the targets."""
+    """Acts on a NumPy observation, which waits for the device, and then adds a row, samples and updates.
 
-    def __init__(self, contender: Contender, add_and_sample: Callable[[], Batch]) -> None:
-        self.add_and_sample, self.buffer_part = add_and_sample, Stopwatch(contender.wait)
-        (obs,), action = contender.workload.obs, contender.workload.action
-        self.actor = _mlp(obs, 2 * action).to(contender.device)
-        self.critics = nn.ModuleList(_mlp(obs + action, 1) for _ in range(2)).to(contender.device)
-        self.targets = copy.deepcopy(self.critics)
-        self.actor_optimizer = torch.optim.Adam(self.actor.parameters(), 3e-4, fused=True)
-        self.critic_optimizer = torch.optim.Adam(self.critics.parameters(), 3e-4, fused=True)
+    As a graph, the sample of a buffer on the device is replayed with the update. A buffer on the host stays outside the
+    graph, and its batch is copied in. The buffer's part is the host's time in the calls that are not replayed.
+    """
+
+    def __init__(self, contender: Contender, add: Call, sample: Callable[[], Batch], as_graph: bool) -> None:
+        (obs_size,), device = contender.workload.obs, contender.device
+        self.agent, self.obs = SAC(obs_size, contender.workload.action, device), np.zeros(obs_size, np.float32)
+        self.add, self.sample, self.buffer_part = add, sample, Stopwatch()
+        self.as_graph, self.graph_samples = as_graph, as_graph and not contender.on_host
+        self.batch = self._next_batch()
+        self.learn = captured(self._learn) if as_graph and device.type == "cuda" else self._learn
+
+    def _next_batch(self) -> Fields:
+        batch = self.sample()
+        used = {name: batch[name] for name in ("obs", "action", "reward", "next_obs", "terminated")}
+        return used | {name: used[name][:, 0] for name in ("reward", "terminated") if used[name].ndim > 1}
+
+    def _learn(self) -> None:
+        self.agent.update(self._next_batch() if self.graph_samples else self.batch)
 
     def __call__(self) -> None:
+        self.agent.act(self.obs)
         with self.buffer_part:
-            batch = self.add_and_sample()
-
-        with torch.no_grad():
-            value = self._soft_value(self.targets, batch["next_obs"])
-            target = batch["reward"].flatten() + GAMMA * (1 - batch["terminated"].flatten().float()) * value
-        error = _q(self.critics, batch["obs"], batch["action"]) - target
-        _descend(self.critic_optimizer, error.square().mean())
-        _descend(self.actor_optimizer, -self._soft_value(self.critics, batch["obs"]).mean())
-        with torch.no_grad():
-            for old, new in zip(self.targets.parameters(), self.critics.parameters(), strict=True):
-                old.lerp_(new, TAU)
-
-    def _soft_value(self, critics: nn.ModuleList, obs: torch.Tensor) -> torch.Tensor:
-        mean, log_std = self.actor(obs).chunk(2, -1)
-        log_std, noise = log_std.clamp(-5, 2), torch.randn_like(mean)
-        action = torch.tanh(mean + noise * log_std.exp())
-        log_prob = (-0.5 * noise.square() - log_std - torch.log(1 - action.square() + 1e-6)).sum(-1)
-        return _q(critics, obs, action).amin(0) - TEMPERATURE * log_prob
-
-
-def _q(critics: nn.ModuleList, obs: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
-    inputs = torch.cat([obs, action], -1)
-    return torch.stack([critic(inputs).squeeze(-1) for critic in critics])
-
-
-def _descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
-    optimizer.zero_grad()
-    loss.backward(inputs=optimizer.param_groups[0]["params"])
-    optimizer.step()
+            self.add()
+            if not self.as_graph:
+                self.batch = self._next_batch()
+            elif not self.graph_samples:
+                for name, leaf in self._next_batch().items():
+                    self.batch[name].copy_(leaf)
+        self.learn()

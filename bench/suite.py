@@ -4,32 +4,35 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.util import find_spec
 
-from bench import actors, boundaries, draws, first_call, fresh, groups, moving, pairs, steps, writes
-from bench.results import Result
+from bench import actors, against, boundaries, draws, first_call, fresh, groups, moving, pairs, steps, writes
+from bench.results import ABSENT, Result
 from bench.workloads import GROUPS, Setup, cases_of
 
 Measure = Callable[[Setup], Iterable[Result]]
 
 
 def _slices(setup: Setup) -> Iterable[Result]:
-    """Nothing is measured where TorchRL is not installed."""
-    if find_spec("torchrl") is not None:
-        from bench.contenders.torchrl import slice_pairs
+    if find_spec("torchrl") is None:
+        return [Result("slices", "", "TorchRL", status=ABSENT, notes=["not installed (no module named torchrl)"])]
+    from bench.contenders.torchrl import slice_pairs
 
-        yield from pairs.measure("slices", slice_pairs, setup)
+    return pairs.measure("slices", slice_pairs, setup)
 
 
+PAIRS = {"writes": writes.pairs, "moving": moving.pairs, "boundaries": boundaries.pairs, "draws": draws.pairs}
 WORKLOADS: dict[str, Measure] = {
     "first-call": first_call.measure,
     **{name: partial(groups.measure, name) for name in GROUPS},
     "steps": steps.measure,
-    "writes": partial(pairs.measure, "writes", writes.pairs),
-    "moving": partial(pairs.measure, "moving", moving.pairs),
-    "boundaries": partial(pairs.measure, "boundaries", boundaries.pairs),
-    "draws": partial(pairs.measure, "draws", draws.pairs),
+    **{name: partial(pairs.measure, name, source) for name, source in PAIRS.items()},
     "slices": _slices,
     "fresh": fresh.measure,
     "actors": actors.measure,
+}
+SEVERAL_PROCESSES = ("actors",)  # These get every core.
+OWN_CALLS: dict[str, against.Source] = {  # These can be timed against another checkout.
+    **{name: partial(against.group_entries, name) for name in GROUPS},
+    **{name: partial(against.pair_entries, source) for name, source in PAIRS.items()},
 }
 
 

@@ -5,7 +5,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -40,15 +40,21 @@ class Step:
 
 @dataclass
 class Timer:
-    """A round repeats `call` `count` times. `seconds` has the mean call of each round."""
+    """A round repeats `call` `count` times. `seconds` has the mean call of each round.
+
+    With `disturb`, a round is one call, which meets the caches as `disturb` has left them.
+    """
 
     call: Call
     wait: Call = lambda: None
+    disturb: Call | None = None
     count: int = 1
     seconds: list[float] = field(default_factory=list)
 
     def calibrate(self, round_seconds: float) -> None:
         """Sets the number of calls that fill a round."""
+        if self.disturb:
+            return
         while (elapsed := self._run()) < round_seconds / 4:
             self.count *= 2
         self.count = max(1, round(self.count * round_seconds / elapsed))
@@ -56,6 +62,8 @@ class Timer:
     def round(self, warm: bool = True) -> None:
         if warm:
             self.call()  # The previous contender has just emptied the caches.
+        if self.disturb:
+            self.disturb()
         self.seconds.append(self._run() / self.count)
 
     def _run(self) -> float:
@@ -83,6 +91,17 @@ def turns(entries: Collection[T], rounds: int, shuffled: bool = False, most_seco
         if done >= 3 and now() > deadline:
             return
         yield from shuffler.sample(list(entries), len(entries)) if shuffled else list(entries)
+
+
+def quickest(calls: Mapping[T, Call], wait: Call, rounds: int = 3) -> T:
+    """Returns the key of the call that does best in a short trial."""
+    timers = {key: Timer(call, wait) for key, call in calls.items()}
+    for timer in timers.values():
+        timer.call()
+        timer.calibrate(0.005)
+    for timer in turns(timers.values(), rounds):
+        timer.round()
+    return min(timers, key=lambda key: min(timers[key].seconds))
 
 
 def summary(seconds: list[float], calls_a_round: int) -> dict[str, float]:

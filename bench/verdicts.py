@@ -32,10 +32,11 @@ def verdicts(case: Case, timings: Timings, setup: Setup) -> list[dict[str, Any]]
         ratio = speedup(timings, name, target.against)
         met = None if ratio is None else ratio >= target.speedup
         found.append({"of": name, "target": f"{target.speedup:g}x {target.against}", "met": met})
-    if case.graph_limit_us:
-        name = label(OURS, GRAPH)
-        met = timings[name]["median_us"] <= case.graph_limit_us if name in timings else None
-        found.append({"of": name, "target": f"{case.graph_limit_us:g} us on an H100", "met": met})
+    if case.gpu_limit and setup.gpu_plan:
+        variant, limit_us = case.gpu_limit
+        name = label(OURS, variant)
+        met = timings[name]["median_us"] <= limit_us if name in timings else None
+        found.append({"of": name, "target": f"{limit_us:g} us on an H100", "met": met})
     for variant in (FRESH, OUT, GRAPH):
         name = label(CUPY, variant)
         if name in timings:

@@ -15,9 +15,13 @@ ADAPTED = "adapter"  # This goes through the stand-in for SB3's buffer.
 ADAPTER = f"{OURS} {ADAPTED}"
 RING_GRAPH = f"{RING} {GRAPH}"
 LIBRARY = "fastest library"
-GRID, UNFOLD, COMPILED, FILL = "grid_sample", "pad and unfold", "torch.compile", "plain fill"
+FLOOR = "floor"  # On a CPU, this is a bare loop that moves the bytes of a batch.
+HOST_RING = "NumPy ring"  # It needs no library, so it stands in for SB3's buffer where that is missing.
+GRID, UNFOLD, COMPILED = "grid_sample", "pad and unfold", "torch.compile"
 PREFETCHED, PINNED = "CPU buffer", "pinned copy"  # These are the peers for rows in host memory.
 DATASET, CASTING, WINDOWS = "Dataset", "Dataset of floats", "windows"  # These are peers for action chunks.
+
+MAX_OVER_RELEASE = 1.1  # A call may take this many times as long as in the last release, unless its case says more.
 
 
 class Op(str, Enum):
@@ -104,7 +108,8 @@ class Case:
     batch: int = 0
     cpu: tuple[Target, ...] = ()
     gpu: tuple[Target, ...] = ()
-    graph_limit_us: float | None = None
+    gpu_limit: tuple[str, float] | None = None  # This variant should take at most so many microseconds on an H100.
+    over_release: float = MAX_OVER_RELEASE
     gpu_only: bool = False
     images: torch.dtype | None = None  # If set, observations are scaled and cast to it, and stacks are shifted.
 
@@ -112,6 +117,11 @@ class Case:
     def name(self) -> str:
         name = f"{self.op} {self.batch or self.workload.envs}"
         return f"{name} as {dtype_name(self.images)}" if self.images else name
+
+    @property
+    def has_floor(self) -> bool:
+        """Whether a CPU's time should be that of moving the batch's bytes."""
+        return self.op is Op.SAMPLE and bool(self.images or not (self.workload.goal or self.workload.chunk))
 
 
 @dataclass(frozen=True)
@@ -127,8 +137,9 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _ahead(fresh: float, out: float) -> tuple[Target, ...]:
-    return Target(FRESH, fresh), Target(OUT, out)
+def _near_the_floor(kernel_share: float, against: str = LIBRARY) -> tuple[Target, ...]:
+    """The kernel should be within 15% of the floor. Profiles give its share of a call, and the rest is Python."""
+    return Target(FRESH, 1, against), Target(OUT, round(kernel_share / 1.15, 2), FLOOR)
 
 
 def _growth(workload: Workload, op: Op) -> Group:
@@ -150,12 +161,14 @@ ALOHA = Workload(1_000_000, obs=(14,), action=14, episode=400, chunk=50)
 PUSH_T = Workload(25_000, obs=(96, 96, 3), action=2, episode=125, chunk=16, camera=True)
 
 _FUSED = (Target(FRESH, 4, RING), Target(GRAPH, 2, RING_GRAPH), Target(FRESH, 10, "TorchRL"))
-_PIXELS_ON_CPU = (Target(FRESH, 8, RING), Target(OUT, 12, RING), Target(OUT, 0.5, FILL))
 _PIXELS_ON_GPU = (
     *(Target(FRESH, 5, RING), Target(FRESH, 1.5, COMPILED), Target(OUT, 0.7, COPY)),
     *(Target(GRAPH, 5, RING_GRAPH), Target(GRAPH, 1.5, f"{COMPILED} {GRAPH}"), Target(GRAPH, 0.7, COPY)),
 )
 _OFFLOADED = (Target(FRESH, 1, PREFETCHED), Target(OUT, 0.7, PINNED))
+_OVER_PLAIN_TORCH = (Target(FRESH, 4, RING), Target(OUT, 7, RING))
+_RELABELLED = (Target(FRESH, 15, "SB3"), Target(FRESH, 2, RING), Target(ADAPTED, 10, "SB3"))
+_REPLAYED = tuple(Target(GRAPH, 1, f"{peer} {GRAPH}") for peer in ("SB3", HOST_RING))
 MAX_GPU_GROWTH = 2
 MAX_CUPY_OVER_TRITON = 1.2
 MAX_FRAMES_A_ROW = 1.05
@@ -164,21 +177,23 @@ MAX_WARM_START_S = 1.5
 GROUPS = {
     "control": Group(
         (
-            Case(CONTROL, Op.ADD, cpu=(Target(FRESH, 1.5),)),
-            Case(CONTROL, Op.SAMPLE, 256, cpu=_ahead(6, 12), gpu=(Target(OUT, 2, RING),)),
+            Case(
+                CONTROL, Op.ADD, cpu=(Target(FRESH, 1), Target(FRESH, 1, RING)), gpu_limit=(FRESH, 15), over_release=1.3
+            ),
+            Case(CONTROL, Op.SAMPLE, 256, cpu=_near_the_floor(0.5), gpu=_OVER_PLAIN_TORCH),
         )
     ),
     "parallel": Group(
-        (Case(PARALLEL, Op.ADD, cpu=(Target(FRESH, 1),)), Case(PARALLEL, Op.SAMPLE, 8192, cpu=_ahead(4, 5)))
+        (Case(PARALLEL, Op.ADD, cpu=(Target(FRESH, 1),)), Case(PARALLEL, Op.SAMPLE, 8192, cpu=_near_the_floor(0.88)))
     ),
     "prioritized": Group(
         (
-            Case(PRIORITIZED, Op.SAMPLE_UPDATE, 256, cpu=_ahead(5, 8), gpu=_FUSED),
-            Case(PRIORITIZED, Op.CYCLE, 256, graph_limit_us=25, gpu_only=True),
+            Case(PRIORITIZED, Op.SAMPLE_UPDATE, 256, cpu=(Target(FRESH, 5), Target(OUT, 8)), gpu=_FUSED),
+            Case(PRIORITIZED, Op.CYCLE, 256, gpu_limit=(GRAPH, 15), gpu_only=True),
         )
     ),
-    "atari": Group(tuple(Case(ATARI, Op.SAMPLE, n, cpu=(Target(FRESH, 1.4),)) for n in (32, 256))),
-    "sequences": Group((Case(SEQUENCES, Op.SAMPLE, 64, cpu=(Target(FRESH, 2.5),)),)),
+    "atari": Group(tuple(Case(ATARI, Op.SAMPLE, n, cpu=_near_the_floor(1)) for n in (32, 256))),
+    "sequences": Group((Case(SEQUENCES, Op.SAMPLE, 64, cpu=_near_the_floor(0.8)),)),
     "rainbow": Group(tuple(Case(RAINBOW, Op.SAMPLE_UPDATE, n, gpu=_FUSED, gpu_only=True) for n in (32, 256))),
     "bulk": Group(
         (
@@ -188,17 +203,17 @@ GROUPS = {
     ),
     "pixels": Group(
         tuple(
-            Case(PIXELS, Op.SAMPLE, 256, _PIXELS_ON_CPU, _PIXELS_ON_GPU, images=dtype)
+            Case(PIXELS, Op.SAMPLE, 256, _near_the_floor(1, RING), _PIXELS_ON_GPU, images=dtype)
             for dtype in (torch.float32, torch.bfloat16)
         ),
-        peers=(RING, GRID, UNFOLD, COMPILED, COPY, FILL),
+        peers=(RING, GRID, UNFOLD, COMPILED, COPY, FLOOR),
     ),
     "offload": Group(
         tuple(Case(OFFLOAD, Op.SAMPLE, 256, (), _OFFLOADED, gpu_only=True, images=d) for d in (None, torch.float32)),
         peers=(PREFETCHED, PINNED),
     ),
     "hindsight": Group(
-        (Case(HINDSIGHT, Op.SAMPLE, 256, cpu=(Target(FRESH, 10, "SB3"), Target(ADAPTED, 10, "SB3"))),),
+        (Case(HINDSIGHT, Op.SAMPLE, 256, cpu=_RELABELLED),),
         peers=(ADAPTER, "SB3", RING),
     ),
     "chunks": Group(
@@ -206,10 +221,10 @@ GROUPS = {
             Case(ALOHA, Op.SAMPLE, 256, cpu=(Target(FRESH, 0.77, WINDOWS),)),  # That is 1.3 times their time.
             Case(PUSH_T, Op.SAMPLE, 64, cpu=(Target(FRESH, 5, CASTING),), images=torch.float32),
         ),
-        peers=(WINDOWS, DATASET, CASTING, "TorchRL", RING, FILL),
+        peers=(WINDOWS, DATASET, CASTING, "TorchRL", RING, FLOOR),
     ),
     "batches": Group(tuple(Case(CONTROL, Op.SAMPLE, n) for n in (32, 256, 2048, 32768))),
-    "sac": Group((Case(CONTROL, Op.TRAIN, 256),)),
+    "sac": Group((Case(CONTROL, Op.TRAIN, 256, gpu=_REPLAYED),), peers=("SB3", HOST_RING)),
     "growth-control": _growth(CONTROL, Op.SAMPLE),
     "growth-prioritized": _growth(PRIORITIZED, Op.SAMPLE_UPDATE),
     "growth-sequences": _growth(Workload(0, envs=16, window=4), Op.ADD_SAMPLE),

@@ -12,10 +12,11 @@ from bench.workloads import (
     COPY,
     CUPY,
     DATASET,
-    FILL,
+    FLOOR,
     FRESH,
     GRAPH,
     GRID,
+    HOST_RING,
     OURS,
     OUT,
     PINNED,
@@ -36,7 +37,7 @@ LIBRARIES = {
     "TorchRL": "torchrl.TorchRL",
     "Flashbax": "flashbax.Flashbax",
 }
-FLOORS = {COPY: "copy.Copy", FILL: "copy.Fill", PINNED: "copy.PinnedCopy"}  # They only move bytes.
+FLOORS = {COPY: "copy.Copy", FLOOR: "floor.Floor", PINNED: "copy.PinnedCopy"}  # They only move bytes.
 CONTENDERS = {
     OURS: "ours.Ours",
     CUPY: "ours.OursOnCupy",
@@ -46,6 +47,7 @@ CONTENDERS = {
     GRID: "pixels.GridSample",
     UNFOLD: "pixels.Unfold",
     COMPILED: "pixels.Compiled",
+    HOST_RING: "numpy_ring.NumpyRing",
     PREFETCHED: "prefetch.Prefetched",
     DATASET: "action_chunks.Collated",
     CASTING: "action_chunks.CollatedFloats",
@@ -64,7 +66,7 @@ WITH_CHUNKS = CONTENDERS | {
     "TorchRL": "action_chunks_torchrl.Slices",
     RING: "action_chunks.Plain",
 }
-USUAL_PEERS = (*LIBRARIES, RING, COPY)
+USUAL_PEERS = (*LIBRARIES, RING, COPY, FLOOR)
 
 
 def entrants(group: Group, names: Iterable[str]) -> list[str]:
@@ -74,14 +76,18 @@ def entrants(group: Group, names: Iterable[str]) -> list[str]:
 
 def variants(name: str, case: Case, setup: Setup) -> list[str]:
     """The ways in which a contender is timed on a case."""
-    if case.images and name in (COPY, FILL):
-        return [FRESH] if name == (COPY if setup.gpu_plan else FILL) else []
-    if name == FILL or (name == WINDOWS and case.images) or (name == CASTING and not case.images):
+    if name == FLOOR:
+        return [FRESH] if case.has_floor and not setup.gpu_plan else []
+    if name == COPY and not setup.gpu_plan and case.op is not Op.ADD:  # There the floor stands in for it.
+        return []
+    if (name == WINDOWS and case.images) or (name == CASTING and not case.images):
         return []
     if name in FLOORS:
         return [FRESH] if case.op in (Op.ADD, Op.SAMPLE) else []
     if name == CUPY:
         return variants(OURS, case, setup) if setup.gpu_plan else []
+    if case.op is Op.TRAIN:
+        return [FRESH, GRAPH] if setup.gpu_plan else [FRESH]
     found = [FRESH]
     if name == OURS and case.op is not Op.ADD:
         found.append(OUT)

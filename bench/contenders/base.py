@@ -20,6 +20,8 @@ class Absent(Exception):
 class Contender(ABC):
     """One full buffer. Batches hold torch tensors on the device, under the workload's field names."""
 
+    on_host = False  # Its rows are on the host whatever the device, so a graph cannot hold its calls.
+
     def __init__(self, workload: Workload, setup: Setup) -> None:
         self.workload, self.setup, self.device = workload, setup, setup.device
         self.rows = workload.rows
@@ -81,7 +83,7 @@ class Contender(ABC):
             chunks = itertools.islice(chunks, self.rows // workload.episode)
         for chunk in chunks:
             rows = fold_n_step(chunk, workload.n_step) if workload.n_step > 1 else chunk
-            yield {name: value.flatten(0, 1) for name, value in rows.items()}
+            yield {name: value.flatten(0, 1).contiguous() for name, value in rows.items()}
 
 
 def to_numpy(fields: Fields) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import torch
 
+from bench import machine
 from bench.contenders.base import Absent, Batch, Contender, first_row, to_numpy
 from bench.data import Fields
 from bench.workloads import ALPHA, BETA, Setup, Workload
@@ -23,7 +24,7 @@ class Flashbax(Contender):
         self.platform = "gpu" if self.device.type == "cuda" else "cpu"
         if jax.default_backend() != self.platform:
             raise Absent(f"JAX runs on the {jax.default_backend()} here; see JAX_PLATFORMS")
-        if self.platform == "cpu":
+        if self.platform == "cpu" and machine.cores() > torch.get_num_threads():
             self.notes.append("may use every core")
         if workload.window:
             self.notes.append("lets windows cross episodes")

@@ -11,7 +11,7 @@ from bench.contenders.base import Batch
 from bench.contenders.ring import STACKS, Ring, select
 from bench.data import Fields
 from bench.graphs import capture
-from bench.timing import Timer
+from bench.timing import quickest
 from bench.workloads import GRAPH, OFFSET, OUT, SCALE, dtype_name
 
 
@@ -24,17 +24,16 @@ class Plain(Ring):
         samplers = {way: self.shifting_sampler(batch_size, variant, dtype, way) for way in self.ways}
         best = self.ways[0]
         if len(samplers) > 1:
-            best = min(samplers, key=lambda way: self._seconds(samplers[way], variant))
+            calls = {way: self._as_timed(sample, variant) for way, sample in samplers.items()}
+            best = quickest(calls, self.wait, rounds=1 if self.setup.tiny else 3)
             self.notes.append(f"is quickest with `{best.__name__}` for {dtype_name(dtype)}, {variant}")
         return samplers[best]
 
-    def _seconds(self, call: Callable[[], Batch], variant: str) -> float:
+    def _as_timed(self, call: Callable[[], Batch], variant: str) -> Callable[[], Batch]:
+        if variant != GRAPH:
+            return call
         call()
-        timer = Timer(capture(call, self.device) if variant == GRAPH else call, self.wait)
-        timer.calibrate(0.005)
-        for _ in range(1 if self.setup.tiny else 3):
-            timer.round()
-        return min(timer.seconds)
+        return capture(call, self.device)
 
     def caster(self, dtype: torch.dtype) -> shifts.Cast:
         return shifts.caster(dtype, self.device)

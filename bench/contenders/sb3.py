@@ -13,6 +13,8 @@ from bench.workloads import Setup, Workload
 
 
 class StableBaselines(Contender):
+    on_host = True
+
     def __init__(self, workload: Workload, setup: Setup) -> None:
         super().__init__(workload, setup)
         if workload.prioritized or workload.window:

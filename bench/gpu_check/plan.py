@@ -44,7 +44,11 @@ WAVES = (
         (
             Tests("gpu", ("tests/gpu",), core_share=0.4),
             Tests("cupy-gpu", ("tests/gpu",), "cupy", core_share=0.15),
-            Tests("training", ("tests/examples/test_control.py", "tests/examples/test_drq.py"), core_share=0.2),
+            Tests(
+                "training",
+                tuple(f"tests/examples/test_{name}.py" for name in ("control", "drq", "sac")),
+                core_share=0.2,
+            ),
             Tests("memcheck", _SMALL, sanitizer="memcheck"),
             Tests("racecheck", _SMALL, sanitizer="racecheck"),
             Tests("cupy-memcheck", _SMALL, "cupy", sanitizer="memcheck"),
@@ -52,11 +56,12 @@ WAVES = (
         ),
         limit_s=180,
     ),
-    # No card has a figure for these workloads yet.
+    # No card has a figure for this code in these workloads yet. The first five have the targets that matter most.
     Wave(
         _timed(
             "new-benchmarks",
-            *("pixels", "offload", "chunks", "steps", "hindsight", "boundaries", "moving", "writes", "draws"),
+            *("sac", "pixels", "offload", "control", "prioritized"),
+            *("chunks", "steps", "hindsight", "boundaries", "moving", "writes", "draws", "slices"),
         ),
         limit_s=200,
     ),
@@ -75,7 +80,7 @@ WAVES = (
         ),
         limit_s=120,
     ),
-    Wave(_timed("benchmarks", "control", "parallel", "prioritized", "atari", "sequences", "rainbow", "bulk"), 150),
+    Wave(_timed("benchmarks", "parallel", "atari", "sequences", "rainbow", "bulk"), 150),
     # The simulator runs all of these too, so they come last.
     Wave(
         (

@@ -1,12 +1,13 @@
 """A run as Markdown."""
 
 from bench.report import groups, others
+from bench.report.cells import cores
 from bench.results import FAILED, SKIPPED, STAGE, Run
 from bench.workloads import GROUPS
 
 
 def markdown(run: Run) -> str:
-    workloads = dict.fromkeys(result.workload for result in run.results if result.workload != STAGE)
+    workloads = dict.fromkeys(result.workload for result in run.results if result.workload != STAGE and result.case)
     parts = [_stage(run), _header(run) if workloads else ""]
     sections = groups.sections(run) if workloads.keys() & GROUPS else {}
     for workload, (title, table) in others.TABLES.items():
@@ -21,10 +22,10 @@ def _header(run: Run) -> str:
     machine, settings = run.machine, run.settings
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if version)
     lines = ["**Tiny scale: these figures only show that the suite runs.**\n"] if settings["tiny"] else []
-    lines += [
-        f"{machine['device']}; cores: {machine['cores']}; torch threads: {settings['threads']}; {machine['date']}."
-    ]
+    lines += [f"{machine['device']}; {cores(run)}; torch threads: {settings['threads']}; {machine['date']}."]
     lines += [f"{versions}."]
+    if "against" in settings:
+        lines += [f"The other checkout is {settings['against']}."]
     if rounds := settings["rounds"]:
         lines += [
             f"Times are medians over {rounds} rounds, ± half the interquartile range, and by default in µs a call."

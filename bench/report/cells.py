@@ -2,15 +2,23 @@
 
 from collections.abc import Iterable, Sequence
 
-from bench.results import Figures, Result
+from bench.results import Figures, Result, Run
 
 VERDICT = {True: "met", False: "**missed**", None: "not measured"}
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Leaves out the columns that are empty."""
     body = list(rows)
     lines = [columns, ["---"] * len(columns), *body]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if body else ""
+    kept = [index for index in range(len(columns)) if any(row[index] for row in body)]
+    return "\n".join(f"| {' | '.join(line[index] for index in kept)} |" for line in lines) if body else ""
+
+
+def cores(run: Run) -> str:
+    if not run.settings.get("pinned"):
+        return f"cores: {run.machine['cores']}"
+    return f"cores for each contender: {min(run.settings['threads'], run.machine['cores'])}"
 
 
 def us(value: float) -> str:

@@ -5,8 +5,22 @@ from collections.abc import Iterable
 from bench.contenders import CONTENDERS
 from bench.report.cells import VERDICT, table, targets, time, times, us
 from bench.results import FAILED, PASSED, Comparison, Figures, Run
-from bench.verdicts import fastest_library, speedup
-from bench.workloads import COPY, CUPY, GRAPH, GROUPS, LIBRARY, MAX_FRAMES_A_ROW, MAX_GPU_GROWTH, OURS, RING, RING_GRAPH
+from bench.verdicts import fastest_library, label, speedup
+from bench.workloads import (
+    COPY,
+    CUPY,
+    FLOOR,
+    GRAPH,
+    GROUPS,
+    LIBRARY,
+    MAX_FRAMES_A_ROW,
+    MAX_GPU_GROWTH,
+    OURS,
+    RING,
+    RING_GRAPH,
+)
+
+TITLES = {"sac": "SAC with an env on the CPU"}
 
 
 def sections(run: Run) -> dict[str, str]:
@@ -14,10 +28,10 @@ def sections(run: Run) -> dict[str, str]:
     apart = [name for name, group in GROUPS.items() if group.peers]
     usual = run.comparisons(*GROUPS.keys() - {*growing, *apart})
     return {
-        "Speed": _speed([case for case in usual if not _trains(case)]),
+        "Speed": _speed(usual),
         "Every contender": _everyone(usual),
-        **{name.capitalize(): _against_own_peers(run.comparisons(name)) for name in apart},
-        "Share of a training step": _training([case for case in usual if _trains(case)]),
+        **{TITLES.get(name, name.capitalize()): _against_own_peers(run.comparisons(name)) for name in apart},
+        "Share of a training step": _training(run.comparisons("sac")),
         "Growth with capacity": _growth([run.comparisons(name) for name in growing], run.settings["gpu_plan"]),
         "Bytes a transition": _storage(run, GROUPS.keys() - growing),
     }
@@ -42,14 +56,10 @@ def _listed(remarks: Iterable[tuple[str, str]]) -> str:
     return "\n".join(f"- {remark} ({', '.join(workloads)})." for remark, workloads in sorted(where.items()))
 
 
-def _trains(case: Comparison) -> bool:
-    return any("buffer_us" in timing for timing in case.timings.values())
-
-
 def _in_order(names: Iterable[str]) -> list[str]:
-    """Returns labels by contender, each followed by its variants."""
+    """Returns labels by contender, each followed by its variants. Those of contenders that have gone come last."""
     found = sorted(set(names), key=lambda name: (len(name), name))
-    return list(dict.fromkeys(name for contender in CONTENDERS for name in found if name.startswith(contender)))
+    return list(dict.fromkeys(name for first in (*CONTENDERS, "") for name in found if name.startswith(first)))
 
 
 def _ours(case: Comparison) -> list[str]:
@@ -65,18 +75,23 @@ def _speed(cases: list[Comparison]) -> str:
     for case in cases:
         timings = case.timings
         for name in _ours(case):
-            library, share = fastest_library(timings), speedup(timings, name, COPY)
+            library = fastest_library(timings)
             rows.append(
                 [
                     _title(case, name),
                     time(timings[name]),
                     f"{times(speedup(timings, name, LIBRARY))} {library}" if library else "",
                     times(speedup(timings, name, RING_GRAPH if name.endswith(GRAPH) else RING)),
-                    "" if share is None else f"{share:.0%}",
+                    *(_share(speedup(timings, name, floor)) for floor in (COPY, FLOOR)),
                     targets(case.results[name]),
                 ]
             )
-    return table(["Case", OURS, f"Over the {LIBRARY}", f"Over {RING}", "Of copy bandwidth", "Target"], rows)
+    columns = f"Over the {LIBRARY}", f"Over {RING}", "Of copy bandwidth", f"Of the {FLOOR}'s speed"
+    return table(["Case", OURS, *columns, "Target"], rows)
+
+
+def _share(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.0%}"
 
 
 def _against_own_peers(cases: list[Comparison]) -> str:
@@ -102,12 +117,13 @@ def _everyone(cases: list[Comparison]) -> str:
 
 
 def _training(cases: list[Comparison]) -> str:
-    rows = (
-        [name, time(timing), us(timing["buffer_us"]), f"{timing['buffer_us'] / timing['median_us']:.1%}"]
-        for case in cases
-        for name, timing in sorted(case.timings.items(), key=lambda item: item[1]["buffer_us"])
-    )
-    return table(["Buffer", "Whole step", "Add and sample within it", "Share"], rows)
+    rows = []
+    for case in cases:
+        for name in _in_order(case.results):
+            timing, ratio = case.timings[name], speedup(case.timings, label(OURS, GRAPH), name)
+            share = f"{timing['buffer_us'] / timing['median_us']:.1%}"
+            rows.append([name, time(timing), us(timing["buffer_us"]), share, times(ratio)])
+    return table(["Buffer", "Whole step", "The host's time in the buffer", "Share", "Over our graph's time"], rows)
 
 
 def _growth(groups: list[list[Comparison]], gpu_plan: bool) -> str:

@@ -86,18 +86,19 @@ def _kernels(cases: list[Comparison]) -> str:
 def _host_cost(calls: list[Comparison]) -> str:
     rows = []
     for call in calls:
-        ours, tritons = call.results.values()
-        cells = time(ours.figures), time(tritons.figures), times(speedup(call.timings, *call.results))
+        ours, cold, tritons = call.results.values()
+        ratio = speedup(call.timings, OURS, tritons.contender)
+        cells = *(time(result.figures) for result in (ours, cold, tritons)), times(ratio)
         launches = f"{len(ours.notes)}: {', '.join(ours.notes)}"
         rows.append([call.case, *cells, launches, times(ours.figures.get("times_out")), targets(ours)])
-    return table(
-        ["Call", "Host µs", "With Triton's cached launcher", "Ratio", "Launches", "Over `out=`", "Target"], rows
-    )
+    columns = ["Call", "Host µs, in a loop", "Cold", "With Triton's cached launcher", "Over the loop's", "Launches"]
+    return table([*columns, "Over `out=`", "Target"], rows)
 
 
 TABLES: dict[str, tuple[str, Callable[[list[Comparison]], str]]] = {
     "steps": ("Whole steps", _steps),
     **{name: (name.capitalize(), _pairs) for name in ("writes", "moving", "boundaries", "draws", "slices", "fresh")},
+    "against": ("Against another checkout", _pairs),
     "actors": ("Actors", _actors),
     "first-call": ("First call", _first_call),
     "drq": ("The DrQ example's step", _drq),

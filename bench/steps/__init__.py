@@ -8,7 +8,7 @@ import torch
 
 from bench.contenders.base import Absent
 from bench.graphs import capture
-from bench.results import Result
+from bench.results import ABSENT, Result
 from bench.steps import sources
 from bench.steps.learner import Learner
 from bench.steps.sources import Source
@@ -79,7 +79,8 @@ def _measure(name: str, task: Task, setup: Setup) -> Iterator[Result]:
     for buffer in [OURS, *{task.peer} & {*setup.peers}]:
         try:
             source = SOURCES[buffer](workload, size, setup)
-        except Absent:
+        except Absent as reason:
+            yield Result("steps", "", buffer, status=ABSENT, notes=[f"{reason}, so {name} has no peer"])
             continue
         learner = Learner(source.draw(), task.critic_widths, task.actor_widths)
         for mode, by_buffer in timers.items():

@@ -1,18 +1,20 @@
 """The benchmark suite compares like with like, names who is missing, and survives failures."""
 
+import os
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
-from bench import ROOT, machine, results
+from bench import ROOT, machine, results, suite
 from bench.calls import make_call
 from bench.cli import main
 from bench.contenders import LIBRARIES, build, variants
 from bench.contenders.base import Absent
 from bench.contenders.ring import Ring
 from bench.data import chunks, next_steps, row_bytes
+from bench.sac import TrainingStep
 from bench.verdicts import verdicts
 from bench.workloads import (
     ALPHA,
@@ -20,10 +22,12 @@ from bench.workloads import (
     BETA,
     CONTROL,
     CUPY,
+    FLOOR,
     FRESH,
     GAMMA,
     GRAPH,
     GROUPS,
+    HOST_RING,
     OURS,
     PARALLEL,
     PRIORITIZED,
@@ -47,10 +51,8 @@ WORKLOADS = {
     "rainbow": replace(RAINBOW.tiny(), obs=(6, 6)),
     "sequences": SEQUENCES.tiny(),
 }
-every_buffer = pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.flashbax] * (name == "Flashbax")) for name in (OURS, *LIBRARIES, RING)],
-)
+BUFFERS = [pytest.param(name, marks=[pytest.mark.flashbax] * (name == "Flashbax")) for name in (OURS, *LIBRARIES, RING)]
+every_buffer = pytest.mark.parametrize("name", BUFFERS)
 
 
 @pytest.fixture(autouse=True)
@@ -142,7 +144,7 @@ def test_the_plain_ring_keeps_its_windows_whole_as_it_wraps(variant):
         assert {start for start, _ in locate(live, batch["obs"][:, 0])} == starts
 
 
-@every_buffer
+@pytest.mark.parametrize("name", [*BUFFERS, HOST_RING])
 @pytest.mark.parametrize("title", ["control", "parallel"])
 def test_a_timed_add_stores_its_step(name, title):
     workload = WORKLOADS[title]
@@ -176,11 +178,33 @@ def test_a_timed_update_changes_draws_and_weights(name):
 
 
 def test_verdicts_compare_with_the_fastest_library_only():
-    (_, case), on_cpu = GROUPS["control"].cases, Setup(CPU)
-    medians = {OURS: 10, f"{OURS} out=": 6, "SB3": 500, "cpprb": 70, RING: 1}
+    (case, _), on_cpu = GROUPS["prioritized"].cases, Setup(CPU)
+    medians = {OURS: 10, f"{OURS} out=": 9, "SB3": 500, "cpprb": 70, RING: 1}
     timings = {name: {"median_us": median} for name, median in medians.items()}
-    assert [verdict["met"] for verdict in verdicts(case, timings, on_cpu)] == [True, False]  # 7x and 11.7x
+    assert [verdict["met"] for verdict in verdicts(case, timings, on_cpu)] == [True, False]  # 7x and 7.8x
     assert [verdict["met"] for verdict in verdicts(case, {OURS: timings[OURS]}, on_cpu)] == [None, None]
+
+
+def test_a_limit_in_microseconds_holds_only_on_a_gpu():
+    (case, _), timings = GROUPS["control"].cases, {OURS: {"median_us": 15.1}}
+    assert [(v["target"], v["met"]) for v in verdicts(case, timings, SETUP)] == [("15 us on an H100", False)]
+    assert not any("H100" in verdict["target"] for verdict in verdicts(case, timings, Setup(CPU)))
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(("title", "size"), [("control", 166), ("atari", 4 * 36), ("sequences", 64 * 286)])
+def test_the_floor_copies_a_batchs_bytes_from_all_over_its_table(monkeypatch, title, size, streams):
+    monkeypatch.setattr("bench.contenders.floor.quickest", lambda *args: streams)
+    floor, pieces = full(FLOOR, WORKLOADS[title]), 32 * (2 if title == "atari" else 1)
+    floor.table[:] = torch.randint(256, floor.table.shape).numpy()
+    sample, table = floor.sampler(32, FRESH), floor.table.tobytes()
+    pitch = -(-size // 64) * 64 if streams else size
+    starts = []
+    for _ in range(2):
+        out = sample()["bytes"]
+        assert len(out) == pieces * pitch
+        starts += [table.index(piece[:size].numpy().tobytes()) for piece in out.view(pieces, pitch)]
+    assert len(set(starts)) > pieces and all(start % floor.pitch == 0 for start in starts)
 
 
 def test_the_cupy_backend_is_held_to_tritons_time():
@@ -216,11 +240,44 @@ def test_missing_and_failing_peers_are_named(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "run.png").exists() != ("matplotlib is not installed" in printed.err)
 
 
-def test_a_training_step_reports_the_buffers_share(tmp_path, capsys):
-    assert run_suite(tmp_path, "sac", "--no-chart", "--peers") == 0
+def test_the_sac_step_is_timed_eagerly_and_as_a_graph_without_sb3(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "bench.contenders.sb3", None)
+    assert run_suite(tmp_path, "sac", "--no-chart", "--rehearse-gpu", "--peers", "SB3", HOST_RING) == 0
     (case,) = compared(tmp_path, "sac")
-    assert "buffer_us" in case.timings[OURS]
-    assert "Share of a training step" in capsys.readouterr().out
+    assert set(case.timings) == {OURS, f"{OURS} {GRAPH}", HOST_RING, f"{HOST_RING} {GRAPH}"}
+    assert all("buffer_us" in timing for timing in case.timings.values())
+    printed = capsys.readouterr().out
+    assert "Share of a training step" in printed and "SB3: not installed" in printed
+    assert "1x SB3 graph: not measured" in printed and "NumPy ring graph: not measured" not in printed
+
+
+@pytest.mark.parametrize("as_graph", [False, True])
+@pytest.mark.parametrize("name", [OURS, "SB3", HOST_RING])
+def test_each_sac_step_adds_a_row_and_learns_from_a_new_batch(name, as_graph):
+    contender, data, added, batches = full(name, CONTROL.tiny()), written(CONTROL.tiny()), [], []
+    step = TrainingStep(contender, lambda: added.append(1), contender.sampler(8, FRESH), as_graph)
+    step.agent.update = lambda batch: batches.append({field: leaf.clone() for field, leaf in batch.items()})
+    step(), step()
+    assert len(added) == len(batches) == 2 and not torch.equal(batches[0]["obs"], batches[1]["obs"])
+    for batch in batches:
+        times = [t for t, _ in locate(data, batch["obs"])]
+        for field in ("action", "reward", "next_obs", "terminated"):
+            assert torch.equal(batch[field].float(), data[field][times, 0].float())
+
+
+@pytest.mark.skipif(not machine.CAN_PIN, reason="pinning needs Linux")
+def test_a_workload_of_one_process_gets_as_many_cores_as_threads(tmp_path, monkeypatch):
+    allowed, seen = os.sched_getaffinity(0), []
+
+    def note_cores(setup):
+        seen.append(set().union(*(os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task"))))
+        return []
+
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    for name in ("writes", "actors"):
+        monkeypatch.setitem(suite.WORKLOADS, name, note_cores)
+    assert run_suite(tmp_path, "writes", "actors", "--threads=1") == 0
+    assert (len(seen[0]), seen[1], os.sched_getaffinity(0)) == (1, allowed, allowed)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="writers in other processes need Linux")

@@ -11,7 +11,7 @@ from bench.cli import main
 from bench.contenders import build, variants
 from bench.contenders.base import Absent
 from bench.data import chunks, row_bytes
-from bench.workloads import CASTING, DATASET, FILL, GROUPS, OURS, RING, WINDOWS, Setup
+from bench.workloads import CASTING, DATASET, FLOOR, GROUPS, OURS, RING, WINDOWS, Setup
 
 SETUP = Setup(torch.device("cuda" if torch.cuda.is_available() else "cpu"), tiny=True)
 STATES, IMAGES = GROUPS["chunks"].cases
@@ -65,10 +65,10 @@ def test_windows_hold_the_same_fields_for_as_many_steps():
 def test_both_targets_are_judged(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(GROUPS, "chunks", replace(GROUPS["chunks"], cases=tuple(CASES.values())))
     out, threads = tmp_path / "run.json", f"--threads={torch.get_num_threads()}"
-    options = ["--no-chart", "--workloads", "chunks", "--peers", WINDOWS, DATASET, CASTING, FILL]
+    options = ["--no-chart", "--workloads", "chunks", "--peers", WINDOWS, DATASET, CASTING, FLOOR]
     assert main(["--tiny", "--device=cpu", threads, f"--out={out}", *options]) == 0
     states, images = results.read(out)[0].comparisons("chunks")
     assert set(states.results) == {OURS, f"{OURS} out=", DATASET, WINDOWS}
-    assert set(images.results) == {OURS, f"{OURS} out=", DATASET, CASTING, FILL}
+    assert set(images.results) == {OURS, f"{OURS} out=", DATASET, CASTING, FLOOR}
     printed = capsys.readouterr().out
     assert "0.77x windows: " in printed and "5x Dataset of floats: " in printed and "not measured" not in printed

@@ -1,11 +1,14 @@
 """The commands of `python -m bench` write one kind of record, and refuse what they cannot do."""
 
+import shutil
+
 import pytest
 import torch
 
 from bench import ROOT, results, timing
 from bench.cli import main
 from bench.results import Result, Run
+from bench.workloads import GROUPS, Op, Setup, cases_of
 
 pytestmark = pytest.mark.needs("cpu")
 RESULTS = ROOT / "bench" / "results"
@@ -31,6 +34,24 @@ def test_tiny_cases_of_one_name_stay_apart(measure):
     run, printed = measure("run", "--workloads", "batches", "--no-chart", "--peers")
     assert [case.case for case in run.comparisons("batches")] == ["sample 32", *["sample 64"] * 3]
     assert printed.count("| batches: sample 64, out= |") == 3
+
+
+@pytest.mark.slow
+def test_another_checkout_is_timed_with_its_own_code_and_what_it_lacks_is_named(measure, tmp_path):
+    """Its `add` sleeps, and it cannot sample with `out=`."""
+    other = tmp_path / "release"
+    shutil.copytree(ROOT / "gpureplay", other / "gpureplay")
+    (other / "kernels").symlink_to(ROOT / "kernels")
+    with (other / "gpureplay" / "__init__.py").open("a") as file:
+        file.write("import time\nsample = ReplayBuffer.sample\n")
+        file.write("ReplayBuffer.add = lambda self, step: time.sleep(0.05)\n")
+        file.write("ReplayBuffer.sample = lambda self, size: sample(self, size)\n")
+    run, printed = measure("run", "--workloads", "control", "actors", f"--against={other}")
+    add, sample = run.comparisons("against")
+    assert (add.case, sample.case) == ("control: add 1", "control: sample 64")
+    assert add.timings["the other checkout"]["median_us"] >= 50_000
+    assert [[*case.results["gpureplay"].targets] for case in (add, sample)] == [["within 1.3x"], ["within 1.1x"]]
+    assert "The other checkout is release." in printed and "the other checkout: TypeError: " in printed
 
 
 def test_checkpoints_are_timed_beside_a_plain_write_and_read(measure, tmp_path):
@@ -64,6 +85,16 @@ def test_a_saved_run_is_charted(tmp_path):
     assert (tmp_path / "run.png").exists()
 
 
+def test_every_headline_of_the_chart_is_a_case_on_a_cpu():
+    pytest.importorskip("matplotlib")
+    from bench.chart import HEADLINES
+
+    for (workload, position), title in HEADLINES.items():
+        case = cases_of(GROUPS[workload], Setup(torch.device("cpu")))[position]
+        assert ("Add" in title) == (case.op is Op.ADD)
+        assert f"{case.batch:,}" in title or case.op is Op.ADD
+
+
 def test_a_target_that_was_not_measured_survives_the_file(tmp_path):
     runs = [Run("run", results=[Result("control", "add 1", "gpureplay", {"median_us": 0}, 0, {"2x SB3": None})])]
     results.write(tmp_path / "run.json", runs)
@@ -76,6 +107,8 @@ def test_a_target_that_was_not_measured_survives_the_file(tmp_path):
         (["--rounds=1"], "at least 2 rounds"),
         (["drq", "--rounds=1"], "at least 2 rounds"),
         (["--device=cpu", "--workloads", "bulk"], "need a GPU"),
+        ([f"--against={ROOT / 'docs'}"], "is not a checkout"),
+        ([f"--against={ROOT}", "--workloads", "actors"], "takes these workloads"),
         (["kernels", "--device=cpu"], "on a CUDA device"),
         (["checkpoint", f"--folder={ROOT / 'README.md'}"], "is not a folder"),
         (["host-cost"], "on the simulator"),

@@ -19,7 +19,7 @@ from bench.workloads import (
     COMPILED,
     COPY,
     CUPY,
-    FILL,
+    FLOOR,
     FRESH,
     GRAPH,
     GRID,
@@ -154,7 +154,7 @@ def test_the_floors_move_the_bytes_of_a_batch():
         return full(name, workload).image_sampler(8, FRESH, dtype)()["bytes"].nbytes
 
     pixels, others = 8 * 2 * 9 * 84 * 84, 8 * 14
-    assert moved_bytes(FILL, PIXELS, torch.bfloat16) == 2 * pixels
+    assert moved_bytes(FLOOR, PIXELS, torch.bfloat16) == 2 * pixels // 4096 * 4096
     assert 2 * moved_bytes(COPY, PIXELS, torch.float32) == (pixels + others) + (4 * pixels + others)
     assert moved_bytes(PINNED, OFFLOAD, torch.float32) == 8 * 2 * 4 * 84 * 84 + others
 
@@ -164,7 +164,8 @@ def test_the_pixel_targets_are_each_against_their_own_peer():
         timings = {name: {"median_us": median} for name, median in medians.items()}
         return [verdict["met"] for verdict in verdicts(GROUPS["pixels"].cases[0], timings, setup)]
 
-    assert met({OURS: 10, f"{OURS} {OUT}": 7, RING: 81, FILL: 3.6}, Setup(CPU)) == [True, False, True]
+    assert met({OURS: 10, f"{OURS} {OUT}": 7, RING: 11, FLOOR: 6}, Setup(CPU)) == [True, False]
+    assert met({OURS: 10, f"{OURS} {OUT}": 7, RING: 9, FLOOR: 6.1}, Setup(CPU)) == [False, True]
     eager = {OURS: 100, f"{OURS} {OUT}": 80, RING: 501, COMPILED: 149, COPY: 55}
     replays = {f"{OURS} {GRAPH}": 70, f"{RING} {GRAPH}": 349, f"{COMPILED} {GRAPH}": 106}
     assert met(eager | replays, SETUP) == [True, False, False, False, True, True]
@@ -175,7 +176,7 @@ def test_a_run_reports_and_charts_both_workloads(tmp_path, capsys, monkeypatch):
         cases = tuple(replace(case, workload=small) for case in GROUPS[name].cases)
         monkeypatch.setitem(GROUPS, name, replace(GROUPS[name], cases=cases))
     options = f"--tiny --rehearse-gpu --device=cpu --threads={torch.get_num_threads()} --workloads pixels offload"
-    peers = ["--peers", "SB3", RING, GRID, COPY, FILL, PREFETCHED, PINNED]
+    peers = ["--peers", "SB3", RING, GRID, COPY, FLOOR, PREFETCHED, PINNED]
     assert main([*options.split(), f"--out={tmp_path / 'run.json'}", *peers]) == 0
 
     (run,), printed = results.read(tmp_path / "run.json"), capsys.readouterr()
