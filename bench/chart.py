@@ -32,7 +32,8 @@ def draw(run: Run, path: Path) -> None:
         (title, case) for (name, at), title in HEADLINES.items() for case in run.comparisons(name)[at : at + 1]
     ] or [(f"{case.workload}: {case.case}", case) for case in run.comparisons(*GROUPS)]
     rows = math.ceil(len(panels) / COLUMNS)
-    figure = Figure(figsize=(3 * COLUMNS, 1.65 * rows + 0.5), layout="constrained")
+    figure = Figure(figsize=(3 * COLUMNS, 1.75 * rows + 0.5), layout="constrained")
+    figure.get_layout_engine().set(h_pad=0.1)
     for index, (title, case) in enumerate(panels, 1):
         _panel(figure.add_subplot(rows, COLUMNS, index), title, case)
     figure.suptitle(f"Microseconds a call; shorter is faster. {run.machine['device']}, {cores(run)}", fontsize=11)

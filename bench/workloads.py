@@ -192,7 +192,7 @@ GROUPS = {
             Case(PRIORITIZED, Op.CYCLE, 256, gpu_limit=(GRAPH, 15), gpu_only=True),
         )
     ),
-    "atari": Group(tuple(Case(ATARI, Op.SAMPLE, n, cpu=_near_the_floor(1)) for n in (32, 256))),
+    "atari": Group(tuple(Case(ATARI, Op.SAMPLE, n, cpu=_near_the_floor(share)) for n, share in ((32, 0.9), (256, 1)))),
     "sequences": Group((Case(SEQUENCES, Op.SAMPLE, 64, cpu=_near_the_floor(0.8)),)),
     "rainbow": Group(tuple(Case(RAINBOW, Op.SAMPLE_UPDATE, n, gpu=_FUSED, gpu_only=True) for n in (32, 256))),
     "bulk": Group(

@@ -52,17 +52,6 @@ class Copy(Contender):
         return self.pool.nbytes
 
 
-class Fill(Copy):
-    """Writes a batch's images and reads nothing."""
-
-    def fill(self, chunks: Iterator[Fields]) -> None:
-        pass
-
-    def image_sampler(self, batch_size: int, variant: str, dtype: torch.dtype) -> Callable[[], Batch]:
-        images = torch.empty(batch_size * self._pixels_a_row(), dtype=dtype, device=self.device)
-        return lambda: {"bytes": images.fill_(1)}
-
-
 class PinnedCopy(Copy):
     """Uploads a batch's stored bytes from page-locked memory."""
 

@@ -53,7 +53,9 @@ def _listed(remarks: Iterable[tuple[str, str]]) -> str:
     where: dict[str, list[str]] = {}
     for remark, workload in remarks:
         where.setdefault(remark, []).append(workload)
-    return "\n".join(f"- {remark} ({', '.join(workloads)})." for remark, workloads in sorted(where.items()))
+    return "\n".join(
+        f"- {remark} ({', '.join(dict.fromkeys(workloads))})." for remark, workloads in sorted(where.items())
+    )
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
