@@ -1,13 +1,7 @@
 // The first launch of a read: picks rows, and resolves them into a plan.
 #include "copy.cuh"
-#include "episode_list.cuh"
+#include "draw.cuh"
 #include "offsets.cuh"
-
-// A column that n-step rows sum.
-struct Summand {
-    const float* store;
-    i64 width;
-};
 
 struct Draw {
     IoColumns returns;  // Each is [count, width] for the n-step sums of a summand, or null to leave that one out.
@@ -28,6 +22,10 @@ struct Draw {
     Ring ring;
 };
 
+DEVICE char* returns_of(const Draw& call, int at) {
+    return at < CARRIED ? call.returns.carried[at] : call.pointed[at - CARRIED];
+}
+
 // `first` and `last` are slots, or both -1.
 DEVICE void plan_row(const Draw& call, i64 row, i64 env, i64 first, i64 last) {
     const Ring& ring = call.ring;
@@ -43,47 +41,11 @@ DEVICE void plan_row(const Draw& call, i64 row, i64 env, i64 first, i64 last) {
     call.mask[row] = first >= 0;
 }
 
-struct Walk {
-    i64 steps, last;
-    double discount, total;
-};
-
-// Follows a row for up to n_step rows, and sums one element of a summand, if there is such an element.
-DEVICE Walk discounted_walk(const Draw& call, const Row& row, i64 slot, const Summand& summand, i64 element) {
-    const Ring& ring = call.ring;
-    if (!row.real) return {0, -1, 0, 0};
-    const i64 reach = lesser(cursor(ring, HEAD, row.env) - row.t, call.n_step), slots = ring.envs * ring.rows;
-    const double gamma = scalar(call.gamma, call.gamma_bits);
-    Walk walk = {0, slot, 1, 0};
-    while (walk.steps < reach) {
-        const i64 mark = ring.marks[slot];
-        const float reward = element < summand.width ? summand.store[slot * summand.width + element] : 0;
-        const double multiplier = call.step_discounts ? gamma * call.step_discounts[slot] : gamma;
-        if (walk.steps && mark & FIRST) break;
-        // Once the discount is 0 it stays so, whatever later steps hold.
-        const double discount = mark & TERMINAL || walk.discount * gamma == 0 ? 0 : walk.discount * multiplier;
-        walk = {walk.steps + 1, slot, discount, walk.discount == 0 ? walk.total : walk.total + walk.discount * reward};
-        slot += slot + ring.envs < slots ? ring.envs : ring.envs - slots;
-    }
-    return walk;
-}
-
-// The entry's threads share out each summand's elements. Returns the steps taken, to member 0.
+// Returns the steps taken, to member 0 of the entry's threads.
 DEVICE i64 plan_transition(const Draw& call, i64 index, const Row& row, int member, int members) {
     const i64 first = row.real ? slot_of(call.ring, row.env, row.t) : -1;
-    Walk walk = {row.real, first, 0, 0};
-    for (int at = 0; call.discounts_or_first && at < call.summand_count; ++at) {
-        float* returns = (float*)(at < CARRIED ? call.returns.carried[at] : call.pointed[at - CARRIED]);
-        const Summand summand = returns ? call.summands[at] : Summand{};
-        for (i64 element = member; element < greater(summand.width, 1); element += members) {
-            walk = discounted_walk(call, row, first, summand, element);
-            if (element < summand.width) returns[index * summand.width + element] = walk.total;
-        }
-    }
-    if (member == 0) {
-        plan_row(call, index, row.env, first, walk.last);
-        if (call.discounts_or_first) ((float*)call.discounts_or_first)[index] = walk.discount;
-    }
+    const Walk walk = store_returns(call, index, row, first, member, members);
+    if (member == 0) plan_row(call, index, row.env, first, walk.last);
     return walk.steps;
 }
 
@@ -114,8 +76,6 @@ DEVICE void note_masses(const Draw& call, double* masses, i64 index, bool leads,
     if (threadIdx.x == 0) masses[call.count + blockIdx.x] = __longlong_as_double(least);
 }
 
-DEVICE i64 id_of(const Ring& ring, const Row& row) { return row.real ? row.t * ring.envs + row.env : -1; }
-
 // Fills the attributes and the plan of `count` entries. A team takes an entry with a tree or offsets, and else a thread.
 KERNEL draw(const Draw call) {
     wait_for_previous_kernel();
@@ -130,34 +90,24 @@ KERNEL draw(const Draw call) {
     i64* after_plan = call.plan + call.count * READ_LANES * ring.length;
     Row row;
     i64 id;
-    if (call.mode == DRAW) {
+    if (call.mode == DRAW && ring.has_tree) {
         double mass = 0;
-        row = ring.has_tree ? choose_by_mass(ring, key, index, call.count, call.distinct, mass)
-                            : choose_uniform(ring, key, index, call.count, call.distinct);
+        row = choose_by_mass(ring, key, index, call.count, call.distinct, mass);
         id = id_of(ring, row);
         if (ring.prioritized) note_masses(call, (double*)after_plan + 1, index, leads, mass);
-    } else if (call.mode == BY_EPISODE) {
-        row = choose_by_episode(call.given, call.band_bits, ring, key, index, call.count);
-        id = id_of(ring, row);
     } else {
-        id = call.mode == GET ? call.given[index] : call.ids[call.count - 1] < 0 ? -1 : call.ids[index];
-        row = locate(ring, id);
+        row = choose_without_tree(call, key, index, id);
     }
     if (thread == 0) {
-        *after_plan = draws + (call.mode != GET && row.real);
-        if (call.mode != GET && !row.real) record_fault(ring, NOTHING_TO_DRAW);
+        if (call.mode == GET) *after_plan = draws;
+        else count_draw(ring, after_plan, draws, row.real);
     }
 
     i64 taken = 0;
     if (ring.boundary != NO_WINDOWS) taken = team_sum(valid ? plan_window(call, index, row) : 0);
     else if (valid) taken = plan_transition(call, index, row, member, members);
     if (call.offsets) plan_offsets(call, index, valid, row, taken);
-    if (leads) {
-        // With AMONG every block reads the last id, which is right either way.
-        if (call.mode != AMONG || (id < 0 && index < call.count - 1)) call.ids[index] = id;
-        call.steps[index] = taken;
-        call.weights[index] = row.real;
-    }
+    if (leads) store_entry(call, index, id, taken, row.real);
 }
 
 struct FoldMinima {

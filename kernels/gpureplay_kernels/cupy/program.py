@@ -24,6 +24,7 @@ FILES = {
     **dict.fromkeys(("draw", "fold_minima"), "draw.cu"),
     **dict.fromkeys(("number_episodes", "episode_bounds", "choose_goals"), "episodes.cu"),
     "list_episodes": "list_episodes.cu",
+    "read_rows": "read_rows.cu",
     **dict.fromkeys(("scatter_slots", "gather_slots", "point"), "table.cu"),
 }
 

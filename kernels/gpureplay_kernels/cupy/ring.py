@@ -6,7 +6,7 @@ import torch
 
 from ..forks import cached_property
 from ..gpu.flags import flag_arguments
-from ..gpu.geometry import BLOCK
+from ..gpu.geometry import BLOCK, MOST_READ_COLUMNS
 from ..gpu.ring import GpuRing
 from .launch import FEW_COLUMNS, Copy, CupyLauncher
 from .structs import members, pack
@@ -18,7 +18,7 @@ TEAM = 8  # threads that search the tree, or plan a window or offsets, for one e
 class CupyRing(GpuRing):
     table_type = CupyTable
     table: CupyTable
-    team_entries = BLOCK // TEAM
+    team_entries, program_threads = BLOCK // TEAM, BLOCK
 
     @cached_property
     def _summands(self) -> dict[str, Any]:
@@ -54,8 +54,14 @@ class CupyRing(GpuRing):
             fixed["block_rows"] = self._rows_of_a_program(compared)
             fixed["first_column"], fixed["stop_column"] = min(compared, default=0), max(compared, default=-1) + 1
         if summed := fixed.pop("summed", None):
-            fixed["summand_count"], copy = len(summed), Copy(FEW_COLUMNS, self._summands["pointed"])
-            skipped = tuple(at for at, column in enumerate(summed) if column < 0)
+            fixed["summand_count"], first = len(summed), 0
+            if kernel == "draw":
+                copy = Copy(FEW_COLUMNS, self._summands["pointed"])
+            else:  # The returns follow the columns.
+                first = fixed["column_count"] = len(self.layout.columns)
+                fixed["band_tiles"] = self.table.count_tiles(BLOCK, skipped)
+                copy = copy._replace(carried=FEW_COLUMNS if first + len(summed) <= FEW_COLUMNS else MOST_READ_COLUMNS)
+            skipped += tuple(first + at for at, column in enumerate(summed) if column < 0)
         if images := fixed.pop("images", ()):  # their columns keep their addresses, and lose their tiles instead
             fixed |= self.table.image_arguments(images)
             skipped = tuple({*skipped} - {image.column for image in images})

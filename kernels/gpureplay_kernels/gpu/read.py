@@ -13,7 +13,7 @@ from ..compat.torch import gpu_getter, tensor_maker
 from ..contract import Output, PreparedRead, Read, Scalar
 from ..contract.offsets import count_places
 from ..layout import AMONG, BY_EPISODE, DRAW, GET, NO_WINDOWS, READ_LANES, Layout
-from .geometry import BLOCK, MOST_MINIMA, blocks, listed_band
+from .geometry import BLOCK, MOST_MINIMA, MOST_READ_COLUMNS, RESIDENT_THREADS, blocks, listed_band
 from .launch import BoundLaunch, Late, Launcher, Packed
 from .table import GpuTable
 
@@ -23,6 +23,7 @@ _PLACES = {"valid": -6, "ids": -5, "steps": -4, "weights": -3, "mask": -2, "disc
 # What each call brings to the launches, ahead of its output's tensors.
 _PLAN, _GIVEN, _GIVEN_COUNT, _GAMMA, _GAMMA_BITS, _BETA, _BETA_BITS, _OUTPUT = map(Late, range(8))
 KEPT_LAUNCHES = 16
+INTERPRETED_MULTIPROCESSORS = 132  # Triton's interpreter has none, and runs what an H100 would.
 
 _FLOAT64, _INT64 = struct.Struct("d"), struct.Struct("q")
 _address = Tensor.data_ptr
@@ -33,6 +34,18 @@ def address_and_bits(scalar: Scalar) -> tuple[int, int]:
     if type(scalar) is float:
         return 0, _INT64.unpack(_FLOAT64.pack(scalar))[0]
     return scalar.data_ptr(), scalar.itemsize  # type: ignore[union-attr]
+
+
+def _multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return INTERPRETED_MULTIPROCESSORS
+    count: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return count
+
+
+def _in_order(outs: dict[int, Late], columns: Sequence[int]) -> list[Late]:
+    """Any tensor stands in for a column that is left out."""
+    return [outs.get(index, _PLAN) for index in columns]
 
 
 class GpuOutput(Output):
@@ -59,6 +72,7 @@ class ReadSource(Protocol):
     table: GpuTable
     device: torch.device
     program_entries: int
+    program_threads: ClassVar[int]
     team_entries: ClassVar[int]
 
     def launcher(self, kernel: str, **fixed: Any) -> Launcher: ...
@@ -71,7 +85,7 @@ class ReadSource(Protocol):
 
 
 class GpuRead(PreparedRead):
-    """`draw` picks the rows and resolves them into a plan, and `gather` copies by it.
+    """`draw` picks the rows and resolves them into a plan, and `gather` copies by it. `read_rows` does both.
 
     A draw by episode first launches `list_episodes`, and one among given ids `pick` or `pick_distinct`.
     """
@@ -101,6 +115,9 @@ class GpuRead(PreparedRead):
         self._own_rows = {index: self.entries * len(each.steps) for each in read.offsets for index in each.columns}
         # The draw writes these columns, and the gather the others.
         self._summed = {*layout.sums} & {*self.form.columns} - {*self._own_rows} if read.n_step > 1 else set()
+        self._returned = tuple(x if x in self._summed else -1 for x in layout.sums) if self._summed else (-1,)
+        copied = {*self.form.columns} - {image.column for image in self.images} - self._summed
+        self._skipped = tuple(index for index in range(len(layout.columns)) if index not in copied)
         self._offsets = ring.table.offsets(read.offsets) if places else None
         self._weighs = read.mode == DRAW and layout.prioritized
         self._drawers = blocks(self.entries, ring.team_entries if places else ring.program_entries)
@@ -108,6 +125,8 @@ class GpuRead(PreparedRead):
         self._scratch_words = self._minima_at + self._drawers
         if places:
             self._scratch_words = self._minima_at + self.entries * (1 + places * (3 if layout.frames else 1))
+        self._readers = self._count_readers()
+        self._scratch_words = max(self._scratch_words, self._readers * ring.program_threads)
         if read.mode == AMONG:  # Each program of `pick` borrows BLOCK words.
             self._scratch_words = max(self._scratch_words, blocks(self.entries) * BLOCK)
         self._given = ring.episode_list() if read.mode == BY_EPISODE else _GIVEN if read.mode == GET else None
@@ -116,6 +135,27 @@ class GpuRead(PreparedRead):
         self._packed: dict[bytes, list[Packed]] = {}
         self._arguments: tuple[int, float, float] | None = None  # These are the scratch, gamma and beta of them all.
         self._pack_addresses = struct.Struct(f"{len(forms)}q").pack
+
+    def _count_readers(self) -> int:
+        """The programs of `read_rows`, or 0 if this read takes `draw` and `gather`.
+
+        Every one of them repeats the choice of its rows, which is mostly a wait for memory. That costs no more than one
+        `draw` does as long as the GPU runs them all at once. A shuffle is arithmetic, so there none may share a
+        multiprocessor. A read of offloaded columns is bound by the bus, and would gain nothing.
+        """
+        ring, read, layout = self._ring, self._read, self._ring.layout
+        if self._windows or read.offsets or read.images or (read.mode == DRAW and layout.has_tree):
+            return 0
+        if any(layout.columns[index].offloaded for index in self.form.columns):
+            return 0
+        if len(layout.columns) + len(self._returned) > MOST_READ_COLUMNS:
+            return 0
+        # Each band of entries has a program for its attributes, and one for each of its tiles.
+        bands, rest = divmod(self.entries, ring.program_threads)
+        programs = bands * (1 + ring.table.count_tiles(ring.program_threads, self._skipped))
+        programs += bool(rest) + ring.table.count_tiles(rest, self._skipped)
+        each = 1 if read.distinct and read.mode == DRAW else RESIDENT_THREADS // ring.program_threads
+        return programs if programs <= each * _multiprocessors(ring.device) else 0
 
     def allocate(self) -> GpuOutput:
         makers = self._makers_here if self._gpu is not None and self._current_gpu() == self._gpu else self._makers
@@ -175,16 +215,23 @@ class GpuRead(PreparedRead):
     def _bind(self, gamma_type: type, beta_type: type) -> list[BoundLaunch]:
         late = [Late(_OUTPUT.place + index) for index in range(len(self._sizes))]
         outs, attributes = dict(zip(self.form.columns, late, strict=False)), late[len(self.form.columns) :]
-        launches = [*self._bind_choice(attributes[_PLACES["ids"]]), self._bind_draw(outs, attributes, gamma_type)]
-        if self._weighs and self._drawers > MOST_MINIMA:
-            minima = {"minima_at": self._minima_at, "count": self._drawers}
-            launches.append(BoundLaunch(self._ring.launcher("fold_minima"), blocks(MOST_MINIMA), plan=_PLAN, **minima))
-        launches.append(self._bind_gather(outs, attributes, beta_type))
+        launches = self._bind_choice(attributes[_PLACES["ids"]])
+        if self._readers:
+            launches.append(self._bind_read_rows(outs, attributes, gamma_type))
+        else:
+            launches.append(self._bind_draw(outs, attributes, gamma_type))
+            if self._weighs and self._drawers > MOST_MINIMA:
+                fold, minima = (
+                    self._ring.launcher("fold_minima"),
+                    {"minima_at": self._minima_at, "count": self._drawers},
+                )
+                launches.append(BoundLaunch(fold, blocks(MOST_MINIMA), plan=_PLAN, **minima))
+            launches.append(self._bind_gather(outs, attributes, beta_type))
         self._launches[gamma_type, beta_type] = launches
         return launches
 
     def _bind_choice(self, ids: Late) -> list[BoundLaunch]:
-        """What comes before `draw`."""
+        """What comes before `draw` or `read_rows`."""
         ring, read = self._ring, self._read
         if read.mode != AMONG:
             return [ring.bind_listing()] if read.mode == BY_EPISODE else []
@@ -196,38 +243,55 @@ class GpuRead(PreparedRead):
         programs = blocks(2 * self.entries)  # They have about enough places if half of the ids are live.
         return [bind(ring.launcher("pick_distinct", tallies=tallies), programs) for tallies in (True, False)]
 
-    def _bind_draw(self, outs: dict[int, Late], attributes: Sequence[Any], gamma_type: type) -> BoundLaunch:
-        ring, read = self._ring, self._read
-        summed = tuple(index if index in self._summed else -1 for index in ring.layout.sums) if self._summed else (-1,)
-        teams = {"entries": ring.team_entries} if self._offsets else {}
-        return BoundLaunch(
-            ring.launcher("draw", mode=read.mode, distinct=read.distinct and read.mode == DRAW, summed=summed, **teams),
-            self._drawers,
+    def _drawing_launcher(self, kernel: str, **fixed: Any) -> Launcher:
+        mode, distinct = self._read.mode, self._read.distinct
+        return self._ring.launcher(
+            kernel, mode=mode, distinct=distinct and mode == DRAW, summed=self._returned, **fixed
+        )
+
+    def _drawing_arguments(self, attributes: Sequence[Any], gamma_type: type) -> dict[str, Any]:
+        """Those that `draw` and `read_rows` both take."""
+        return {
             **{name: attributes[_PLACES[name]] for name in ("ids", "steps", "weights", "mask")},
-            discounts_or_first=attributes[-1] if read.discounted or self._windows else None,
-            returns=[outs.get(index, _PLAN) for index in summed],  # Any tensor stands in for a column left out.
+            "discounts_or_first": attributes[-1] if self._read.discounted or self._windows else None,
+            "given": self._given,
+            "band_bits": listed_band(self._ring.layout.envs).bit_length() - 1,
+            "gamma": None if gamma_type is float else _GAMMA,
+            "gamma_bits": _GAMMA_BITS,
+            "plan": _PLAN,
+            "count": self.entries,
+            "n_step": self._read.n_step,
+        }
+
+    def _bind_read_rows(self, outs: dict[int, Late], attributes: list[Late], gamma_type: type) -> BoundLaunch:
+        return BoundLaunch(
+            self._drawing_launcher("read_rows", skipped=self._skipped),
+            self._readers,
+            outs=_in_order(outs, [*range(len(self._ring.layout.columns)), *self._returned]),
+            **self._drawing_arguments(attributes, gamma_type),
+        )
+
+    def _bind_draw(self, outs: dict[int, Late], attributes: Sequence[Any], gamma_type: type) -> BoundLaunch:
+        teams = {"entries": self._ring.team_entries} if self._offsets else {}
+        return BoundLaunch(
+            self._drawing_launcher("draw", **teams),
+            self._drawers,
+            returns=_in_order(outs, self._returned),
             validity=attributes[_PLACES["valid"]] if self._offsets else None,
             offsets=self._offsets and self._offsets.words,
-            given=self._given,
-            band_bits=listed_band(ring.layout.envs).bit_length() - 1,
-            gamma=None if gamma_type is float else _GAMMA,
-            gamma_bits=_GAMMA_BITS,
-            plan=_PLAN,
-            count=self.entries,
-            n_step=read.n_step,
-            time_major=int(read.time_major),
+            time_major=int(self._read.time_major),
+            **self._drawing_arguments(attributes, gamma_type),
         )
 
     def _bind_gather(self, outs: dict[int, Late], attributes: list[Late], beta_type: type) -> BoundLaunch:
         ring, read = self._ring, self._read
         rows, weighs = self.entries * ring.layout.length, self._weighs
-        columns = range(len(ring.layout.columns))
-        copied = outs.keys() - {image.column for image in self.images} - self._summed
-        skipped = tuple(index for index in columns if index not in copied)
+        columns, skipped = range(len(ring.layout.columns)), self._skipped
+        copied = {*columns} - {*skipped}
         programs = blocks(self.entries) if weighs else 1
         programs += sum(ring.table.count_column_tiles(self._own_rows.get(index, rows), index) for index in copied)
         arguments: dict[str, Any] = {
-            "outs": [outs.get(index, _PLAN) for index in columns],  # any tensor stands in for a column left out
+            "outs": _in_order(outs, columns),
             "weights": attributes[_PLACES["weights"]] if weighs else None,
             "beta": _BETA if weighs and beta_type is not float else None,
             "beta_bits": _BETA_BITS if weighs else 0,

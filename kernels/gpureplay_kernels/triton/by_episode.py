@@ -146,11 +146,17 @@ def _episodes_up_to(
 
 @triton.jit
 def choose_by_episode(
-    listed: tl.tensor, band_bits: tl.tensor, ring: tl.tuple, key: tl.tensor, index: tl.tensor, count: tl.tensor
+    listed: tl.tensor,
+    band_bits: tl.tensor,
+    ring: tl.tuple,
+    key: tl.tensor,
+    index: tl.tensor,
+    valid: tl.tensor,
+    count: tl.tensor,
 ) -> tl.tuple:
     """Each entry's env and t, and whether there was an episode to draw."""
     total = tl.load(_word_at(listed, ring, TOTAL))
-    valid, rank = only_if(index < count, total > 0), random_below(key, index, tl.maximum(total, 1))
+    valid, rank = only_if(valid, total > 0), random_below(key, index, tl.maximum(total, 1))
     env, span = index * 0, size(ring, ENVS)
     while span > 1:
         half = span // 2

@@ -15,11 +15,9 @@ from .constants import (
     BY_EPISODE,
     DRAW,
     DRAWS,
-    ENVS,
     FAN,
     FAULTS,
     FIRST,
-    FRAME_LENGTH,
     GET,
     HEAD,
     LAST_ROW,
@@ -37,7 +35,7 @@ from .constants import (
 from .copy import gather_tiles
 from .kernel import kernel
 from .offsets import plan_offsets
-from .rows import cursor, locate, mark_of, only_if, size, slot_of
+from .rows import cursor, frame_slot, id_of, locate, mark_of, only_if, size, slot_of
 from .tree import least_positive
 from .turns import wait_for_previous_kernel
 
@@ -71,15 +69,13 @@ def _plan_rows(
     tl.store(lanes, tl.where(real, first, -1), mask=valid)
     tl.store(lanes + rows * LAST_ROW, tl.where(real, last, -1), mask=valid)
     if KIND.stack > 0:
-        envs, length = size(ring, ENVS), size(ring, FRAME_LENGTH)
-        obs_at = tl.load(ring.stacks + 2 * first, mask=real, other=0)
-        next_at = tl.load(ring.stacks + 2 * last + 1, mask=real, other=0)
-        tl.store(lanes + rows * OBS_FRAMES, tl.where(real, obs_at % length * envs + env, -1), mask=valid)
-        tl.store(lanes + rows * NEXT_FRAMES, tl.where(real, next_at % length * envs + env, -1), mask=valid)
+        obs_at, next_at = frame_slot(ring, env, first, 0, real), frame_slot(ring, env, last, 1, real)
+        tl.store(lanes + rows * OBS_FRAMES, tl.where(real, obs_at, -1), mask=valid)
+        tl.store(lanes + rows * NEXT_FRAMES, tl.where(real, next_at, -1), mask=valid)
 
 
 @triton.jit
-def _discounted_walk(
+def discounted_walk(
     env: tl.tensor,
     t: tl.tensor,
     real: tl.tensor,
@@ -120,35 +116,35 @@ def _discounted_walk(
 
 
 @triton.jit
-def _sum_column(
+def store_returns(
+    returns: tl.tuple,
+    discounts: tl.tensor,
+    index: tl.tensor,
+    valid: tl.tensor,
     env: tl.tensor,
     t: tl.tensor,
     real: tl.tensor,
-    index: tl.tensor,
-    valid: tl.tensor,
     n_step: tl.tensor,
     gamma: tl.tensor,
-    returns: tl.tensor,
-    summands: tl.tensor,
+    summands: tl.tuple,
     step_discounts: tl.tensor,
     ring: tl.tuple,
     KIND: tl.constexpr,
     SUMS: tl.constexpr,
-    INDEX: tl.constexpr,
-) -> tl.tuple:
-    """Store each entry's n-step sum of one column. Returns the steps taken and the discount, as for any column."""
-    WIDTH: tl.constexpr = SUMS[INDEX].width
-    SPAN: tl.constexpr = SUMS[INDEX].span
+) -> tl.tensor:
+    """Store each entry's discount, and its n-step sum of each summand. Returns the steps taken."""
     taken, scale = real.to(tl.int64), real.to(tl.float64)
-    for start in range(0, max(WIDTH, 1), SPAN):
-        element = start + tl.arange(0, SPAN)[None, :]
-        taken, scale, total = _discounted_walk(
-            env, t, real, n_step, gamma, element, summands, step_discounts, ring, KIND, WIDTH
-        )
-        if WIDTH > 0:
-            bits = total.to(tl.float32).to(tl.int32, bitcast=True)
-            tl.store(returns + index[:, None] * WIDTH + element, bits, mask=valid[:, None] & (element < WIDTH))
-    return taken, scale
+    for i in tl.static_range(len(returns)):
+        for start in range(0, max(SUMS[i].width, 1), SUMS[i].span):
+            element = start + tl.arange(0, SUMS[i].span)[None, :]
+            taken, scale, total = discounted_walk(
+                env, t, real, n_step, gamma, element, summands[i], step_discounts, ring, KIND, SUMS[i].width
+            )
+            if SUMS[i].width > 0:
+                bits, inside = total.to(tl.float32).to(tl.int32, bitcast=True), element < SUMS[i].width
+                tl.store(returns[i] + index[:, None] * SUMS[i].width + element, bits, mask=valid[:, None] & inside)
+    tl.store(discounts + index, scale.to(tl.float32), mask=valid)
+    return taken
 
 
 @triton.jit
@@ -182,6 +178,64 @@ def _plan_windows(
         lengths += tl.sum(joined.to(tl.int64), 1)
         start += WINDOW_SPAN
     return lengths
+
+
+@triton.jit
+def choose_without_tree(
+    ids: tl.tensor,
+    given: tl.tensor,
+    band_bits: tl.tensor,
+    key: tl.tensor,
+    index: tl.tensor,
+    valid: tl.tensor,
+    count: tl.tensor,
+    ring: tl.tuple,
+    KIND: tl.constexpr,
+    MODE: tl.constexpr,
+    DISTINCT: tl.constexpr,
+) -> tl.tuple:
+    """Each entry's id, env and t, and whether it is real."""
+    if MODE == GET:
+        chosen = tl.load(given + index, mask=valid, other=-1)
+        env, t, real = locate(ring, chosen, valid, KIND)
+    elif MODE == AMONG:
+        chosen = tl.load(ids + index, mask=only_if(valid, tl.load(ids + count - 1) >= 0), other=-1)
+        env, t, real = locate(ring, chosen, valid, KIND)
+    else:
+        if MODE == BY_EPISODE:
+            env, t, real = choose_by_episode(given, band_bits.to(tl.int64), ring, key, index, valid, count)
+        else:
+            env, t, real = choose_uniform(ring, key, index, valid, count, DISTINCT)
+        chosen = id_of(ring, env, t, real)
+    return chosen, env, t, real
+
+
+@triton.jit
+def count_draw(counter: tl.tensor, draws: tl.tensor, real: tl.tensor, ring: tl.tuple) -> None:
+    """Store the next value of DRAWS. The entries of a draw are all real, or none is, which is a fault."""
+    found = tl.max(real.to(tl.int64))
+    tl.store(counter, draws + found)
+    if found == 0:
+        tl.atomic_or(ring.header + FAULTS, NOTHING_TO_DRAW, sem="relaxed")
+
+
+@triton.jit
+def store_entries(
+    ids: tl.tensor,
+    steps: tl.tensor,
+    weights: tl.tensor,
+    index: tl.tensor,
+    count: tl.tensor,
+    chosen: tl.tensor,
+    taken: tl.tensor,
+    real: tl.tensor,
+    MODE: tl.constexpr,
+) -> None:
+    valid = index < count
+    # With AMONG every program reads the last id, which is right either way.
+    tl.store(ids + index, chosen, mask=(index < count - 1) & (chosen < 0) if MODE == AMONG else valid)
+    tl.store(steps + index, taken, mask=valid)
+    tl.store(weights + index, real.to(tl.float32), mask=valid)
 
 
 @kernel(fixed=("step_discounts",))
@@ -223,70 +277,54 @@ def draw(
     index = program * ENTRIES + tl.arange(0, ENTRIES)
     valid, draws = index < count, tl.load(ring.header + DRAWS)
     key, after_plan = random_key(ring, draws), plan + count * READ_LANES * size(ring, LENGTH)
-    if MODE == GET:
-        chosen = tl.load(given + index, mask=valid, other=-1)
-        env, t, real = locate(ring, chosen, valid, KIND)
-    elif MODE == AMONG:
-        chosen = tl.load(ids + index, mask=only_if(valid, tl.load(ids + count - 1) >= 0), other=-1)
-        env, t, real = locate(ring, chosen, valid, KIND)
-    else:
-        if MODE == BY_EPISODE:
-            env, t, real = choose_by_episode(given, band_bits.to(tl.int64), ring, key, index, count)
-        elif KIND.has_tree:
-            env, t, mass = choose_by_mass(ring, key, index, count, KIND, DISTINCT)
-            real = valid & (mass > 0)
-        else:
-            env, t, real = choose_uniform(ring, key, index, valid, count, DISTINCT)
-        chosen = tl.where(real, t * size(ring, ENVS) + env, -1)
-        if MODE == DRAW and KIND.prioritized:
+    if MODE == DRAW and KIND.has_tree:
+        env, t, mass = choose_by_mass(ring, key, index, count, KIND, DISTINCT)
+        real = valid & (mass > 0)
+        chosen = id_of(ring, env, t, real)
+        if KIND.prioritized:
             masses = (after_plan + 1).to(tl.pointer_type(tl.float64))
             tl.store(masses + index, mass, mask=valid)
             if KIND.has_min_tree:
                 tl.store(masses + count + program, least_positive(tl.load(ring.min_tree + tl.arange(0, FAN)), 0))
             else:
                 tl.store(masses + count + program, least_positive(tl.where(real, mass, 0.0), 0))
+    else:
+        chosen, env, t, real = choose_without_tree(
+            ids, given, band_bits, key, index, valid, count, ring, KIND, MODE, DISTINCT
+        )
     if program == 0:
         if MODE == GET:
             tl.store(after_plan, draws)
         else:
-            found = tl.max(real.to(tl.int64))
-            tl.store(after_plan, draws + found)
-            if found == 0:
-                tl.atomic_or(ring.header + FAULTS, NOTHING_TO_DRAW, sem="relaxed")
+            count_draw(after_plan, draws, real, ring)
 
     if KIND.boundary != NO_WINDOWS:
         taken = _plan_windows(plan, mask, discounts_or_first, index, count, env, t, real, time_major, ring, KIND)
     else:
         taken = real.to(tl.int64)
         if discounts_or_first is not None:
-            rate, scale = scalar(gamma, gamma_bits), real.to(tl.float64)
-            for i in tl.static_range(len(returns)):
-                taken, scale = _sum_column(
-                    env,
-                    t,
-                    real,
-                    index,
-                    valid,
-                    n_step,
-                    rate,
-                    returns[i],
-                    summands[i],
-                    step_discounts,
-                    ring,
-                    KIND,
-                    SUMS,
-                    i,
-                )
-            tl.store(discounts_or_first + index, scale.to(tl.float32), mask=valid)
+            taken = store_returns(
+                returns,
+                discounts_or_first,
+                index,
+                valid,
+                env,
+                t,
+                real,
+                n_step,
+                scalar(gamma, gamma_bits),
+                summands,
+                step_discounts,
+                ring,
+                KIND,
+                SUMS,
+            )
         first, last = slot_of(ring, env, t, KIND), slot_of(ring, env, t + tl.maximum(taken - 1, 0), KIND)
         _plan_rows(plan + index, count, env, first, last, real, valid, ring, KIND)
         tl.store(mask + index, real, mask=valid)
     if offsets is not None:
         plan_offsets(plan, offsets, validity, index, count, env, t, real, taken, time_major, ring, KIND)
-    # With AMONG every program reads the last id, which is right either way.
-    tl.store(ids + index, chosen, mask=(index < count - 1) & (chosen < 0) if MODE == AMONG else valid)
-    tl.store(steps + index, taken, mask=valid)
-    tl.store(weights + index, real.to(tl.float32), mask=valid)
+    store_entries(ids, steps, weights, index, count, chosen, taken, real, MODE)
 
 
 @kernel()

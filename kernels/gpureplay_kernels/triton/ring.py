@@ -7,20 +7,23 @@ import torch
 import triton
 
 from ..gpu.flags import flag_arguments
-from ..gpu.geometry import BLOCK
+from ..gpu.geometry import BLOCK, REGISTERS, RESIDENT_THREADS
 from ..gpu.ring import GpuRing
 from ..layout import Layout
 from . import among, by_episode, compare, draw, episodes, link, place, rows, scatter, tree
 from .constants import SIZES, Kind, State, Sum
 from .images import gather_images
 from .launch import TritonLauncher
+from .read_rows import read_rows
 from .table import TritonTable, image_tiling, skipping
 
 # Planning is bound by latency, not occupancy. Left to itself, ptxas spills a few bytes to fit one more program.
 PLANNING: dict[str, Any] = {} if torch.version.hip else {"maxnreg": 255}
 # Five programs fit a multiprocessor, with no spills.
 COPYING: dict[str, Any] = {} if torch.version.hip else {"maxnreg": 96}
+READING: dict[str, Any] = {} if torch.version.hip else {"maxnreg": REGISTERS // RESIDENT_THREADS}
 TREE = PLANNING | {"num_warps": 8}  # a thread for each entry of a BLOCK
+THREADS = 128  # of a program with Triton's default of four warps
 SEARCHED_ENTRIES = 8  # of a draw's program, two to a warp. On an H100, 32 plan windows at half the speed.
 
 # Each kernel, and its compiler's options.
@@ -32,6 +35,7 @@ KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
     "draw": (draw.draw, PLANNING),
     "fold_minima": (draw.fold_minima, TREE),
     "gather": (draw.gather, {}),
+    "read_rows": (read_rows, READING),
     "gather_images": (gather_images, {"enable_fp_fusion": False}),
     "list_episodes": (by_episode.list_episodes, TREE),
     **{name: (getattr(among, name), TREE) for name in ("pick", "pick_distinct")},
@@ -44,7 +48,7 @@ KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
 class TritonRing(GpuRing):
     table_type = TritonTable
     table: TritonTable
-    team_entries = SEARCHED_ENTRIES
+    team_entries, program_threads = SEARCHED_ENTRIES, THREADS
 
     def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
         super().__init__(layout, device, seed)
@@ -67,7 +71,7 @@ class TritonRing(GpuRing):
 
     def _describe(self) -> None:
         layout, numbers = self.layout, self.numbers()
-        self.program_entries = SEARCHED_ENTRIES if layout.has_tree else 128
+        self.program_entries = SEARCHED_ENTRIES if layout.has_tree else THREADS
         self._arguments = self.table.arguments | {
             "ring": State(*(self.state[name] for name in State._fields)),
             "kind": Kind(**{field.name: numbers[field.name] for field in dataclasses.fields(Kind)}),
@@ -87,6 +91,9 @@ class TritonRing(GpuRing):
             if not self.layout.frames:  # A tile of narrow observations has an address for each word, and would spill.
                 options = PLANNING
         fixed["columns"] = skipping(self.table.tilings, skipped)
+        if kernel == "read_rows":
+            fixed["entries"] = THREADS
+            fixed["columns"] = tuple(dataclasses.replace(t, rows=min(t.rows, THREADS)) for t in fixed["columns"])
         if summed := fixed.pop("summed", None):
             widths = [self.layout.columns[index].piece_elements if index >= 0 else 0 for index in summed]
             fixed["sums"] = tuple(Sum(width, min(8, triton.next_power_of_2(max(width, 1)))) for width in widths)

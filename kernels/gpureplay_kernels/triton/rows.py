@@ -8,6 +8,7 @@ from .constants import (
     BLOCK,
     ENDED,
     ENVS,
+    FRAME_LENGTH,
     HEAD,
     NEXT_MARK,
     NO_WINDOWS,
@@ -47,6 +48,13 @@ def slot_of(ring: tl.tuple, env: tl.tensor, t: tl.tensor, KIND: tl.constexpr) ->
     """For t >= 0."""
     rows = size(ring, ROWS)
     return t % rows * size(ring, ENVS) + env if KIND.boundary == NO_WINDOWS else env * rows + t % rows
+
+
+@triton.jit
+def frame_slot(ring: tl.tuple, env: tl.tensor, slot: tl.tensor, stack: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """That of the first frame of a row's obs, for `stack` 0, or of its next_obs, for 1."""
+    position = tl.load(ring.stacks + 2 * slot + stack, mask=valid, other=0)
+    return position % size(ring, FRAME_LENGTH) * size(ring, ENVS) + env
 
 
 @triton.jit
@@ -99,6 +107,11 @@ def settled(ring: tl.tuple, env: tl.tensor, valid: tl.tensor, KIND: tl.constexpr
         newest = mark_of(ring, env, tl.maximum(head - 1, 0), valid, KIND)
         waiting = tl.where(newest & TERMINAL != 0, 0, tl.minimum(waiting, (newest >> STEP_SHIFT) + 1))
     return tl.maximum(head - waiting, cursor(ring, TAIL, env, valid))
+
+
+@triton.jit
+def id_of(ring: tl.tuple, env: tl.tensor, t: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return tl.where(real, t * size(ring, ENVS) + env, -1)
 
 
 @triton.jit
