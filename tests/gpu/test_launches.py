@@ -26,26 +26,72 @@ def launches(target):
 
 
 @pytest.mark.parametrize("extra_fields", [0, 12])
-def test_a_plain_buffer_takes_two_launches_a_call(target, launches, extra_fields):
+def test_a_plain_write_and_a_large_read_take_two_launches(target, launches, extra_fields):
     buffer, step = control(target)
     one, many = (
         step(*lead) | {f"extra{i}": zeros(*lead, i + 1) for i in range(extra_fields)} for lead in [(8,), (1000, 8)]
     )
     assert launches(lambda: buffer.add(one)) == ["place", "scatter"]
     assert launches(lambda: buffer.extend(many, return_ids=True)) == ["place", "scatter"]
-    batch = buffer.sample(1024)
-    assert launches(lambda: buffer.sample(1024)) == ["draw", "gather"]
-    assert launches(lambda: buffer.sample(1024, out=batch)) == ["draw", "gather"]
-    assert launches(lambda: buffer.sample(1024, n_step=3, gamma=0.99)) == ["draw", "gather"]  # No row is new.
+    batch = buffer.sample(2**17)
+    assert launches(lambda: buffer.sample(2**17)) == ["draw", "gather"]
+    assert launches(lambda: buffer.sample(2**17, out=batch)) == ["draw", "gather"]
+    assert launches(lambda: buffer.sample(2**17, n_step=3, gamma=0.99)) == ["draw", "gather"]  # No row is new.
+
+
+@pytest.mark.parametrize("extra_fields", [0, 12])
+def test_a_small_uniform_sample_or_get_takes_one_launch(target, launches, extra_fields):
+    (buffer, step), some, gamma = control(target), ids(256), zeros()
+    buffer.add(step(8) | {f"extra{i}": zeros(8, i + 1) for i in range(extra_fields)})
+    batch = buffer.sample(256)
+    assert launches(lambda: buffer.sample(256)) == ["read_rows"]
+    assert launches(lambda: buffer.sample(256, out=batch)) == ["read_rows"]
+    assert launches(lambda: buffer.sample(256, n_step=3, gamma=0.99)) == ["read_rows"]  # No row is new.
+    assert launches(lambda: buffer.sample(64, replace=False, fields=["obs"])) == ["read_rows"]
+    assert launches(lambda: buffer.get(some)) == ["read_rows"]
+    assert launches(lambda: buffer.get(some, n_step=3, gamma=gamma)) == ["read_rows"]
+
+
+def test_so_do_those_of_a_prioritized_buffer_of_frames(target, launches):
+    (buffer, step), some = atari(target), ids(8)
+    buffer.add(step(8))
+    assert launches(lambda: buffer.sample(8, uniform=True, n_step=3, gamma=0.99)) == ["read_rows"]
+    assert launches(lambda: buffer.get(some)) == ["read_rows"]
+
+
+@pytest.mark.needs("simulator")
+@pytest.mark.parametrize("replace", [True, False])
+def test_one_launch_has_no_more_programs_than_run_at_once(target, replace):
+    """A multiprocessor holds 512 of its threads, and shuffles are too long for it to share."""
+    each = {"triton": 4, "cupy": 2}[target.backend] if replace else 1
+    with kernels_without_running() as kernels:
+        buffer, step = control(target)
+        buffer.add(step(8))
+        for count in range(256, 8192, 256):
+            buffer.sample(count, replace=replace)
+    most = max(kernel.blocks for kernel in kernels if kernel.name == "read_rows")
+    assert 0.8 * each * MULTIPROCESSORS < most <= each * MULTIPROCESSORS
+    assert kernels[-1].name == "gather"
+
+
+@pytest.mark.parametrize("extra_fields", [0, 12])
+def test_a_sample_by_episode_or_with_a_horizon_takes_at_most_three_launches_after_a_write(
+    target, launches, extra_fields
+):
+    for horizon, options in [(1, {"by": "episode"}), (4, {}), (4, {"by": "episode"})]:
+        buffer, step = control(target, horizon=horizon)
+        one = step(8) | {f"extra{i}": zeros(8, i + 1) for i in range(extra_fields)}
+        add, sample = partial(buffer.add, one), partial(buffer.sample, 256, **options)
+        assert len(launches(lambda add=add, sample=sample: (add(), sample()))) <= len(launches(add)) + 3
 
 
 def test_a_draw_by_episode_or_among_ids_first_lists_or_picks(target, launches):
     (buffer, step), some = control(target), ids(999)
     buffer.add(step(8))
-    assert launches(lambda: buffer.sample(8, by="episode", n_step=3, gamma=0.9)) == ["list_episodes", "draw", "gather"]
-    assert launches(lambda: buffer.sample(8, among=some)) == ["pick", "draw", "gather"]
-    assert launches(lambda: buffer.sample(8, among=some, replace=False)) == ["pick_distinct", "draw", "gather"]
-    assert launches(lambda: buffer.sample(257, among=some, replace=False)) == ["pick_distinct"] * 2 + ["draw", "gather"]
+    assert launches(lambda: buffer.sample(8, by="episode", n_step=3, gamma=0.9)) == ["list_episodes", "read_rows"]
+    assert launches(lambda: buffer.sample(8, among=some)) == ["pick", "read_rows"]
+    assert launches(lambda: buffer.sample(8, among=some, replace=False)) == ["pick_distinct", "read_rows"]
+    assert launches(lambda: buffer.sample(257, among=some, replace=False)) == ["pick_distinct"] * 2 + ["read_rows"]
 
 
 @pytest.mark.parametrize("extra_fields", [0, 12])

@@ -131,9 +131,8 @@ class GpuRead(PreparedRead):
             self._scratch_words = max(self._scratch_words, blocks(self.entries) * BLOCK)
         self._given = ring.episode_list() if read.mode == BY_EPISODE else _GIVEN if read.mode == GET else None
         self._launches: dict[tuple[type, type], list[BoundLaunch]] = {}  # by the types of gamma and beta
-        # The launches of the latest plain draws, by the addresses of their outputs, which torch's allocator repeats.
-        self._packed: dict[bytes, list[Packed]] = {}
-        self._arguments: tuple[int, float, float] | None = None  # These are the scratch, gamma and beta of them all.
+        # The launches of the latest calls, by all that can differ among them. Torch's allocator repeats its addresses.
+        self._packed: dict[tuple[bytes, int, int, int, float, float], list[Packed]] = {}
         self._pack_addresses = struct.Struct(f"{len(forms)}q").pack
 
     def _count_readers(self) -> int:
@@ -174,30 +173,30 @@ class GpuRead(PreparedRead):
         return output
 
     def run(self, output: GpuOutput, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:  # type: ignore[override]
-        plan, arguments = self._scratch(self._scratch_words), None
+        plan, key = self._scratch(self._scratch_words), None
         if self._offsets is not None:
             self._offsets.use()
         if self._make_last is None and output.make_last is not None:
             output.attribute("discounts")
-        if ids is None and type(gamma) is float and type(beta) is float:
-            arguments = plan.data_ptr(), gamma, beta
-            if arguments == self._arguments and (packed := self._packed.get(output.key)) is not None:
+        given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
+        if type(gamma) is float and type(beta) is float:
+            key = output.key, plan.data_ptr(), given, given_count, gamma, beta
+            if (packed := self._packed.get(key)) is not None:
                 for kernel, programs, picked in packed:
                     kernel.launch(programs, picked)
                 return self._ring.known_faults()
         kinds = type(gamma), type(beta)
         launches = self._launches.get(kinds) or self._bind(*kinds)
-        given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
         gamma_at, gamma_bits = address_and_bits(gamma) if self._read.discounted else (0, 0)
         beta_at, beta_bits = address_and_bits(beta)
         values = [plan, ids, given_count, gamma, gamma_bits, beta, beta_bits, *output.tensors]
         words = [plan.data_ptr(), given, given_count, gamma_at, gamma_bits, beta_at, beta_bits]
         late = words + output.addresses
         sent: list[Any] = [launch(values, late) for launch in launches]
-        if arguments is not None and None not in sent:
-            if arguments != self._arguments or len(self._packed) >= KEPT_LAUNCHES:
-                self._packed, self._arguments = {}, arguments
-            self._packed[output.key] = sent
+        if key is not None and None not in sent:
+            if len(self._packed) >= KEPT_LAUNCHES:
+                self._packed.clear()
+            self._packed[key] = sent
         return self._ring.known_faults()
 
     def plan(self, ids: Tensor) -> Tensor:

@@ -30,6 +30,9 @@ def use_control(target):
     buffer.add(step(8))
     buffer.extend(step(1000, 8), return_ids=True)
     buffer.sample(256)
+    buffer.sample(2**16)
+    buffer.sample(2**16, replace=False)
+    buffer.sample(2**16, among=ids(9))
     buffer.sample(256, among=ids(9))
     buffer.sample(256, replace=False)
     buffer.sample(300, among=ids(999), replace=False)
@@ -49,12 +52,14 @@ def use_atari(target):
     buffer.update_priorities(ids(5000), zeros(5000))
     buffer.priorities(batch.ids)
     buffer.sample(10_000, n_step=3, gamma=0.99)
+    buffer.sample(32, n_step=3, gamma=0.99, uniform=True)
 
 
 def use_compact(target):
     buffer, step = compact(target)
     buffer.extend(step(3, 32))
     buffer.sample(256, n_step=5, gamma=zeros(), beta=zeros(dtype=torch.float64))
+    buffer.get(ids(8), n_step=5, gamma=zeros())
     buffer, step = control(target, envs=5000)
     buffer.add(step(5000))
     buffer.sample(256, by="episode")
@@ -132,13 +137,16 @@ def test_aligned_frames_move_as_128_bit_words(target, arch):
         buffer = unasked(target.replay(1000, frames=Frames(4)))
         buffer.add({name: zeros(4, 84, 84, dtype=torch.uint8) for name in ("obs", "next_obs")})
         buffer.sample(32)
-    code = {each.name: assemble(each) for each in kernels if each.name in ("compare", "scatter", "gather")}
-    for name in ("compare", "scatter", "gather"):
+        buffer.sample(1024)
+    code = {each.name: assemble(each) for each in kernels if each.name in ("compare", "scatter", "gather", "read_rows")}
+    for name in ("compare", "scatter", "gather", "read_rows"):
         assert code[name].count("LDG", ".128") >= 4
         assert code[name].count("LDG", "8") == code[name].count("LDG", ".128")  # no .U8 or .S8
     for name in ("scatter", "gather"):
         assert code[name].count("STG", ".128") >= 4
         assert code[name].count("STG", ".U8") == 0
+    assert code["read_rows"].count("STG", ".128") >= 4
+    assert code["read_rows"].count("STG", ".U8") == 1  # the mask
 
 
 def test_stored_observations_are_compared_in_128_bit_words(target, arch):
