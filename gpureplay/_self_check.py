@@ -26,7 +26,7 @@ ENVS, KEPT, STEPS, EPISODE, STACK, WINDOW = 3, 40, 100, 10, 4, 5
 GAMMA, DRAWS, TURNS = 0.5, 1000, 12
 # What seed 0 first draws from the windows below. Every backend must agree.
 FIRST_WINDOWS = [274, 243, 221, 273, 225, 180, 275, 195]
-# From these sizes on, a draw by priority and an update of priorities each take kernels that smaller ones do not.
+# From these sizes on, a sample and an update of priorities each take kernels that smaller ones do not.
 LARGE_DRAW, LARGE_UPDATE = 40_000, 1100
 
 Place = dict[str, Any]  # It holds a buffer's `device` and `backend`.
@@ -163,6 +163,7 @@ def _uniform_draws(place: Place) -> Results:
     yield from _contents("a uniform draw", batch := buffer.sample(64))
     yield from _contents("a refilled batch", buffer.sample(64, out=batch))
     yield from _contents("a draw without replacement", buffer.sample(64, replace=False))
+    yield from _contents("a large uniform draw", buffer.sample(LARGE_DRAW, fields=["action", "reward"]))
     buffer.update(batch.ids % 8 + STEPS * ENVS - 8, {"reward": torch.arange(64.0)})  # The ids repeat.
     yield from _contents("updated rows", buffer.get(range(STEPS * ENVS - 9, STEPS * ENVS + 1)))
 

@@ -60,7 +60,7 @@ def test_a_kernel_that_does_not_wait_for_the_one_ahead_is_caught(target):
     with simulator.launches() as seen:
         buffer.sample(2)
     hasty = seen[-1].ptx.replace("griddepcontrol.wait", "griddepcontrol.launch_dependents")
-    with simulator.replaced(seen[-1], hasty), pytest.raises(RuntimeError, match="gather: it starts early"):
+    with simulator.replaced(seen[-1], hasty), pytest.raises(RuntimeError, match="read_rows: it starts early"):
         buffer.sample(2)
     assert len(simulator.take_faults()) == 1
 

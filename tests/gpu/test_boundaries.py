@@ -32,9 +32,9 @@ def test_only_a_read_of_episodes_after_a_write_takes_a_launch_more(target):
         return launches(lambda: (buffer.add(one), read()))[2:]
 
     assert launches(lambda: buffer.add(one)) == ["place", "scatter"]
-    assert after_an_add(lambda: buffer.sample(8, gamma=0.5)) == ["draw", "gather"]
-    assert after_an_add(lambda: buffer.sample(8, n_step=3, gamma=0.5)) == ["link", "draw", "gather"]
-    assert launches(lambda: buffer.sample(8, n_step=3, gamma=0.5)) == ["draw", "gather"]
+    assert after_an_add(lambda: buffer.sample(8, gamma=0.5)) == ["read_rows"]
+    assert after_an_add(lambda: buffer.sample(8, n_step=3, gamma=0.5)) == ["link", "read_rows"]
+    assert launches(lambda: buffer.sample(8, n_step=3, gamma=0.5)) == ["read_rows"]
     assert after_an_add(lambda: buffer.goal_ids(ids)) == ["link", "number_episodes", "choose_goals"]
     assert launches(lambda: buffer.add(one)) == ["place", "scatter"]
 
@@ -46,7 +46,7 @@ def test_windows_and_frames_compare_in_the_write_and_not_in_the_read(target):
     turn = launches(lambda: (windows.add(one), windows.sample(8)))
     assert turn == ["compare", "place", "scatter", "refresh", "draw", "gather"]
     turn = launches(lambda: (frames.add(one), frames.sample(8, n_step=3, gamma=0.5)))
-    assert turn == ["compare", "place", "scatter", "draw", "gather"]
+    assert turn == ["compare", "place", "scatter", "read_rows"]
 
 
 KINDS = {

@@ -145,7 +145,7 @@ def test_rows_become_drawable_under_replay_with_no_waits_and_no_further_launch(t
         expected = {t for t in range(max(0, size - 8), size) if t + 3 <= size or t < size // 5 * 5}
         assert [set(batch["x"].tolist()) for batch in replay()] == [expected] * 2
     assert launches(lambda: buffer.sample(8)) == ["draw", "gather"]
-    assert launches(lambda: buffer.sample(8, by="episode")) == ["list_episodes", "draw", "gather"]
+    assert launches(lambda: buffer.sample(8, by="episode")) == ["list_episodes", "read_rows"]
 
 
 def goal_buffer(target, **options):

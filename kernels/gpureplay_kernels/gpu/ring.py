@@ -51,6 +51,7 @@ class GpuRing(Ring):
     fan_bits, can_offload = FAN_BITS, True
     table: GpuTable
     program_entries: int  # that a program of `draw` takes
+    program_threads: ClassVar[int]  # of `read_rows`, which has one for each entry
     team_entries: ClassVar[int]  # that it takes where several threads share each entry, as with offsets
 
     def _bind(self) -> None:
