@@ -13,7 +13,7 @@ from gpureplay import Frames, Image, Mix, Prioritized, ReplayBuffer, SequenceBuf
 
 
 def pairs(setup: Setup) -> Iterator[Pair]:
-    for some in (_one_env, _short_episodes, _growth, _mixes):
+    for some in (_one_env, _short_episodes, _growth, _narrow_mix, _mixes):
         yield from some(setup, 1000 if setup.tiny else 1_000_000)
 
 
@@ -72,6 +72,19 @@ def _growth(setup: Setup, rows: int) -> Iterator[Pair]:
         yield Pair(
             f"{capacity:,} rows of frames that double", next(calls), "with that `spare` at once", next(calls), 10
         )
+
+
+def _narrow_mix(setup: Setup, rows: int) -> Iterator[Pair]:
+    buffers = [ReplayBuffer(rows // 10, device=setup.device, backend=setup.backend) for _ in range(2)]
+    for buffer in buffers:
+        buffer.extend(control_rows(buffer.capacity))
+
+    def by_hand() -> dict[str, torch.Tensor]:
+        first, second = buffers[0].sample(128), buffers[1].sample(128)
+        return {name: torch.cat([first[name], second[name]]) for name in first}
+
+    mixed = functools.partial(Mix(buffers, [1, 1]).sample, 256)
+    yield Pair("`Mix` of 256 narrow rows", mixed, "two samples and `torch.cat`", by_hand, 0.8)
 
 
 def _mixes(setup: Setup, rows: int) -> Iterator[Pair]:

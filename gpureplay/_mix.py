@@ -15,12 +15,13 @@ from gpureplay_kernels.compat.torch import between_graphs
 from gpureplay_kernels.layout import DRAWS
 from gpureplay_kernels.streams import capturing
 
-from ._assembly import Assembly, Section
+from ._assembly import Assembly
 from ._base import Buffer
 from ._batch import Batch, BatchOwner
 from ._checkpoint.description import kind_of
 from ._errors import EmptyBufferError
 from ._inputs.arguments import one_a_row, real_number
+from ._memory import MOST_BATCH_ROWS
 from ._options import Path
 from ._reads import batch_axes
 from ._replay import ReplayBuffer
@@ -50,25 +51,22 @@ def _batch_fields(store: Store) -> dict[Path, str]:
     }
 
 
-def _sample_into(assembly: Assembly, buffer: Buffer, span: slice, source: int, options: dict[str, Any]) -> None:
-    """Make one sample, for a span of the last batch axis."""
-    store, outer, count = store_of(buffer), assembly.axes[:-1], span.stop - span.start
-    index = (*[slice(None)] * len(outer), span)
-    size = count * store.ring.layout.length * store.ring.layout.row_bytes if outer and store.ring else 0
-    if size < _GATHERED_BYTES or options.get("hindsight") or options.get("time_major"):
-        section = Section(assembly, store, index)
-        drawn = buffer.sample((*outer, count) if outer else count, out=section, **options)
-        section.finish()
-    else:  # Only a slice at a time is one run of memory.
-        of_get = {name: options[name] for name in _OF_GET if name in options}
-        with store.lock:
-            drawn = buffer.sample((*outer, count), **options | {"fields": [], "images": None})
-            assembly.sampled.append(store)
-            for place in itertools.product(*map(range, outer)):
-                section = Section(assembly, store, (*place, span))
-                buffer.get(drawn.ids[place], out=section, **of_get)
-                section.finish()
-    assembly.take_attributes(drawn, index, source)
+def _has_wide_slices(store: Store, count: int, options: dict[str, Any]) -> bool:
+    if store.ring is None or options.get("hindsight") or options.get("time_major"):
+        return False
+    return count * store.ring.layout.length * store.ring.layout.row_bytes >= _GATHERED_BYTES
+
+
+def _sample_by_slices(assembly: Assembly, buffer: Buffer, axes: tuple[int, ...], options: dict[str, Any]) -> None:
+    """Sample the ids, and then gather a slice at a time, since only a slice is one run of memory."""
+    store, of_get = store_of(buffer), {name: options[name] for name in _OF_GET if name in options}
+    with store.lock:
+        drawn = buffer.sample(axes, **options | {"fields": [], "images": None})
+        assembly.sampled.append(store)
+        for place in itertools.product(*map(range, axes[:-1])):
+            assembly.place = place
+            assembly.finish(buffer.get(drawn.ids[place], out=assembly, **of_get))
+    assembly.take(assembly.batch.weights, drawn.weights)
 
 
 @locked()
@@ -141,6 +139,7 @@ class Mix:
         self.shares = shares
         self._owed = [0.0] * len(self._buffers)  # These are the rows by which each has fallen short of its share.
         self._owner = BatchOwner(self._stores[0].settings, weakref.ref(self), "Mix")
+        self._most_rows = MOST_BATCH_ROWS // self._stores[0].settings.length
         self._compared = False
         self._compare_fields()
 
@@ -187,38 +186,46 @@ class Mix:
     def _sample(self, batch_size: Any, options: dict[str, Any]) -> Batch:
         if not self._compared:
             self._compare_fields()
-        axes = batch_axes(self._stores[0].settings, batch_size)
-        assembly, among = Assembly(axes, self._owner, options.pop("out", None)), self._among(options.pop("among", None))
-        owed = self._owed
-        if capturing(self._stores[0].device):
-            counts = _frozen_counts(self._shares, axes)
-        else:
-            counts, self._owed = _row_counts(self._shares, axes, owed)
+        is_plain = type(batch_size) is int and 0 < batch_size <= self._most_rows
+        axes = (batch_size,) if is_plain else batch_axes(self._stores[0].settings, batch_size)
+        assembly, among = Assembly(axes, self._owner, options.pop("out", None)), options.pop("among", None)
+        if among is not None:
+            among = self._among(among)
+        if "fields" in options:
+            options = with_reusable_fields(options)
+        owed, outer, start = self._owed, axes[:-1], 0
+        counts, remainders = _quotas(self._shares, axes[-1])
+        if any(remainders):
+            counts = self._rounded_counts(axes)
         try:
-            self._fill(assembly, counts, among, with_reusable_fields(options))
-        except Exception:  # One buffer may refuse what those before it took.
+            for source, count in enumerate(counts):
+                if not count:
+                    continue
+                buffer, store = self._buffers[source], self._stores[source]
+                own = options if among is None or among[source] is None else options | {"among": among[source]}
+                assembly.begin(store, source, start)
+                if outer and _has_wide_slices(store, count, own):
+                    _sample_by_slices(assembly, buffer, (*outer, count), own)
+                else:
+                    assembly.finish(buffer.sample((*outer, count) if outer else count, out=assembly, **own))
+                start += count
+        except Exception as error:  # One buffer may refuse what those before it took.
             self._owed = owed
             for store in assembly.sampled:
                 _take_back_a_sample(store)
+            if isinstance(error, EmptyBufferError):
+                raise EmptyBufferError(f"in buffers[{source}], {error}; a share of 0 leaves a buffer out") from None
             raise
         return assembly.batch
 
-    def _fill(self, assembly: Assembly, counts: list[int], among: Any, options: dict[str, Any]) -> None:
-        start = 0
-        for source, count in enumerate(counts):
-            if not count:
-                continue
-            own = options if among[source] is None else options | {"among": among[source]}
-            try:
-                _sample_into(assembly, self._buffers[source], slice(start, start + count), source, own)
-            except EmptyBufferError as error:
-                raise EmptyBufferError(f"in buffers[{source}], {error}; a share of 0 leaves a buffer out") from None
-            start += count
+    def _rounded_counts(self, axes: tuple[int, ...]) -> tuple[int, ...]:
+        if capturing(self._stores[0].device):
+            return tuple(_frozen_counts(self._shares, axes))
+        counts, self._owed = _row_counts(self._shares, axes, self._owed)
+        return tuple(counts)
 
     def _among(self, among: Any) -> Any:
         count = len(self._buffers)
-        if among is None:
-            return [None] * count
         items = among if isinstance(among, list | tuple) else ()
         if not any(ids is None or isinstance(ids, list | range) or getattr(ids, "ndim", 0) for ids in items):
             return [among] * count

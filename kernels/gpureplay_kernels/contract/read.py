@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +15,16 @@ from ..layout import (
 )
 from .offsets import Offsets, ValidForm, offset_lead, split_valid
 from .values import Scalar
+
+if TYPE_CHECKING:
+    from .section import SectionOutput
+
+Index: TypeAlias = tuple[int | slice, ...]
+
+
+def behind(ahead: int, index: Index) -> Index:
+    """An index of the batch axes, for a tensor that has so many other axes before them."""
+    return (slice(None),) * ahead + index
 
 
 class Read(NamedTuple):
@@ -32,6 +42,7 @@ class Read(NamedTuple):
     # For a GET that replaces a column of the latest read: that column, whose very shifts its images then get.
     replaces: int = -1
     offsets: tuple[Offsets, ...] = ()  # Their columns are neither summed nor taken from the last step.
+    source: int = -1  # Unless it is negative, the read is for a `Section`, and this is every entry's `source`.
 
 
 class Form(NamedTuple):
@@ -64,6 +75,7 @@ class Output(ABC):
     `ids`, `steps` and `weights` have the form's axes, and `mask` has the batch's row axes. Windows also have `first`,
     shaped like `mask`, and their `steps` are their lengths. Rows have `discounts`, [*axes, *reward_axes].
     A read with offsets has `valid`, bool [*axes, places], which only `split_valid` makes sense of.
+    One with a `source` has that attribute too, which is like `ids`.
     """
 
     __slots__ = ("addresses", "form", "sizes", "tensors")
@@ -85,10 +97,6 @@ class Output(ABC):
         """The same values, by steps that torch.compile can follow."""
         return self.attribute(name)
 
-    def attribute_memory(self, name: str) -> Any:
-        """The same memory as a tensor or a NumPy array, whichever is quicker to index and assign to."""
-        return self.attribute(name)
-
     def intact(self) -> bool:
         """Whether the tensors still are the memory that was allocated: users can change that in place."""
         for tensor, address, size in zip(self.tensors, self.addresses, self.sizes):  # noqa: B905
@@ -106,16 +114,14 @@ class PreparedRead(ABC):
 
     def __init__(self, layout: Layout, read: Read) -> None:
         self.form, self.entries, self.images = Form.of(read, layout), math.prod(read.axes), read.images
+        self.read, self._layout = read, layout
         # A draw moves the random counter on anyway. So must a GET that shifts, or it would repeat its shifts.
         self.advance = int(read.mode == GET and read.replaces < 0 and any(image.shift for image in read.images))
+        self.is_random = read.mode != GET or bool(self.advance)
 
     @abstractmethod
     def allocate(self) -> Output:
         """Uninitialized memory for a batch."""
-
-    @abstractmethod
-    def allocate_around(self, fields: Mapping[int, Tensor]) -> Output:
-        """As `allocate`, with these places of the form in the given tensors: contiguous, and aligned to 16 bytes."""
 
     @abstractmethod
     def run(self, output: Output, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:
@@ -123,3 +129,26 @@ class PreparedRead(ABC):
 
         `ids` is int64 on the device, or None for DRAW and BY_EPISODE. A draw that finds rows advances DRAWS.
         """
+
+    # The rest is for a `Section`.
+
+    def axes_ahead(self) -> list[int | None]:
+        """For each tensor of a new output, how many axes come before the batch's, or None if `joiner` copies it."""
+        form, ahead = self.form, []
+        for index, shape in zip(form.columns, form.shapes, strict=True):
+            column = self._layout.columns[index]
+            time_axes = len(shape) - len(column.out_shape) - len(form.axes)
+            ahead.append(column.batch_dim + time_axes * form.time_major)
+        return [*ahead]
+
+    @abstractmethod
+    def allocate_one(self, place: int) -> Tensor:
+        """Uninitialized memory for that one of an output's tensors."""
+
+    @abstractmethod
+    def output_at(self, addresses: list[int], whole: Output, first: int) -> "SectionOutput":
+        """An output with its tensors at these addresses. The sections before it have `first` of `whole`'s entries."""
+
+    @abstractmethod
+    def joiner(self, index: Index, whole: Output) -> Callable[[Any, Any], None] | None:
+        """The function, if one is needed, that copies an output's other attributes to a larger one like `whole`."""

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -14,10 +14,13 @@ from torch import Tensor
 
 from ..contract import NUMPY_DTYPES, Output, PreparedRead, Read, Scalar
 from ..contract.offsets import offset_lead
-from ..layout import AMONG, BY_EPISODE, NOTHING_TO_DRAW, READ_LANES, Layout
+from ..contract.read import Index, behind
+from ..contract.section import SectionOutput
+from ..layout import AMONG, BY_EPISODE, NO_WINDOWS, NOTHING_TO_DRAW, READ_LANES, Layout
 from . import draw, plan, records
 from .native import direct
 from .recycler import Recycler
+from .runs import SOURCES, Runs
 from .table import CpuTable
 from .threads import THREADED_BYTES
 
@@ -49,6 +52,8 @@ def _places(layout: Layout, read: Read, entries: int) -> dict[Any, Place]:
     for number, each in enumerate(read.offsets):
         attributes[number] = valid_at, offset_lead(read.axes, each.axis, read.time_major), torch.bool
         valid_at += len(each.steps)
+    if read.source >= 0:
+        attributes["source"] = valid_at + -valid_at % 8, read.axes, torch.int64
     return {
         name: Place(at * entries, at * entries + math.prod(shape) * dtype.itemsize, shape, dtype)
         for name, (at, shape, dtype) in attributes.items()
@@ -95,7 +100,7 @@ class CpuOutput(Output):
     def valid(self) -> dict[Any, Tensor]:
         return {key: self.attribute(number) for number, (key, _) in enumerate(self.form.valid)}
 
-    def attribute_memory(self, name: str) -> Any:
+    def array(self, name: str | int) -> NDArray[Any]:
         start, _, shape, dtype = self.places[name]
         return np.ndarray(shape, NUMPY_DTYPES[dtype], self.block, start)
 
@@ -103,6 +108,17 @@ class CpuOutput(Output):
         start, stop, shape, dtype = self.places[name]
         data = torch.from_numpy(self.block)[start:stop]
         return (data != 0 if dtype is torch.bool else data.clone().view(dtype)).view(shape)
+
+
+class CpuSectionOutput(SectionOutput, CpuOutput):
+    """Kernels find each attribute by the number of entries. So a section has its own block, inside the larger one."""
+
+    __slots__ = SectionOutput.SLOTS
+    whole: CpuOutput
+
+    @property
+    def block(self) -> NDArray[np.uint8]:  # type: ignore[override]
+        return self.whole.block[self.address - self.whole.address :]
 
 
 class ReadSource(Protocol):
@@ -133,6 +149,9 @@ class CpuRead(PreparedRead):
             "".join("q" if i in copied else "8x" for i in range(len(layout.columns)))
         ).pack
         self._block_bytes = self._places["valid"].stop + 1
+        if read.source >= 0:  # The blocks of its sections come last, in the order of their entries.
+            self._entry_bytes = self._places["source"].start // entries
+            self._block_bytes = self._places["source"].stop + entries * self._entry_bytes
         self._scratch_words = (READ_LANES * layout.length + draw.ENTRY_WORDS) * entries
         self._picks = read.mode == AMONG
         # The read's own kernel leaves these columns to the gathers that follow it.
@@ -171,21 +190,34 @@ class CpuRead(PreparedRead):
         return gathers
 
     def allocate(self) -> CpuOutput:
-        return self._output([make() for make in self._makers])
-
-    def allocate_around(self, fields: Mapping[int, Tensor]) -> CpuOutput:
-        return self._output([fields[place] if place in fields else make() for place, make in enumerate(self._makers)])
-
-    def _output(self, fields: list[Tensor]) -> CpuOutput:
         output = CpuOutput()
         output.form, output.sizes, output.places, output.made = self.form, self._sizes, self._places, {}
-        output.tensors = fields
+        output.tensors = fields = [make() for make in self._makers]
         output.addresses = addresses = [*map(_address, fields)]
         output.pointers = self._pack_pointers(*addresses)
         output.block = block = np.empty(self._block_bytes, _UINT8)
         # Several times quicker than block.ctypes.data.
         output.address = ctypes.addressof(ctypes.c_char.from_buffer(block))  # type: ignore[arg-type]
         return output
+
+    def allocate_one(self, place: int) -> Tensor:
+        return self._makers[place]()
+
+    def output_at(self, addresses: list[int], whole: CpuOutput, first: int) -> CpuSectionOutput:  # type: ignore[override]
+        output = CpuSectionOutput()
+        output.form, output.sizes, output.places, output.made = self.form, self._sizes, self._places, {}
+        output.addresses, output.pointers = addresses, self._pack_pointers(*addresses)
+        output.address = whole.address + whole.places["source"].stop + first * self._entry_bytes
+        return output
+
+    def joiner(self, index: Index, whole: CpuOutput) -> Callable[[Any, Any], None]:  # type: ignore[override]
+        read, copies = self.read, [(SOURCES, whole.array("source")[index])]
+        last = ["first"] if self._layout.boundary != NO_WINDOWS else ["discounts"] * read.discounted
+        for name in ("ids", "steps", "weights", "mask", *last, *range(len(read.offsets))):
+            start, _, shape, _ = self._places[name]
+            ahead = (len(shape) - len(read.axes)) * read.time_major
+            copies.append((start, whole.array(name)[behind(ahead, index)]))
+        return Runs(copies, whole.block, read.source).copy
 
     def run(self, output: CpuOutput, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:  # type: ignore[override]
         ring = self._ring

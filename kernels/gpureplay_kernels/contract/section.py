@@ -1,0 +1,77 @@
+"""A read that writes inside the output of a larger read."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .read import Index, Output, PreparedRead, behind
+
+
+class SectionOutput(Output):
+    """Kernels need only its addresses. Its tensors are views of the larger output, which are made on first use."""
+
+    __slots__ = ()
+    SLOTS = ("section", "staged", "views", "whole")  # Only one base of a backend's class may have any.
+    section: "Section"
+    whole: Output
+    staged: dict[int, Tensor]  # These are the tensors, by their place, that have memory of their own.
+    views: list[Tensor] | None
+
+    @property
+    def tensors(self) -> list[Tensor]:  # type: ignore[override]
+        if self.views is None:
+            self.views = self.section.tensors(self.whole, self.staged)  # type: ignore[misc]
+        return self.views
+
+
+class Section:
+    """Where a read's entries lie in every larger output of one form. It is worked out once, from the first of them.
+
+    Kernels write straight to each tensor whose section is one run of memory. The others are staged, and then copied.
+    Every output is aligned alike, so the section's alignment never changes. But it may be less than 16 bytes, so no
+    other output may be given to `prepared`.
+    """
+
+    def __init__(self, prepared: PreparedRead, whole: Output, order: Sequence[int], index: Index) -> None:
+        """`order` has the place in `whole` of each of the read's columns, and `index` indexes its batch axes."""
+        self.prepared, self._join = prepared, prepared.joiner(index, whole)
+        self._first = index[-1].start * math.prod(whole.form.axes[:-1])
+        self._offsets: list[tuple[int, int]] = []  # Each has a place in `whole`, and the bytes from its start.
+        self._indices: dict[int, Index] = {}
+        self._staged: list[int] = []
+        for at, ahead in enumerate(prepared.axes_ahead()):
+            place = order[at] if at < len(order) else at
+            self._offsets.append((place, 0))
+            if ahead is not None:
+                self._indices[at] = behind(ahead, index)
+            if ahead is not None and (view := self._view(whole, at)).is_contiguous():
+                self._offsets[at] = place, view.data_ptr() - whole.addresses[place]
+            else:
+                self._staged.append(at)
+
+    def _view(self, whole: Output, at: int) -> Tensor:
+        return whole.tensors[self._offsets[at][0]].detach()[self._indices[at]]
+
+    def tensors(self, whole: Output, staged: dict[int, Tensor]) -> list[Tensor]:
+        return [staged[at] if at in staged else self._view(whole, at) for at in range(len(self._offsets))]
+
+    def output_in(self, whole: Output) -> SectionOutput:
+        starts, staged = whole.addresses, {}
+        addresses = [starts[place] + offset for place, offset in self._offsets]
+        for at in self._staged:
+            staged[at] = self.prepared.allocate_one(at)
+            addresses[at] = staged[at].data_ptr()
+        output = self.prepared.output_at(addresses, whole, self._first)
+        output.section, output.whole, output.staged, output.views = self, whole, staged, None
+        return output
+
+    def finish(self, output: SectionOutput) -> None:
+        """Copy to the larger output all that the read has written elsewhere."""
+        for at in self._staged:
+            if at in self._indices:
+                with torch.inference_mode():  # This is the one mode in which torch overwrites every kind of tensor.
+                    self._view(output.whole, at).copy_(output.staged[at])
+        if self._join is not None:
+            self._join(output, output.whole)
