@@ -17,10 +17,13 @@ from ._store.plans import output_to_refill
 KEPT_SECTIONS = 256  # This many are kept for each plan, and a batch needs one for each of its slices at most.
 
 
-def _by_path(schema: Schema, form: Form) -> tuple[object, ...]:
-    """A batch's form, whatever the order of its leaves."""
-    leaves = {leaf.path: rest for leaf, *rest in zip(schema.leaves, form.shapes, form.dtypes, strict=False)}
-    return form.axes, form.time_major, form.valid, leaves
+class _MadeAs:
+    """The form of a whole batch, and the order of its leaves, which is that of the buffer that allocates it."""
+
+    def __init__(self, schema: Schema, form: Form) -> None:
+        self.schema, self.form = schema, form
+        leaves = {leaf.path: rest for leaf, *rest in zip(schema.leaves, form.shapes, form.dtypes, strict=False)}
+        self.by_path = form.axes, form.time_major, form.valid, leaves  # This is the same in any order.
 
 
 class _Views(Mapping[Any, Any]):
@@ -66,7 +69,9 @@ class Assembly(ReadInto):
         if (kept := self._store.plans.get(plan.prepared)) is None:
             kept = self._store.plans[plan.prepared] = {}
         whole = self._whole or self._allocate(plan, kept)
-        key = self.axes, self._schema, self._source, self._start, self.place
+        if plan.read.discounted:
+            whole.attribute("discounts")  # A batch that was allocated without a gamma may have no room for them yet.
+        key = self._made_as, self._source, self._start, self.place
         if (section := kept.get(key)) is None:
             if len(kept) > KEPT_SECTIONS:
                 kept.clear()
@@ -75,33 +80,38 @@ class Assembly(ReadInto):
         self.fields = _Views(plan.schema, output)
         return section.prepared, output
 
+    def _plan_whole(self, part: ReadPlan) -> tuple[PreparedRead, _MadeAs, tuple[str, ...]]:
+        key = part.read._replace(axes=self.axes, source=0), part.choice
+        plan = self._store.plans.get(key) or self._store.plan(*key)
+        return plan.prepared, _MadeAs(plan.schema, plan.prepared.form), (*plan.attributes, "source")
+
     def _allocate(self, part: ReadPlan, kept: dict[Any, Any]) -> Output:
-        if (plan := kept.get(self.axes)) is None:
-            plan = self._store.plan(part.read._replace(axes=self.axes, source=0), part.choice)
-            plan = kept[self.axes] = plan._replace(attributes=(*plan.attributes, "source"))
-        schema, form = made_as = plan.schema, plan.prepared.form
-        if self._out is None:
-            whole = plan.prepared.allocate()
-            self.batch = Batch(schema.fields(whole.tensors), plan.attributes, whole, self._owner)
-            self.batch.__dict__["_made_as"] = made_as
+        prepared, made_as, names = kept.get(self.axes) or kept.setdefault(self.axes, self._plan_whole(part))
+        if (batch := self._out) is None:
+            whole = prepared.allocate()
+            batch = Batch(made_as.schema.fields(whole.tensors), names, whole, self._owner)
+            batch.__dict__["_made_as"] = made_as
         else:
-            held = getattr(self._out, "_made_as", made_as)
-            if held == made_as or _by_path(*held) == _by_path(*made_as):
-                schema, form = held  # A buffer with another order of fields may have allocated it.
-            whole = output_to_refill(self._out, form, self._owner, self._store.schema or schema)
-            if plan.read.discounted:
-                whole.attribute("discounts")  # A batch that was read without a gamma may have no room for them yet.
-            self.batch = self._out
-            self.batch._refilled(plan.attributes, schema)
-        self._whole, self._schema = whole, schema
+            held = getattr(batch, "_made_as", made_as)
+            if held.by_path == made_as.by_path:
+                made_as = held
+            whole = output_to_refill(batch, made_as.form, self._owner, self._store.schema or made_as.schema)
+            batch._refilled(names, made_as.schema)
+        self.batch, self._whole, self._made_as = batch, whole, made_as
         return whole
 
     def _section(self, plan: ReadPlan, whole: Output) -> Section:
-        places = {leaf.path: place for place, leaf in enumerate(self._schema.leaves)}
-        span = slice(self._start, self._start + plan.read.axes[-1])
-        index = self.place or (slice(None),) * (len(self.axes) - 1)
+        *outer, count = plan.read.axes
+        fits = (*self.axes[: len(self.place)], *outer) == self.axes[:-1] and self._start + count <= self.axes[-1]
+        if not fits or self._plan_whole(plan)[1].by_path != self._made_as.by_path:
+            raise ValueError(
+                f"buffers[{self._source}] reads other rows or fields than the batch has room for: its `sample` must "
+                "pass batch_size on as it is, and give the same fields, shapes and dtypes as the other buffers'"
+            )
+        places = {leaf.path: place for place, leaf in enumerate(self._made_as.schema.leaves)}
+        index = (*self.place, *[slice(None)] * len(outer), slice(self._start, self._start + count))
         prepared = plan.ring.prepare(plan.prepared.read._replace(source=self._source))
-        return Section(prepared, whole, [places[leaf.path] for leaf in plan.schema.leaves], (*index, span))
+        return Section(prepared, whole, [places[leaf.path] for leaf in plan.schema.leaves], index)
 
     def finish(self, part: Batch) -> None:
         """Call with each read's result at once, so that an error in a later one leaves no row with another's id."""

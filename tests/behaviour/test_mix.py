@@ -1,12 +1,14 @@
 """`Mix`: one batch from several buffers."""
 
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 import torch
 
 from gpureplay import EmptyBufferError, Field, Frames, Hindsight, Image, Mix, _mix
+from gpureplay._store import store_of
 from tests.behaviour.helpers import PROPORTIONAL, assert_close, assert_same, filled, not_interpreted, numbered
 
 FIELDS = {"state": Field(batch_dim=1)}
@@ -321,3 +323,92 @@ def test_the_masks_of_a_batch_can_weigh_a_loss_wherever_they_are_first_read(targ
     errors = torch.ones(4, 2, requires_grad=True, device=batch.ids.device)
     (errors * batch.valid["obs"] * weights[:, None]).sum().backward()
     assert torch.equal(errors.grad, batch.valid["obs"].float())
+
+
+def twins(target, **options):
+    """Rows of 8, 24 and 3 bytes, so that most sections begin off a multiple of 16."""
+    values = np.arange(9.0, dtype=np.float32)[:, None]
+    rows = {"reward": values + np.float32([0, 1]), "action": values + np.ones(6, np.float32), "terminated": [False] * 9}
+    return [filled(target.replay(9, seed=k, **options), rows | {"x": np.full((9, 3), k, np.uint8)}) for k in range(2)]
+
+
+@not_interpreted
+@pytest.mark.parametrize("options", [{}, {"n_step": 2, "gamma": 0.5}], ids=["plain", "n-step"])
+def test_sections_at_any_alignment_are_the_buffers_own_samples(target, options):
+    mix, alone, batch = Mix(twins(target), [1, 1]), twins(target), None
+    for counts in [(4, 3), (1, 3), (4, 3), (1, 3)]:  # The second buffer's count stays, and its place changes.
+        mix.shares = counts
+        batch, parts = (
+            mix.sample(sum(counts), **options),
+            [x.sample(n, **options) for x, n in zip(alone, counts, strict=True)],
+        )
+        assert_same(dict(batch), {name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+        for name in parts[0]._names:
+            assert_same(getattr(batch, name), torch.cat([getattr(part, name) for part in parts]))
+
+
+@not_interpreted
+@pytest.mark.parametrize("size", [7, (2, 7)], ids=["flat", "slices"])
+def test_a_refill_may_add_discounts_and_drop_them(target, size):
+    buffers = twins(target)
+    mix = Mix(buffers, [4, 3])
+    batch = mix.sample(size)
+    for options in ({"n_step": 2, "gamma": 0.5}, {}):
+        assert_rows_are_their_buffers(mix.sample(size, out=batch, **options), buffers, [4, 3], **options)
+        assert hasattr(batch, "discounts") == bool(options)
+
+
+@not_interpreted
+@pytest.mark.parametrize("size", [7, (2, 7)], ids=["flat", "slices"])
+def test_a_subclass_sees_its_own_rows_and_may_change_them_in_place(target, size):
+    first, second = twins(target)
+    seen = []
+
+    class Scaled(type(second)):
+        __slots__ = ()
+
+        def sample(self, batch_size, **options):
+            batch = super().sample(batch_size, **options)
+            seen.append((list(batch), batch.ids, batch["action"][..., 0] - 1))
+            batch["x"].mul_(9)
+            batch.weights.mul_(0.5)
+            return batch
+
+    second.__class__ = Scaled
+    batch = Mix([first, second], [4, 3]).sample(size)
+    [(names, ids, values)] = seen
+    assert names == list(batch)
+    assert torch.equal(ids, batch.ids[..., 4:])
+    assert torch.equal(values, ids.float())
+    assert torch.equal(batch["x"][..., 0].long(), 9 * batch.source)
+    assert torch.equal(batch.weights, 1 - 0.5 * batch.source)
+
+
+@not_interpreted
+def test_a_subclass_may_read_with_options_of_its_own_unless_its_rows_do_not_fit(target):
+    first, second = twins(target)
+    own = {"n_step": 2, "gamma": 0.5}
+
+    class Opinionated(type(second)):
+        __slots__ = ()
+
+        def sample(self, batch_size, **options):
+            return super().sample(**{"batch_size": batch_size} | options | own)
+
+    second.__class__ = Opinionated
+    mix = Mix([first, second], [4, 3])
+    batch = mix.sample(7)
+    assert batch.mask.all()
+    assert_same(batch["reward"][4:], second.get(batch.ids[4:], **own)["reward"])
+    for own in ({"batch_size": 4}, {"fields": ["x"]}):  # noqa: B007
+        with pytest.raises(ValueError, match=r"buffers\[1\] reads other rows or fields"):
+            mix.sample(7)
+
+
+@pytest.mark.needs("cpu")
+def test_a_batch_does_not_keep_its_buffers_alive(target):
+    mix = Mix(twins(target), [1, 1])
+    batch, buffers = mix.sample(4), [weakref.ref(store_of(buffer).ring) for buffer in mix.buffers]
+    del mix
+    assert [buffer() for buffer in buffers] == [None, None]
+    assert batch.source.tolist() == [0, 0, 1, 1]
