@@ -103,7 +103,8 @@ class Assembly(ReadInto):
     def _section(self, plan: ReadPlan, whole: Output) -> Section:
         *outer, count = plan.read.axes
         fits = (*self.axes[: len(self.place)], *outer) == self.axes[:-1] and self._start + count <= self.axes[-1]
-        if not fits or self._plan_whole(plan)[1].by_path != self._made_as.by_path:
+        form = Form.of(plan.prepared.read._replace(axes=self.axes), plan.ring.layout)
+        if not fits or _MadeAs(plan.schema, form).by_path != self._made_as.by_path:
             raise ValueError(
                 f"buffers[{self._source}] reads other rows or fields than the batch has room for: its `sample` must "
                 "pass batch_size on as it is, and give the same fields, shapes and dtypes as the other buffers'"

@@ -22,7 +22,7 @@ from ._schema.settings import Settings
 TRANSITION = ("ids", "weights", "mask", "steps")
 DISCOUNTED = (*TRANSITION, "discounts")
 WINDOW = ("ids", "weights", "mask", "lengths", "first")
-_OWN_IDS = ("goal_ids", "source")  # attributes like `ids` that the output does not have: the batch holds them
+_OWN_IDS = ("goal_ids",)  # attributes like `ids` that the output does not have: the batch holds them
 _DELETED = object()
 
 

@@ -1,8 +1,8 @@
 """What is checked and worked out once for each kind of read, and the checks of a batch that is to be refilled."""
 
 import math
-from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -29,12 +29,14 @@ class ReadPlan(NamedTuple):
     depends_on_episodes: bool
 
 
-class ReadInto(ABC):
+class ReadInto:
     """An `out=` that has a read write to views of other tensors. The read returns a new batch over them."""
 
-    @abstractmethod
-    def output_for(self, plan: ReadPlan) -> Output:
-        """It is called inside the read."""
+    fields: Mapping[Any, Any]  # These are that batch's.
+
+    def output_for(self, plan: ReadPlan) -> tuple[PreparedRead, Output]:
+        """The read to run in place of the plan's, and its output. It is called inside the read."""
+        raise NotImplementedError
 
 
 def bytes_needed(read: Read, layout: Layout) -> int:

@@ -256,7 +256,7 @@ class Store:
         if out is None:
             output = prepared.allocate()
         elif type(out) is not Batch and isinstance(out, ReadInto):
-            output = out.output_for(plan)
+            prepared, output = out.output_for(plan)
         else:
             output = output_to_refill(out, prepared.form, self.owner, self.schema or schema)
         if depends_on_episodes and not ring.is_linked:
@@ -272,7 +272,7 @@ class Store:
             ring.header[FAULTS].bitwise_and_(~NOTHING_TO_DRAW)
             raise nothing_to_draw(ring, read)
         if type(out) is not Batch:
-            return Batch(schema.fields(output.tensors), attributes, output, self.owner)
+            return Batch(schema.fields(output.tensors) if out is None else out.fields, attributes, output, self.owner)
         out._refilled(attributes, schema)
         return out
 

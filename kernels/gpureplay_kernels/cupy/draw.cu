@@ -9,12 +9,13 @@ struct Draw {
     float* weights;
     bool* mask;
     void* discounts_or_first;     // the `first` of windows, or the discounts of rows, or null without gamma
+    i64* sources;                 // It is null, or else receives `source` for every entry.
     bool* validity;               // This and `offsets` are null for a read without offsets.
     const int* offsets;
     i64* given;                   // the ids of a GET, or the list of episodes
     const void* gamma;
     i64* plan;
-    i64 count, band_bits, n_step, gamma_bits, time_major;
+    i64 count, source, band_bits, n_step, gamma_bits, time_major;
     const float* step_discounts;
     const Summand* summands;
     char* const* pointed;  // These are the addresses of the `returns` beyond CARRIED.

@@ -9,10 +9,11 @@ struct ReadRows {
     float* weights;
     bool* mask;
     void* discounts_or_first;
+    i64* sources;
     i64* given;
     const void* gamma;
     i64* plan;  // Each block has BLOCK words of it to itself.
-    i64 count, band_bits, n_step, gamma_bits;
+    i64 count, source, band_bits, n_step, gamma_bits;
     const float* step_discounts;
     const Summand* summands;
     i64 mode, distinct, summand_count, column_count, band_tiles;

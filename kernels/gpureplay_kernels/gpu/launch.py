@@ -73,6 +73,10 @@ class BoundLaunch:
         self._settled: list[int] = []
         self._pick: Callable[[list[int]], Sequence[int]] | None = None
 
+    @property
+    def is_direct(self) -> bool:
+        return self._kernel is not None
+
     def __call__(self, values: Sequence[Any], words: list[int]) -> Packed | None:
         """`words` are the late `values` again, each tensor as its address. Returns what went straight to the driver."""
         if self._kernel is None:

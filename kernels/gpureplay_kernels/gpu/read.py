@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, Protocol
 
@@ -12,13 +12,15 @@ from torch import Tensor
 from ..compat.torch import gpu_getter, tensor_maker
 from ..contract import Output, PreparedRead, Read, Scalar
 from ..contract.offsets import count_places
+from ..contract.read import Index, behind
+from ..contract.section import SectionOutput
 from ..layout import AMONG, BY_EPISODE, DRAW, GET, NO_WINDOWS, READ_LANES, Layout
 from .geometry import BLOCK, MOST_MINIMA, MOST_READ_COLUMNS, RESIDENT_THREADS, blocks, listed_band
 from .launch import BoundLaunch, Late, Launcher, Packed
 from .table import GpuTable
 
 # The attributes end an output's tensors. The last is the discounts of rows, or the `first` of windows.
-# Only a read with offsets has `valid`, which comes before the others.
+# Only a read with offsets has `valid`, which comes before the others. A section's `source` comes before that.
 _PLACES = {"valid": -6, "ids": -5, "steps": -4, "weights": -3, "mask": -2, "discounts": -1, "first": -1}
 # What each call brings to the launches, ahead of its output's tensors.
 _PLAN, _GIVEN, _GIVEN_COUNT, _GAMMA, _GAMMA_BITS, _BETA, _BETA_BITS, _OUTPUT = map(Late, range(8))
@@ -62,7 +64,24 @@ class GpuOutput(Output):
             addresses, sizes = [*self.addresses[:-1], last.data_ptr()], [*self.sizes[:-1], last.nbytes]
             key = self.key[: -_INT64.size] + _INT64.pack(addresses[-1])
             self.tensors[-1], self.addresses, self.sizes, self.key, self.make_last = last, addresses, sizes, key, None
-        return self.tensors[_PLACES[name]]
+        return self.tensors[len(self.form.columns) if name == "source" else _PLACES[name]]
+
+
+class GpuSectionOutput(SectionOutput, GpuOutput):
+    __slots__ = SectionOutput.SLOTS
+
+    @property
+    def tensors(self) -> list[Tensor]:  # type: ignore[override]
+        views = super().tensors
+        return views if self.make_last is None else [*views, views[-1]]
+
+
+def _copy_valid(index: Index, output: Output, whole: Output) -> None:
+    with torch.inference_mode():  # This is the one mode in which torch overwrites every kind of tensor.
+        for (_, axis), own, all_entries in zip(
+            whole.form.valid, output.valid().values(), whole.valid().values(), strict=True
+        ):
+            all_entries[behind(len(axis) * whole.form.time_major, index)] = own
 
 
 class ReadSource(Protocol):
@@ -97,7 +116,8 @@ class GpuRead(PreparedRead):
         self._windows = windows = layout.boundary != NO_WINDOWS
         lead = layout.lead(axes, read.time_major)
         places = count_places(self.form.valid)
-        forms = [*zip(self.form.shapes, self.form.dtypes, strict=True), *[((*axes, places), torch.bool)] * bool(places)]
+        forms = [*zip(self.form.shapes, self.form.dtypes, strict=True), *[(axes, torch.int64)] * (read.source >= 0)]
+        forms += [((*axes, places), torch.bool)] * bool(places)
         forms += [(axes, torch.int64), (axes, torch.int64), (axes, torch.float32), (lead, torch.bool)]
         forms.append((lead, torch.bool) if windows else (axes + layout.reward_axes, torch.float32))
         self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
@@ -158,19 +178,36 @@ class GpuRead(PreparedRead):
 
     def allocate(self) -> GpuOutput:
         makers = self._makers_here if self._gpu is not None and self._current_gpu() == self._gpu else self._makers
-        return self._output_of([make() for make in makers])
-
-    def allocate_around(self, fields: Mapping[int, Tensor]) -> GpuOutput:
-        return self._output_of([fields[at] if at in fields else make() for at, make in enumerate(self._makers)])
-
-    def _output_of(self, tensors: list[Tensor]) -> GpuOutput:
-        output = GpuOutput()
+        output, tensors = GpuOutput(), [make() for make in makers]
         output.form, output.sizes, output.make_last = self.form, self._sizes, self._make_last
         if self._make_last is not None:
             tensors.append(tensors[-1])
         output.tensors, output.addresses = tensors, [*map(_address, tensors)]
         output.key = self._pack_addresses(*output.addresses)
         return output
+
+    def axes_ahead(self) -> list[int | None]:
+        valid = [None if self._splits_valid() else 0] * bool(self._offsets)
+        of_rows = [int(self.form.time_major)] * (1 if self._make_last else 2)
+        return [*super().axes_ahead(), 0, *valid, 0, 0, 0, *of_rows]  # The zeros are source, ids, steps and weights.
+
+    def _splits_valid(self) -> bool:
+        """Whether an entry's places are apart in the memory of `valid`."""
+        return len(self.form.valid) > (not self.form.time_major)
+
+    def allocate_one(self, place: int) -> Tensor:
+        return self._makers[place]()
+
+    def output_at(self, addresses: list[int], whole: Output, first: int) -> GpuSectionOutput:
+        output = GpuSectionOutput()
+        output.form, output.sizes, output.make_last = self.form, self._sizes, self._make_last
+        if self._make_last is not None:
+            addresses.append(addresses[-1])
+        output.addresses, output.key = addresses, self._pack_addresses(*addresses)
+        return output
+
+    def joiner(self, index: Index, whole: Output) -> Callable[[Any, Any], None] | None:
+        return partial(_copy_valid, index) if self._splits_valid() else None
 
     def run(self, output: GpuOutput, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:  # type: ignore[override]
         plan, key = self._scratch(self._scratch_words), None
@@ -189,7 +226,9 @@ class GpuRead(PreparedRead):
         launches = self._launches.get(kinds) or self._bind(*kinds)
         gamma_at, gamma_bits = address_and_bits(gamma) if self._read.discounted else (0, 0)
         beta_at, beta_bits = address_and_bits(beta)
-        values = [plan, ids, given_count, gamma, gamma_bits, beta, beta_bits, *output.tensors]
+        # A section's tensors would have to be made, and launches that go straight to the driver need none.
+        tensors = () if all(launch.is_direct for launch in launches) else output.tensors
+        values = [plan, ids, given_count, gamma, gamma_bits, beta, beta_bits, *tensors]
         words = [plan.data_ptr(), given, given_count, gamma_at, gamma_bits, beta_at, beta_bits]
         late = words + output.addresses
         sent: list[Any] = [launch(values, late) for launch in launches]
@@ -253,6 +292,8 @@ class GpuRead(PreparedRead):
         return {
             **{name: attributes[_PLACES[name]] for name in ("ids", "steps", "weights", "mask")},
             "discounts_or_first": attributes[-1] if self._read.discounted or self._windows else None,
+            "sources": attributes[0] if self._read.source >= 0 else None,
+            "source": self._read.source,
             "given": self._given,
             "band_bits": listed_band(self._ring.layout.envs).bit_length() - 1,
             "gamma": None if gamma_type is float else _GAMMA,

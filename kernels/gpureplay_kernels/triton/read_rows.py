@@ -65,10 +65,12 @@ def read_rows(
     weights: tl.tensor,
     mask: tl.tensor,
     discounts_or_first: tl.tensor,
+    sources: tl.tensor,
     given: tl.tensor,
     gamma: tl.tensor,
     plan: tl.tensor,
     count: tl.int64,
+    source: tl.int64,
     band_bits: tl.int64,
     n_step: tl.int64,
     gamma_bits: tl.int64,
@@ -119,7 +121,7 @@ def read_rows(
                 SUMS,
             )
         tl.store(mask + index, real, mask=valid)
-        store_entries(ids, steps, weights, index, count, chosen, taken, real, MODE)
+        store_entries(ids, steps, weights, sources, source, index, count, chosen, taken, real, MODE)
     else:
         slots = _slots_in_lane(lane, env, t, real, n_step, ring, KIND, discounts_or_first is not None)
         own = plan + (program * ENTRIES - first)  # This is where the lane would begin, if it had every row.
