@@ -74,7 +74,7 @@ class Ring(ABC):
         # Reading the fault word of a GPU would wait for it, so its faults are left for a call that may wait.
         self.defers_faults = device.type != "cpu"
         # Host arrays [envs, ...] in which a caller may put one step, or None for the columns that have none.
-        # `write` is quickest when its sources are this very list.
+        # `write` is quickest when its sources are this very list. They are not for a call that a graph captures.
         self.staging: list[NDArray[Any] | None] = [None] * len(layout.columns)
         self.levels = level_sizes(layout.slots, self.fan_bits)
         self.leaves_at = sum(self.levels[:-1])
@@ -180,9 +180,9 @@ class Ring(ABC):
         """For a ring with `staging`: a call that narrows `wide` to float32 in `target`, or quantizes it there.
 
         `single` rounds to float32 first. The call returns 0 unless a value overflows, or no level is near it.
-        The caller keeps both arrays alive.
+        The caller keeps both arrays alive. A ring without a kernel for this leaves all values to the caller.
         """
-        raise NotImplementedError
+        return lambda: 1
 
     # Kernels. Those that return an int give header[FAULTS], or 0 if the ring defers its faults.
 

@@ -1,5 +1,6 @@
 // Decides where a write's rows and frames go. It changes only the fault word: the scatter commits its plan.
 #include "block.cuh"
+#include "marks.cuh"
 #include "tally.cuh"
 
 // The flags, `mask`, `breaks` and `ids` are [steps, width], for the envs from `first_env`.
@@ -11,26 +12,9 @@ struct Place {
     i64* scratch;
     i64 steps, share, first_env, width;
     i64 step_block, env_block;
-    i64 terminated_bytes, terminated_bits, truncated_bytes, truncated_bits;
-    i64 terminated_largest, terminated_fault, truncated_largest, truncated_fault;
+    FlagFormat flag_format;
     Ring ring;
 };
-
-// The bits that make a flag true.
-DEVICE i64 flag(const char* values, i64 bytes, i64 truth_bits, i64 row) {
-    if (!truth_bits) return 0;  // there is no such flag
-    if (bytes == 1) return values[row] & truth_bits;
-    if (bytes == 2) return ((const short*)values)[row] & truth_bits;
-    return (bytes == 4 ? ((const int*)values)[row] : ((const i64*)values)[row]) & truth_bits;
-}
-
-DEVICE i64 terminates(const Place& call, i64 row) {
-    return flag(call.flags[0], call.terminated_bytes, call.terminated_bits, row);
-}
-
-DEVICE i64 truncates(const Place& call, i64 row) {
-    return flag(call.flags[1], call.truncated_bytes, call.truncated_bits, row);
-}
 
 // All that `compare` has found for a row.
 DEVICE i64 differences(const Place& call, const i64* lanes) {
@@ -38,18 +22,6 @@ DEVICE i64 differences(const Place& call, const i64* lanes) {
     for (i64 lane = 0; lane < call.ring.overlap + call.ring.compares_early; ++lane)
         differs |= lanes[(DIFFERS + lane) * call.steps * call.width];
     return differs;
-}
-
-// The bits of the mark of a row at which the stream breaks, or 0. A flag or a call may have made it `first` already.
-DEVICE int break_at(const Place& call, int told, bool first, i64 differs) {
-    if (told & COMPARED) {
-        if (told & FIRST) return told & (FIRST | JUMP);
-        differs &= call.ring.stack ? OBS_DIFFERS : 0;  // Frames are always compared, since their storage depends on it.
-    }
-    if (told == FIRST || (!first && differs & ID_DIFFERS)) return FIRST;
-    // Without next_obs, a stack that has not moved on by one frame says nothing of episodes.
-    const bool jumps = told & JUMP || (differs & OBS_DIFFERS && (!call.ring.stack || call.ring.has_next));
-    return jumps && !first ? FIRST | JUMP : 0;
 }
 
 // Positions a row's stacks, and advances `frame_head` past the tile.
@@ -117,28 +89,23 @@ KERNEL place(const Place call) {
     const i64 old_head = cursor(ring, HEAD, known), due = cursor(ring, NEXT_MARK, known);
     i64 head = old_head + start, tail = cursor(ring, TAIL, known), frame_head = cursor(ring, FRAME_HEAD, known);
     const i64 above = (start - 1) * width + (known - call.first_env);
-    const bool opens = start ? terminates(call, above) || truncates(call, above) : due & FIRST;
+    const bool opens = start ? read_flags(ring, call.flags, call.flag_format, above).ended : due & FIRST;
     i64 begins = opens ? head : -1;               // the latest t known to begin an episode
     i64 origin = old_head - (due >> STEP_SHIFT);  // the latest t whose step is 0
     for (i64 top = start; top < stop; top += call.step_block) {
         const i64 row = (top + own_step) * width + column;
         const bool valid = is_env && top + own_step < stop, present = valid && (!call.mask || call.mask[row]);
-        const i64 termination = present ? terminates(call, row) : 0, truncation = present ? truncates(call, row) : 0;
-        const bool terminated = termination, truncated = truncation;
-        // A flag that is no float has no fault.
-        const i64 nans = (termination > call.terminated_largest ? call.terminated_fault : 0) |
-                         (truncation > call.truncated_largest ? call.truncated_fault : 0);
-        if (nans) atomicOr((u64*)ring.header + FAULTS, (u64)nans);
+        const Ending ending = present ? read_flags(ring, call.flags, call.flag_format, row) : Ending{};
         Scanned taken = {own_step, lesser(call.step_block, stop - top)};
         if (call.mask) taken = scan<Sum>(present, across);
         const i64 t = head + taken.before;
-        const Scanned ends = scan<Max>(terminated || truncated ? t + 1 : -1, across);
+        const Scanned ends = scan<Max>(ending.ended ? t + 1 : -1, across);
         const bool first = t == greater(begins, ends.before);
         const i64 differs = present ? differences(call, plan + row) : 0;
         const int told = present && call.breaks ? call.breaks[row] : 0;
-        const int breaks = present ? break_at(call, told, first, differs) : 0;
+        const int breaks = present ? break_at(ring, told, first, differs) : 0;
         if (ring.stack) plan_frames(call, plan + row, present, first || breaks, differs, frame_head);
-        i64 mark = breaks | (told & COMPARED) | first * FIRST | terminated * TERMINAL;
+        i64 mark = new_mark(breaks, told, first, ending.terminated);
         if (counts_steps) {
             const bool restarts = breaks || (present && first && ring.boundary != CROSS);
             const Scanned origins = scan<Max>(restarts ? t : -1, across);

@@ -1,4 +1,6 @@
-"""What `place` knows of the flags, which it reads as integers."""
+"""What `place` and `add` know of the flags, which they read as integers."""
+
+from dataclasses import dataclass
 
 import torch
 
@@ -15,11 +17,32 @@ _LARGEST_NUMBER = {
 }
 
 
-def flag_arguments(layout: Layout) -> dict[str, int]:
-    """For each flag: its truth bits, the largest of them that is no NaN, and the fault for one that is, or 0."""
-    arguments = {}
-    for name, column in (("terminated", layout.terminated), ("truncated", layout.truncated)):
-        largest = _LARGEST_NUMBER.get(layout.columns[column].stored, 0) if column >= 0 else 0
-        arguments[f"{name}_bits"], arguments[f"{name}_largest"] = layout.truth_bits(column), largest
-        arguments[f"{name}_fault"] = MISFIT | misfit_bit(column) if largest else 0
-    return arguments
+@dataclass(frozen=True)
+class FlagFormat:
+    """For each flag: its column, the bytes of a value, and its truth bits, of which a missing flag has none.
+
+    Then come the largest of those bits that is no NaN, and the fault for one that is. Both are 0 unless it is a float.
+    """
+
+    terminated_column: int
+    terminated_bytes: int
+    terminated_bits: int
+    terminated_largest: int
+    terminated_fault: int
+    truncated_column: int
+    truncated_bytes: int
+    truncated_bits: int
+    truncated_largest: int
+    truncated_fault: int
+
+
+def flag_format(layout: Layout) -> FlagFormat:
+    return FlagFormat(*_describe(layout, layout.terminated), *_describe(layout, layout.truncated))
+
+
+def _describe(layout: Layout, column: int) -> tuple[int, int, int, int, int]:
+    if column < 0:
+        return 0, 0, 0, 0, 0
+    stored = layout.columns[column].stored
+    largest = _LARGEST_NUMBER.get(stored, 0)
+    return column, stored.itemsize, layout.truth_bits(column), largest, MISFIT | misfit_bit(column) if largest else 0

@@ -1,5 +1,6 @@
 """Which kernels each operation launches, and on what grids."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -23,11 +24,15 @@ from .geometry import (
     blocks,
     listed_band,
 )
-from .launch import BoundLaunch, Launcher
+from .launch import BoundLaunch, Late, Launcher
+from .pinned import PinnedSteps
 from .read import GpuRead, address_and_bits
 from .table import GpuTable
 
 KEPT_GRIDS = 1024
+# `add` takes a step in one launch up to both of these. With more envs, its last program would take longer over their
+# cursors than a second launch does. With more bytes, the copy lasts longer than the host needs for two launches.
+MOST_ADDED_ENVS, MOST_ADDED_BYTES = 4096, 4 << 20
 
 
 class WriteGrids(NamedTuple):
@@ -45,13 +50,18 @@ class GpuRing(Ring):
     """A backend supplies the launchers.
 
     An interrupt between launches tears nothing: `compare`, `place` and `draw` change no rows or cursors,
-    `scatter` commits a whole write, and what follows it only derives state, under `needs_rebuild`.
+    `add` or `scatter` commits a whole write, and what follows it only derives state, under `needs_rebuild`.
     """
 
     fan_bits, can_offload = FAN_BITS, True
     table: GpuTable
     program_entries: int  # that a program of `draw` takes
     team_entries: ClassVar[int]  # that it takes where several threads share each entry, as with offsets
+
+    def __init__(self, layout: Layout, device: torch.device, seed: int) -> None:
+        super().__init__(layout, device, seed)
+        self._pinned = PinnedSteps(layout.columns, layout.envs, self.table.streams)
+        self.staging = self._pinned.staging
 
     def _bind(self) -> None:
         layout = self.layout
@@ -67,7 +77,11 @@ class GpuRing(Ring):
         self._compare, self._compare_rows = self.launcher("compare", compared=early), self._rows_of_a_program(early)
         self._link = self.launcher("link", compared=late)
         self._linkers = blocks(self.link_lanes(layout) * layout.envs, self._rows_of_a_program(late))
-        self._scatter = self.launcher("scatter")
+        self._add, self._scatter = self.launcher("add"), self.launcher("scatter")
+        self._adders: dict[int, int] = {}  # For each width of a step, it has the programs of `add`, or 0.
+        late_sources = [Late(index) for index in range(len(layout.columns))]
+        step = {"mask": None, "breaks": None, "ids": None, "first_env": 0, "width": layout.envs}
+        self._add_staged = BoundLaunch(self._add, self._count_adders(layout.envs), sources=late_sources, **step)
         self._set_few_priorities = self.launcher("set_priorities", claims=True, settles=True, repairs=True)
         self._refresh_few, self._repair = self.launcher("refresh", repairs=True), self.launcher("repair")
 
@@ -134,9 +148,55 @@ class GpuRing(Ring):
         envs: range,
         breaks: Tensor | None = None,
     ) -> int:
-        layout, first, width, self.is_linked = self.layout, envs.start, len(envs), False
+        self.is_linked, width, has_tree = False, len(envs), self.layout.has_tree
+        if (adders := self._adders.get(width)) is None:
+            adders = self._count_adders(width)
+        if steps > 1 or priorities is not None or not adders:
+            self._place_and_scatter(self._readable(sources, steps * width), steps, mask, priorities, ids, envs, breaks)
+        elif sources is self.staging and mask is ids is breaks is None:  # This is the plain add of a NumPy step.
+            place = self._pinned.pin()
+            self.needs_rebuild = has_tree
+            self._add_staged(place.tensors, place.addresses)
+        else:
+            columns = self._readable(sources, width)
+            self.needs_rebuild = has_tree
+            self._add.run(adders, sources=columns, mask=mask, breaks=breaks, ids=ids, first_env=envs.start, width=width)
+        if has_tree:
+            self.refresh(steps, envs)
+        self.needs_rebuild = False
+        return 0 if self.defers_faults else self.known_faults()
+
+    def _readable(self, sources: Sequence[Source], rows: int) -> Sequence[Any]:
+        """The sources as tensors that kernels can read. Host values are pinned if they fit, or else uploaded."""
+        if sources is self.staging:
+            return self._pinned.pin().tensors
+        for source in sources:
+            if type(source) is not Tensor:
+                staged = self._pinned.stage(sources, rows) if rows <= self.layout.envs else sources
+                return self.table.on_device(staged, rows)
+        return sources
+
+    def _count_adders(self, width: int) -> int:
+        """The programs of `add` for a step of so many envs, or 0 if that takes `place` and `scatter`."""
+        layout = self.layout
+        size = width * sum(math.prod(column.shape) * column.stored.itemsize for column in layout.columns)
+        fits = layout.envs <= MOST_ADDED_ENVS and size <= MOST_ADDED_BYTES
+        is_plain = not (layout.frames or layout.counts_steps)
+        adders = self._adders[width] = blocks(layout.envs) + self.table.count_tiles(width) if fits and is_plain else 0
+        return adders
+
+    def _place_and_scatter(
+        self,
+        columns: Sequence[Tensor],
+        steps: int,
+        mask: Tensor | None,
+        priorities: Tensor | None,
+        ids: Tensor | None,
+        envs: range,
+        breaks: Tensor | None,
+    ) -> None:
+        layout, first, width = self.layout, envs.start, len(envs)
         rows, key = steps * width, (steps, mask is None, envs)
-        columns = self.table.on_device(sources, rows)
         words, comparers, place, placers, share, scatterers = self._grids.get(key) or self._find_grids(*key)
         scratch = self._scratch(words)
         if comparers:
@@ -161,10 +221,6 @@ class GpuRing(Ring):
         self._scatter.run(
             scatterers, sources=columns, priorities=priorities, scratch=scratch, rows=rows, first_env=first, width=width
         )
-        if layout.has_tree:
-            self.refresh(steps, envs)
-        self.needs_rebuild = False
-        return self.known_faults()
 
     def _find_grids(self, steps: int, unmasked: bool, envs: range) -> WriteGrids:
         """They are kept for the latest few sizes."""

@@ -57,7 +57,7 @@ def running_max(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _present(mask: tl.tensor, row: tl.tensor, valid: tl.tensor) -> tl.tensor:
+def is_present(mask: tl.tensor, row: tl.tensor, valid: tl.tensor) -> tl.tensor:
     if mask is not None:
         valid = tl.load(mask + row, mask=valid, other=0) != 0
     return valid
@@ -86,6 +86,62 @@ def _record_nan(
         magnitudes = tl.load(values + row, mask=valid, other=0).to(tl.int64) & TRUTH_BITS
         if tl.max(magnitudes) > LARGEST_NUMBER:
             tl.atomic_or(ring.header + FAULTS, FAULT, sem="relaxed")
+
+
+@triton.jit
+def read_flags(
+    ring: tl.tuple,
+    terminations: tl.tensor,
+    truncations: tl.tensor,
+    row: tl.tensor,
+    present: tl.tensor,
+    FORMAT: tl.constexpr,
+) -> tl.tuple:
+    """Whether each row has terminated, and whether it has ended in either way. A NaN is recorded as a fault."""
+    terminated = _flag(terminations, row, present, FORMAT.terminated_bits)
+    ended = terminated | _flag(truncations, row, present, FORMAT.truncated_bits)
+    _record_nan(
+        ring, terminations, row, present, FORMAT.terminated_bits, FORMAT.terminated_largest, FORMAT.terminated_fault
+    )
+    _record_nan(ring, truncations, row, present, FORMAT.truncated_bits, FORMAT.truncated_largest, FORMAT.truncated_fault)
+    return terminated, ended
+
+
+@triton.jit
+def mark_rows(
+    first: tl.tensor,
+    terminated: tl.tensor,
+    differs: tl.tensor,
+    breaks: tl.tensor,
+    row: tl.tensor,
+    present: tl.tensor,
+    KIND: tl.constexpr,
+) -> tl.tuple:
+    """Each row's mark without its step, and whether the stream breaks there. `first` is what flags and calls say."""
+    cut = ~first & (differs & ID_DIFFERS != 0)
+    # Without next_obs, a stack that has not moved on by one frame says nothing of episodes.
+    jumps = (differs & OBS_DIFFERS != 0) & (KIND.stack == 0 or KIND.has_next)
+    mark = terminated.to(tl.int64) * TERMINAL
+    if breaks is not None:
+        told = tl.load(breaks + row, mask=present, other=0)
+        compared = told & COMPARED != 0
+        cut = (cut & ~compared) | (told & (FIRST | JUMP) == FIRST)
+        if KIND.stack == 0:  # Frames are always compared, since their storage depends on it.
+            jumps &= ~compared
+        jumps |= told & JUMP != 0
+        first &= told != FIRST | JUMP | COMPARED
+        mark += compared.to(tl.int64) * COMPARED
+    jumps &= ~(first | cut)
+    return mark + (first | cut | jumps).to(tl.int64) * FIRST + jumps.to(tl.int64) * JUMP, cut | jumps
+
+
+@triton.jit
+def next_slots(
+    ring: tl.tuple, row: tl.tensor, width: tl.tensor, mask: tl.tensor, first_env: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    """What the plan of one step would hold, from the cursors before it: each row's slot, or -1."""
+    env, valid = first_env + row, row < width
+    return tl.where(is_present(mask, row, valid), slot_of(ring, env, cursor(ring, HEAD, env, valid), KIND), -1)
 
 
 @triton.jit
@@ -181,12 +237,7 @@ def place(
     width: tl.int64,
     ring: tl.tuple,
     KIND: tl.constexpr,
-    TERMINATED_BITS: tl.constexpr,
-    TRUNCATED_BITS: tl.constexpr,
-    TERMINATED_LARGEST: tl.constexpr,
-    TRUNCATED_LARGEST: tl.constexpr,
-    TERMINATED_FAULT: tl.constexpr,
-    TRUNCATED_FAULT: tl.constexpr,
+    FLAG_FORMAT: tl.constexpr,
     STEP_BLOCK: tl.constexpr,
     ENV_BLOCK: tl.constexpr,
 ) -> None:
@@ -214,42 +265,25 @@ def place(
     while start < stop:
         step = start + tl.arange(0, STEP_BLOCK)[:, None]
         row, valid = step * width + column[None, :], (step < stop) & is_env[None, :]
-        present = _present(mask, row, valid)
+        present = is_present(mask, row, valid)
         taken = present.to(tl.int64)
         t = head[None, :] + tl.cumsum(taken, 0) - taken
-        terminated = _flag(flags[0], row, present, TERMINATED_BITS)
-        ended = terminated | _flag(flags[1], row, present, TRUNCATED_BITS)
-        _record_nan(ring, flags[0], row, present, TERMINATED_BITS, TERMINATED_LARGEST, TERMINATED_FAULT)
-        _record_nan(ring, flags[1], row, present, TRUNCATED_BITS, TRUNCATED_LARGEST, TRUNCATED_FAULT)
+        terminated, ended = read_flags(ring, flags[0], flags[1], row, present, FLAG_FORMAT)
 
         first = t == begins[None, :]
         if STEP_BLOCK > 1:
-            before = _present(mask, row - width, valid & (step > 0))
-            after_end = _flag(flags[0], row - width, before, TERMINATED_BITS)
-            after_end |= _flag(flags[1], row - width, before, TRUNCATED_BITS)
+            before = is_present(mask, row - width, valid & (step > 0))
+            after_end = _flag(flags[0], row - width, before, FLAG_FORMAT.terminated_bits)
+            after_end |= _flag(flags[1], row - width, before, FLAG_FORMAT.truncated_bits)
             if mask is not None:  # an end passes over the masked steps that follow it
                 after_end = running_max(tl.where(after_end, t, -1)) == t
             first |= after_end
         differs = _differences(plan + row, rows, present, KIND)
-        cut = ~first & (differs & ID_DIFFERS != 0)
-        # Without next_obs, a stack that has not moved on by one frame says nothing of episodes.
-        jumps = (differs & OBS_DIFFERS != 0) & (KIND.stack == 0 or KIND.has_next)
-        if breaks is not None:
-            told = tl.load(breaks + row, mask=present, other=0)
-            compared = told & COMPARED != 0
-            cut = (cut & ~compared) | (told & (FIRST | JUMP) == FIRST)
-            if KIND.stack == 0:  # Frames are always compared, since their storage depends on it.
-                jumps &= ~compared
-            jumps |= told & JUMP != 0
-            first &= told != FIRST | JUMP | COMPARED
-        jumps &= ~(first | cut)
-        restarts = cut | jumps | (present & first & (KIND.boundary != CROSS))
-        first |= cut | jumps
+        mark, broken = mark_rows(first, terminated, differs, breaks, row, present, KIND)
+        first = mark & FIRST != 0
+        restarts = broken | (present & first & (KIND.boundary != CROSS))
         if KIND.stack > 0:
             frame_head = _plan_frames(plan + row, rows, present, first, differs, frame_head, KIND)
-        mark = first.to(tl.int64) * FIRST + terminated.to(tl.int64) * TERMINAL + jumps.to(tl.int64) * JUMP
-        if breaks is not None:
-            mark += compared.to(tl.int64) * COMPARED
         if KIND.short_spans != ALWAYS:
             origins = tl.maximum(running_max(tl.where(restarts, t, -1)), origin[None, :])
             mark += (t - origins) << STEP_SHIFT
