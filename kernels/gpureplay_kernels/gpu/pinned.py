@@ -108,13 +108,12 @@ _frozen = FrozenValues()
 _leases: dict[int, Lease] = {}
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Place:
-    """Room for one step. It has a tensor and its address for each staged column, and None and 0 for the others."""
+    """Room for one step."""
 
     memory: memoryview
-    tensors: Sequence[Any]
-    addresses: list[int]
+    tensors: Sequence[Any]  # It has a view for each column that is staged, and None for the others.
 
 
 class PinnedSteps:
@@ -221,7 +220,4 @@ class PinnedSteps:
             else itertools.repeat(None)
             for index, column in enumerate(self._columns)
         ]
-        return [
-            Place(array.data, tensors, [0 if tensor is None else tensor.data_ptr() for tensor in tensors])
-            for array, *tensors in zip(memory.numpy(), *columns, strict=False)
-        ]
+        return [Place(array.data, tensors) for array, *tensors in zip(memory.numpy(), *columns, strict=False)]

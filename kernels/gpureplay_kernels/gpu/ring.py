@@ -24,8 +24,8 @@ from .geometry import (
     blocks,
     listed_band,
 )
-from .launch import BoundLaunch, Late, Launcher
-from .pinned import PinnedSteps
+from .launch import BoundLaunch, Launcher, Packed
+from .pinned import PinnedSteps, Place
 from .read import GpuRead, address_and_bits
 from .table import GpuTable
 
@@ -79,9 +79,7 @@ class GpuRing(Ring):
         self._linkers = blocks(self.link_lanes(layout) * layout.envs, self._rows_of_a_program(late))
         self._add, self._scatter = self.launcher("add"), self.launcher("scatter")
         self._adders: dict[int, int] = {}  # For each width of a step, it has the programs of `add`, or 0.
-        late_sources = [Late(index) for index in range(len(layout.columns))]
-        step = {"mask": None, "breaks": None, "ids": None, "first_env": 0, "width": layout.envs}
-        self._add_staged = BoundLaunch(self._add, self._count_adders(layout.envs), sources=late_sources, **step)
+        self._packed_adds: dict[Place, Packed] = {}
         self._set_few_priorities = self.launcher("set_priorities", claims=True, settles=True, repairs=True)
         self._refresh_few, self._repair = self.launcher("refresh", repairs=True), self.launcher("repair")
 
@@ -156,7 +154,10 @@ class GpuRing(Ring):
         elif sources is self.staging and mask is ids is breaks is None:  # This is the plain add of a NumPy step.
             place = self._pinned.pin()
             self.needs_rebuild = has_tree
-            self._add_staged(place.tensors, place.addresses)
+            if (packed := self._packed_adds.get(place)) is None:
+                self._add_and_pack(adders, place)
+            else:
+                packed[0].launch(adders, packed[2])
         else:
             columns = self._readable(sources, width)
             self.needs_rebuild = has_tree
@@ -165,6 +166,12 @@ class GpuRing(Ring):
             self.refresh(steps, envs)
         self.needs_rebuild = False
         return 0 if self.defers_faults else self.known_faults()
+
+    def _add_and_pack(self, adders: int, place: Place) -> None:
+        """Later adds from the same place go straight to the driver, if this one does."""
+        step = {"mask": None, "breaks": None, "ids": None, "first_env": 0, "width": self.layout.envs}
+        if (kernel := self._add(adders, sources=place.tensors, **step)) is not None:
+            self._packed_adds[place] = kernel, adders, self._add.words_by_name(sources=place.tensors, **step)
 
     def _readable(self, sources: Sequence[Source], rows: int) -> Sequence[Any]:
         """The sources as tensors that kernels can read. Host values are pinned if they fit, or else uploaded."""

@@ -31,16 +31,13 @@ def _count_rows(
     start: tl.tensor, own: tl.tensor, mask: tl.tensor, first_env: tl.tensor, width: tl.tensor, ring: tl.tuple
 ) -> None:
     """Stores LIVE_SUM for the BLOCK envs from `start`, which will have `own` rows. The last block stores EVEN_ROWS."""
-    envs, live, most = size(ring, ENVS), tl.zeros((SWEPT,), tl.int64), tl.zeros((SWEPT,), tl.int64)
-    before, fullest, swept = start * 0, tl.max(own), start * 0
-    if start > 0:
-        while swept < start:
-            earlier = swept + tl.arange(0, SWEPT)
-            _, head, tail = _advanced(ring, earlier, earlier < start, mask, first_env, width)
-            live += head - tail
-            most = tl.maximum(most, head - tail)
-            swept += SWEPT
-        before, fullest = tl.sum(live), tl.maximum(fullest, tl.max(most))
+    envs, before, fullest, swept = size(ring, ENVS), start * 0, tl.max(own), start * 0
+    while swept < start:
+        earlier = swept + tl.arange(0, SWEPT)
+        _, head, tail = _advanced(ring, earlier, earlier < start, mask, first_env, width)
+        before += tl.sum(head - tail)
+        fullest = tl.maximum(fullest, tl.max(head - tail))
+        swept += SWEPT
     env = start + tl.arange(0, BLOCK)
     tl.store(ring.cursors + envs * LIVE_SUM + env, before + tl.cumsum(own, 0), mask=env < envs)
     if start + BLOCK >= envs:
