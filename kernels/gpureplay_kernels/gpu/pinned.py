@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from ..streams import StreamOrder, capturing, refuse_capture
 from . import driver
 
 STEP_BYTES = 64 << 10  # So much crosses the bus in less time than it takes to start an upload.
-MOST_COLUMNS = 64
+MOST_COLUMNS = 64  # Each takes a tensor in every place.
 MOST_PLACES, MOST_BYTES = 256, 4 << 20
 GROUPS = 4  # Places are reused a group at a time, so the host can be ahead of the GPU by all groups but one.
 FROZEN_BYTES = 256 << 10
@@ -94,8 +94,10 @@ class Lease:
     end: torch.cuda.Event | None = None
 
     def is_over(self) -> bool:
-        if self.owner() is not None or self.stream is None:
-            return self.owner() is None
+        if self.owner() is not None:
+            return False
+        if self.stream is None:
+            return True
         if self.end is None:
             with torch.cuda.stream(self.stream):
                 if capturing(self.stream.device):
@@ -108,12 +110,12 @@ _frozen = FrozenValues()
 _leases: dict[int, Lease] = {}
 
 
-@dataclass(eq=False, slots=True)
-class Place:
+class Place(NamedTuple):
     """Room for one step."""
 
     memory: memoryview
     tensors: Sequence[Any]  # It has a view for each column that is staged, and None for the others.
+    addresses: list[int]  # These are of the views.
 
 
 class PinnedSteps:
@@ -220,4 +222,7 @@ class PinnedSteps:
             else itertools.repeat(None)
             for index, column in enumerate(self._columns)
         ]
-        return [Place(array.data, tensors) for array, *tensors in zip(memory.numpy(), *columns, strict=False)]
+        return [
+            Place(array.data, tensors, [tensor.data_ptr() for tensor in tensors if tensor is not None])
+            for array, *tensors in zip(memory.numpy(), *columns, strict=False)
+        ]

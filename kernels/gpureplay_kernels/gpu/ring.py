@@ -3,6 +3,8 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from ..contract import Read, Ring, Scalar, Source
 from ..layout import FAULTS, GET, HEAD, KEPT_AT, OBS_FRAMES, Layout
+from .driver import Kernel
 from .geometry import (
     BLOCK,
     DIFFERS,
@@ -24,8 +27,8 @@ from .geometry import (
     blocks,
     listed_band,
 )
-from .launch import BoundLaunch, Launcher, Packed
-from .pinned import PinnedSteps, Place
+from .launch import BoundLaunch, Launcher
+from .pinned import PinnedSteps
 from .read import GpuRead, address_and_bits
 from .table import GpuTable
 
@@ -79,7 +82,8 @@ class GpuRing(Ring):
         self._linkers = blocks(self.link_lanes(layout) * layout.envs, self._rows_of_a_program(late))
         self._add, self._scatter = self.launcher("add"), self.launcher("scatter")
         self._adders: dict[int, int] = {}  # For each width of a step, it has the programs of `add`, or 0.
-        self._packed_adds: dict[Place, Packed] = {}
+        self._is_verbatim = all(column.stored == column.dtype for column in layout.columns)
+        self._plain_add: tuple[Kernel, list[int]] | None = None  # The words are those that follow the sources.
         self._set_few_priorities = self.launcher("set_priorities", claims=True, settles=True, repairs=True)
         self._refresh_few, self._repair = self.launcher("refresh", repairs=True), self.launcher("repair")
 
@@ -146,37 +150,40 @@ class GpuRing(Ring):
         envs: range,
         breaks: Tensor | None = None,
     ) -> int:
-        self.is_linked, width, has_tree = False, len(envs), self.layout.has_tree
+        self.is_linked, layout, width = False, self.layout, len(envs)
+        if sources is self.staging:
+            _, columns, addresses = self._pinned.pin()
+        else:
+            columns, addresses = self._readable(sources, steps * width), None
         if (adders := self._adders.get(width)) is None:
             adders = self._count_adders(width)
         if steps > 1 or priorities is not None or not adders:
-            self._place_and_scatter(self._readable(sources, steps * width), steps, mask, priorities, ids, envs, breaks)
-        elif sources is self.staging and mask is ids is breaks is None:  # This is the plain add of a NumPy step.
-            place = self._pinned.pin()
-            self.needs_rebuild = has_tree
-            if (packed := self._packed_adds.get(place)) is None:
-                self._add_and_pack(adders, place)
-            else:
-                packed[0].launch(adders, packed[2])
+            self._place_and_scatter(columns, steps, mask, priorities, ids, envs, breaks)
         else:
-            columns = self._readable(sources, width)
-            self.needs_rebuild = has_tree
-            self._add.run(adders, sources=columns, mask=mask, breaks=breaks, ids=ids, first_env=envs.start, width=width)
-        if has_tree:
+            self.needs_rebuild = layout.has_tree
+            if mask is ids is breaks is None and width == layout.envs and self._is_verbatim:
+                self._add_plainly(adders, columns, addresses or [*map(Tensor.data_ptr, columns)])
+            else:
+                first = envs.start
+                self._add.run(adders, sources=columns, mask=mask, breaks=breaks, ids=ids, first_env=first, width=width)
+        if layout.has_tree:
             self.refresh(steps, envs)
         self.needs_rebuild = False
-        return 0 if self.defers_faults else self.known_faults()
+        return self.known_faults()
 
-    def _add_and_pack(self, adders: int, place: Place) -> None:
-        """Later adds from the same place go straight to the driver, if this one does."""
+    def _add_plainly(self, adders: int, columns: Sequence[Tensor], addresses: list[int]) -> None:
+        """The commonest write goes straight to the driver, since aligned columns always take the same kernel."""
+        is_aligned = not reduce(or_, addresses) & 15
+        if is_aligned and self._plain_add is not None:
+            kernel, settled = self._plain_add
+            kernel.launch(adders, addresses + settled)
+            return
         step = {"mask": None, "breaks": None, "ids": None, "first_env": 0, "width": self.layout.envs}
-        if (kernel := self._add(adders, sources=place.tensors, **step)) is not None:
-            self._packed_adds[place] = kernel, adders, self._add.words_by_name(sources=place.tensors, **step)
+        if (launched := self._add.run(adders, sources=columns, **step)) is not None and is_aligned:
+            self._plain_add = launched, self._add.words_by_name(sources=columns, **step)[len(columns) :]
 
     def _readable(self, sources: Sequence[Source], rows: int) -> Sequence[Any]:
         """The sources as tensors that kernels can read. Host values are pinned if they fit, or else uploaded."""
-        if sources is self.staging:
-            return self._pinned.pin().tensors
         for source in sources:
             if type(source) is not Tensor:
                 staged = self._pinned.stage(sources, rows) if rows <= self.layout.envs else sources

@@ -103,7 +103,9 @@ def read_flags(
     _record_nan(
         ring, terminations, row, present, FORMAT.terminated_bits, FORMAT.terminated_largest, FORMAT.terminated_fault
     )
-    _record_nan(ring, truncations, row, present, FORMAT.truncated_bits, FORMAT.truncated_largest, FORMAT.truncated_fault)
+    _record_nan(
+        ring, truncations, row, present, FORMAT.truncated_bits, FORMAT.truncated_largest, FORMAT.truncated_fault
+    )
     return terminated, ended
 
 
