@@ -87,6 +87,7 @@ class LeafEncoder:
     ) -> None:
         self._record_misfit = record_misfit
         self._schema, self._ring, self._walk = schema, ring, nesting.Walk(schema.nest)
+        self._streams = ring and ring.table.streams
         self._nones = roles and NoneCheck(roles, schema.leaves, record_misfit)
         # Kernels read a discount that is not float32 from a copy that is, in a last column.
         copied = {leaf.path: index for index, leaf in enumerate(schema.leaves) if leaf.dtype != torch.float32}
@@ -119,7 +120,9 @@ class LeafEncoder:
                 values = self._flat_values(step) if flat else self.values(step)
             except KeyError:
                 values = self.values(step)
-        staged, expected = self._expected.get(lead) or self._expect(lead)
+        # A graph takes numbers and refuses arrays, which would look alike once they were staged.
+        captured = self._streams is not None and self._streams.is_captured
+        staged, expected = self._expect(lead, False) if captured else self._expected.get(lead) or self._expect(lead)
         sources = staged
         for index, shape, numpy_dtype, stage, vector, fast in expected:
             value = values[index]
@@ -222,11 +225,11 @@ class LeafEncoder:
             return
         self._schema.leaves[index].convert(value, lead, self._schema.device, 1, mask, self._record_misfit)
 
-    def _expect(self, lead: tuple[int, ...]) -> tuple[Any, list[tuple[Any, ...]]]:
+    def _expect(self, lead: tuple[int, ...], stages: bool = True) -> tuple[Any, list[tuple[Any, ...]]]:
         """The staging arrays that such a write uses, and for each leaf what `sources` unpacks."""
         leaves = self._schema.leaves
         staged: Sequence[NDArray[Any] | None] = [None] * len(leaves)
-        if self._ring is not None and math.prod(lead) == max(lead, default=1) == self._ring.layout.envs:
+        if stages and self._ring is not None and math.prod(lead) == max(lead, default=1) == self._ring.layout.envs:
             staged = self._ring.staging  # which has the rows on one axis
         expected = []
         for index, (leaf, array) in enumerate(zip(leaves, staged, strict=False)):
@@ -240,7 +243,8 @@ class LeafEncoder:
             expected.append((index, shape, numpy_dtype, stage, vector, fast))
         if len(self._expected) >= KEPT_SHAPES:
             self._expected.clear()
-        self._expected[lead] = staged, expected
+        if stages:
+            self._expected[lead] = staged, expected
         return staged, expected
 
     def some_values(self, step: Any) -> dict[int, Any]:

@@ -11,7 +11,7 @@ pytestmark = [
     pytest.mark.needs("simulator", "triton"),
 ]  # On a card, the other tests train these to the end.
 STEPS = 6
-TD3_ROUND = ["place", "scatter", "refresh", "link", "draw", "gather", "set_priorities"]
+TD3_ROUND = ["add", "refresh", "link", "draw", "gather", "set_priorities"]
 RUNS = {
     "td3": (td3_graph, {"envs": 16}, TD3_ROUND * td3_graph.ROUNDS_A_STEP),
     "drq": (drq_pixels, {}, ["compare", "place", "scatter", "draw", "gather_images"]),

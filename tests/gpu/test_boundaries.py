@@ -29,14 +29,14 @@ def test_only_a_read_of_episodes_after_a_write_takes_a_launch_more(target):
     fed(buffer, 1, 2, 3)
 
     def after_an_add(read):
-        return launches(lambda: (buffer.add(one), read()))[2:]
+        return launches(lambda: (buffer.add(one), read()))[1:]
 
-    assert launches(lambda: buffer.add(one)) == ["place", "scatter"]
+    assert launches(lambda: buffer.add(one)) == ["add"]
     assert after_an_add(lambda: buffer.sample(8, gamma=0.5)) == ["draw", "gather"]
     assert after_an_add(lambda: buffer.sample(8, n_step=3, gamma=0.5)) == ["link", "draw", "gather"]
     assert launches(lambda: buffer.sample(8, n_step=3, gamma=0.5)) == ["draw", "gather"]
     assert after_an_add(lambda: buffer.goal_ids(ids)) == ["link", "number_episodes", "choose_goals"]
-    assert launches(lambda: buffer.add(one)) == ["place", "scatter"]
+    assert launches(lambda: buffer.add(one)) == ["add"]
 
 
 def test_windows_and_frames_compare_in_the_write_and_not_in_the_read(target):

@@ -31,7 +31,7 @@ def test_a_plain_buffer_takes_two_launches_a_call(target, launches, extra_fields
     one, many = (
         step(*lead) | {f"extra{i}": zeros(*lead, i + 1) for i in range(extra_fields)} for lead in [(8,), (1000, 8)]
     )
-    assert launches(lambda: buffer.add(one)) == ["place", "scatter"]
+    assert launches(lambda: buffer.add(one)) == ["add"]
     assert launches(lambda: buffer.extend(many, return_ids=True)) == ["place", "scatter"]
     batch = buffer.sample(1024)
     assert launches(lambda: buffer.sample(1024)) == ["draw", "gather"]
@@ -73,16 +73,23 @@ def test_frames_add_one_launch_and_a_small_repair_at_most_two(target, launches):
 def test_torchs_kernels_and_uploads_are_seen(target, launches):
     buffer, step = control(target)
     buffer.add(one := step(8))
-    needs_a_cast, on_host = one | {"reward": zeros(8, dtype=torch.float16)}, one | {"reward": np.zeros(8, np.float32)}
-    assert launches(lambda: buffer.add(needs_a_cast)) == ["torch", "place", "scatter"]
-    assert launches(lambda: buffer.add(on_host)) == ["copy", "place", "scatter"]
+    needs_a_cast, on_host = (
+        one | {"reward": zeros(8, dtype=torch.float16)},
+        {k: v.cpu().numpy() for k, v in one.items()},
+    )
+    assert launches(lambda: buffer.add(needs_a_cast)) == ["torch", "add"]
+    assert launches(lambda: buffer.extend({name: np.stack([rows] * 2) for name, rows in on_host.items()})) == [
+        "copy",
+        "place",
+        "scatter",
+    ]
 
 
 @pytest.mark.needs("cupy")
 @pytest.mark.parametrize(("fields", "ahead"), [(448, 0), (449, 1), (1024, 2)])
 def test_only_hundreds_of_fields_cost_more_launches(target, launches, fields, ahead):
     buffer, step = target.replay(10), dict.fromkeys(map(str, range(fields)), zeros(3))
-    assert launches(lambda: buffer.add(step)) == ["place", *["point"] * ahead, "scatter"]
+    assert launches(lambda: buffer.add(step)) == [*["point"] * ahead, "add"]
 
 
 def test_a_pools_write_and_gather_are_one_kernel_each_whatever_their_size(target, launches):
@@ -157,7 +164,7 @@ def test_views_of_narrow_columns_at_any_offset_compile_nothing(target):
         for t in range(16):
             buffer.add({name: rows[t] for name, rows in rollout.items()})
 
-    assert len(compiled_for(use)) == 2
+    assert len(compiled_for(use)) == 1
 
 
 @pytest.mark.needs("simulator", "cupy")
@@ -167,6 +174,6 @@ def test_one_compilation_serves_every_kind_of_buffer(target):
         buffer.add(step(envs))
         buffer.sample(7)
 
-    compiled = compiled_for(lambda: use(lambda: atari(target), 8))
+    compiled = compiled_for(lambda: (use(lambda: atari(target), 8), use(lambda: control(target), 8)))
     assert compiled_for(lambda: use(lambda: compact(target), 32)) <= compiled
     assert compiled_for(lambda: use(lambda: windows(target, "pad", envs=3, priority=Prioritized()), 3)) <= compiled

@@ -39,7 +39,7 @@ def test_a_graph_finds_each_kind_and_names_only_its_field(target):
 
 def test_float_flags_take_no_launch_of_their_own(target):
     buffer, step = target.replay(64, num_envs=2), {"terminated": floats(0, 1), "truncated": floats(0, 1)}
-    assert launches(lambda: buffer.add(step)) == ["place", "scatter"]
+    assert launches(lambda: buffer.add(step)) == ["add"]
 
 
 def test_rows_that_are_no_stream_under_a_graph_are_raised_once(target):

@@ -267,11 +267,13 @@ DEVICE void gather_tile(const Tile& tile, const Plan& plan, const Ring* ring) {
     else decode(moves, tile);
 }
 
-DEVICE void scatter_tile(const Tile& tile, const i64* plan, i64 rows, const Ring* ring) {
+// `plan` points to its lanes, or works out their words as it is indexed.
+template <class Lanes>
+DEVICE void scatter_tile(const Tile& tile, Lanes plan, i64 rows, const Ring* ring) {
     const Column& column = tile.column;
     const bool framed = ring && column.lane >= OBS_FRAMES, single = framed && !ring->stacked;
     const bool padding = framed && ring->zero_padding && tile.piece < column.pieces - 1;
-    const i64* lane = plan + (framed ? column.lane : 0) * rows + tile.first_row;
+    const Lanes lane = plan + (framed ? column.lane : 0) * rows + tile.first_row;
     const int counts = column.lane == OBS_FRAMES ? OBS_WRITTEN - OBS_FRAMES : NEXT_WRITTEN - NEXT_FRAMES;
     i64 slots[PARTS], fresh[PARTS];  // how many of the row's last pieces to write
 #pragma unroll

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..forks import cached_property
-from ..gpu.flags import flag_arguments
+from ..gpu.flags import flag_format
 from ..gpu.geometry import BLOCK
 from ..gpu.ring import GpuRing
 from .launch import FEW_COLUMNS, Copy, CupyLauncher
@@ -38,9 +38,7 @@ class CupyRing(GpuRing):
             | self._summands
             | {
                 "ring": pack(members("Ring"), self.numbers() | self.state),
-                "terminated_bytes": layout.columns[layout.terminated].stored.itemsize,
-                "truncated_bytes": layout.columns[layout.truncated].stored.itemsize,
-                **flag_arguments(layout),
+                "flag_format": pack(members("FlagFormat"), vars(flag_format(layout))),
                 "step_discounts": self.step_discounts,
             }
         )

@@ -11,6 +11,7 @@ import triton.language as tl
 from .constants import BFLOAT16, ENVS, FLOAT16, FLOAT32, FRAME_LENGTH, LOOKUP, OBS_FRAMES, OBS_WRITTEN, SIGNED, UNSIGNED
 from .kernel import kernel
 from .offsets import own_plan
+from .place import next_slots
 from .rows import only_if, size
 from .turns import wait_for_previous_kernel
 
@@ -91,6 +92,8 @@ def _scatter_tile(
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
     KIND: tl.constexpr,
+    mask: tl.tensor,
+    first_env: tl.tensor,
 ) -> None:
     COLUMN: tl.constexpr = COLUMNS[INDEX]
     row, piece, word = _tile_parts(tile, COLUMN)
@@ -103,7 +106,10 @@ def _scatter_tile(
         if not KIND.stacked:
             given = row
     else:
-        slot = tl.load(plan + row, mask=row < rows, other=-1)
+        if plan is None:
+            slot = next_slots(ring, row, rows, mask, first_env, KIND)
+        else:
+            slot = tl.load(plan + row, mask=row < rows, other=-1)
         written = (slot >= 0)[:, None] & (word < COLUMN.width)
         read = written
     words = tl.load(source + given[:, None] * COLUMN.width + word, mask=read, other=0)
@@ -150,12 +156,15 @@ def scatter_tiles(
     ring: tl.tuple,
     COLUMNS: tl.constexpr,
     KIND: tl.constexpr,
+    mask: tl.tensor = None,
+    first_env: tl.tensor = None,
 ) -> None:
+    """Without a `plan`, the rows are one step of the envs from `first_env`, with its `mask`."""
     for i in tl.static_range(len(sources)):
         if COLUMNS[i].spans > 0:
             count = _tile_count(rows, COLUMNS, i)
             if (tile >= 0) & (tile < count):
-                _scatter_tile(tile, sources[i], stores[i], plan, rows, ring, COLUMNS, i, KIND)
+                _scatter_tile(tile, sources[i], stores[i], plan, rows, ring, COLUMNS, i, KIND, mask, first_env)
             tile -= count
 
 

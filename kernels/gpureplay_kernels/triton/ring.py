@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import triton
 
-from ..gpu.flags import flag_arguments
+from ..gpu.flags import flag_format
 from ..gpu.geometry import BLOCK
 from ..gpu.ring import GpuRing
 from ..layout import Layout
-from . import among, by_episode, compare, draw, episodes, link, place, rows, scatter, tree
+from . import add, among, by_episode, compare, draw, episodes, link, place, rows, scatter, tree
 from .constants import SIZES, Kind, State, Sum
 from .images import gather_images
 from .launch import TritonLauncher
@@ -25,6 +25,7 @@ SEARCHED_ENTRIES = 8  # of a draw's program, two to a warp. On an H100, 32 plan 
 
 # Each kernel, and its compiler's options.
 KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "add": (add.add, PLANNING),
     "compare": (compare.compare, COPYING),
     "link": (link.link, PLANNING),
     "place": (place.place, PLANNING),
@@ -72,7 +73,7 @@ class TritonRing(GpuRing):
             "ring": State(*(self.state[name] for name in State._fields)),
             "kind": Kind(**{field.name: numbers[field.name] for field in dataclasses.fields(Kind)}),
             "entries": self.program_entries,
-            **flag_arguments(layout),
+            "flag_format": flag_format(layout),
             "step_discounts": self.step_discounts,
         }
 

@@ -28,6 +28,7 @@ def arch(request):
 def use_control(target):
     buffer, step = control(target)
     buffer.add(step(8))
+    buffer.add(step(8), mask=zeros(8, dtype=torch.bool), return_ids=True)
     buffer.extend(step(1000, 8), return_ids=True)
     buffer.sample(256)
     buffer.sample(256, among=ids(9))
@@ -171,7 +172,7 @@ def test_an_unaligned_source_is_not_given_to_the_aligned_kernel(target):
         buffer, pixels = target.replay(1000), zeros(4097, dtype=torch.uint8)
         for obs in (pixels[:-1], pixels[:-1], pixels[1:]):
             buffer.add({"obs": obs})
-    aligned, again, unaligned = (each for each in kernels if each.name == "scatter")
+    aligned, again, unaligned = (each for each in kernels if each.name == "add")
     assert aligned.function == again.function
     assert assemble(aligned).count("LDG", ".U8") == 0
     assert assemble(unaligned).count("LDG", ".U8") > 0

@@ -96,7 +96,7 @@ def test_a_kernel_that_cannot_wait_for_the_one_ahead_is_not_started_early():
         "import sys, triton; del sys.modules['triton.language.extra.cuda'].gdc_wait;"
         f"from {__name__} import launches; kernels, direct = launches(); print(direct, *(x[0] for x in kernels))"
     )
-    assert python("-c", script).strip() == "0 place scatter draw gather"
+    assert python("-c", script).strip() == "0 add draw gather"
 
 
 @pytest.fixture

@@ -113,6 +113,10 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
     return checked([&] { *status = CUstreamCaptureStatus(bool(streams::of(stream, current_device()).end.capture)); });
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+    return *mode = CUstreamCaptureMode(streams::exchange_capture_mode(CaptureMode(*mode))), CUDA_SUCCESS;
+}
+
 // Memory.
 
 CUresult cuMemHostAlloc(void** start, size_t size, unsigned) {
