@@ -100,8 +100,13 @@ class Encoder:
             rows = int(np.count_nonzero(kept))
         if priorities is not None:
             priorities = self._priorities(priorities, lead, kept)
+        sources = (
+            self.leaves.sources(step, lead, mask)
+            if values is None
+            else self.leaves.sources_of_steps(values, lead, mask)
+        )
         # This skips the constructor, which is written in Python and would be a tenth of the time of a small add.
-        return tuple.__new__(Chunk, (self.leaves.sources(step, lead, mask, values), steps, rows, kept, priorities))
+        return tuple.__new__(Chunk, (sources, steps, rows, kept, priorities))
 
     def _count_steps(self, values: Sequence[Any], mask: Any, priorities: Any, has_envs: bool) -> int:
         assert self.schema is not None

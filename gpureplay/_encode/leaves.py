@@ -96,7 +96,11 @@ class LeafEncoder:
         self._numbers = [_plain_numbers(leaf) for leaf in schema.leaves]
         self._float_flags = [index for index, leaf in enumerate(schema.leaves) if leaf.may_hide_nan]
         self._on_host, self._gpu = schema.device.type == "cpu", schema.device.index
-        self._dtypes = [leaf.dtype if leaf.verbatim else None for leaf in schema.leaves]
+        self._encoded = ring.layout.encoded if ring is not None and ring.defers_faults else frozenset()
+        self._dtypes = [
+            leaf.dtype if leaf.verbatim or (index in self._encoded and not leaf.field.batch_dim) else None
+            for index, leaf in enumerate(schema.leaves)
+        ]
         self._expected: dict[tuple[int, ...], tuple[Any, list[tuple[Any, ...]]]] = {}  # by a write's leading axes
 
     def values(self, step: Any) -> Sequence[Any]:
@@ -168,7 +172,8 @@ class LeafEncoder:
                 if fast.layered and (rows := self._rows_of_layers(leaf, value, *fast.layered)) is not None:
                     value = rows
                 else:
-                    value = leaf.convert(value, lead, self._schema.device, 1, mask, self._record_misfit)
+                    in_kernel = index in self._encoded
+                    value = leaf.convert(value, lead, self._schema.device, 1, mask, self._record_misfit, in_kernel)
                 if stage is not None and not isinstance(value, Tensor):
                     stage[...] = value
                     continue
@@ -182,6 +187,20 @@ class LeafEncoder:
                 if type(flags) is not ndarray or 127 in (data := flags.tobytes()) or 255 in data or flags.itemsize < 4:
                     self._look_for_nan(index, flags, values[index], lead, mask)
         return sources if self._discount < 0 else self.with_discount_copy(sources)
+
+    def sources_of_steps(self, values: Sequence[Any], lead: tuple[int, ...], mask: Any) -> list[Source]:
+        """As `sources`, for `values` with a time axis, which the ring may have to take in several writes.
+
+        No kernel then sees all the rows, so torch encodes the leaves that are judged across them.
+        """
+        sources = self.sources(None, lead, mask, values)
+        if self._encoded and self._ring is not None and self._ring.layout.may_split(lead[0], math.prod(lead[1:])):
+            for index in self._encoded:
+                leaf, source, device = self._schema.leaves[index], sources[index], self._schema.device
+                is_left_to_kernel = isinstance(source, Tensor) and source.dtype is leaf.dtype
+                if is_left_to_kernel and self._ring.layout.columns[index].is_judged_across_rows:
+                    sources[index] = leaf.convert(values[index], lead, device, 1, mask, self._record_misfit)
+        return sources
 
     def _plan_cast(self, index: int, given: np.dtype[Any], stage: NDArray[Any] | None, fast: LeafFastPath) -> CastPlan:
         leaf, plan = self._schema.leaves[index], CastPlan(None, None, False)

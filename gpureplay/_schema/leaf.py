@@ -94,17 +94,21 @@ class Leaf:
         row_axes: int = 1,
         mask: Any = None,
         record_misfit: MisfitRecorder | None = None,
+        kernel_encodes: bool = False,
     ) -> Source:
         """`value` as rows [*lead, *shape] of the stored dtype. The last `row_axes` of `lead` sit at batch_dim.
 
         A value that the leaf cannot hold is refused, unless the write's `mask` leaves its row out. If that cannot be
         known without waiting for a GPU, it goes to `record_misfit`, and without one the host waits.
+        If the write's `kernel_encodes` the leaf, a GPU's tensor of the leaf's own dtype is left to it, and keeps that.
         """
         if self.is_flag and type(value) in (float, int) and value in (0, 1) and self.dtype in NUMPY_DTYPES:
             return NUMPY_DTYPES[self.dtype].type(value)  # type: ignore[no-any-return]
         if self._wider is not None and (narrowed := self._plainly_narrowed(value, lead)) is not None:
             return narrowed
         array = self.in_rows(value, lead, row_axes)
+        if kernel_encodes and isinstance(array, Tensor) and array.is_cuda and array.dtype is self.dtype:
+            return to_device(array, self.dtype, device)
         is_own = type(value) in (Tensor, np.ndarray) and dtype_of(array) is self.dtype is self.stored
         if is_own and not self.may_hide_nan:
             return to_device(array, self.stored, device) if isinstance(array, Tensor) else array

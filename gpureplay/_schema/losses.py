@@ -1,4 +1,7 @@
-"""Finds the values that a leaf cannot hold. They are refused on the host, and are a fault on a GPU."""
+"""Finds the values that a leaf cannot hold. They are refused on the host, and are a fault on a GPU.
+
+A write's kernels apply the same rules to the tensors that they encode themselves: see gpu/encoding.py.
+"""
 
 import functools
 import math
@@ -9,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpureplay_kernels.layout import ENOUGH_ROWS
+
 from .._inputs.arrays import Array, as_array, as_tensor, holds_range, is_integer, on_host, to_device
 
 # It gets a 0-d bool on a GPU, which says whether a value did not fit, and must not wait for it.
 Recorder = Callable[[Tensor], None]
 
 _FEW = 4096  # For so many values, argmin takes a fraction of the time of min. It may copy them.
-_ENOUGH_ROWS = 32  # So many far values of a one-number field, in one write, are not outliers.
 
 
 class Rule(NamedTuple):
@@ -136,7 +140,7 @@ def _is_off_scale_across_rows(rule: Rule, values: Tensor, mask: Any) -> Tensor:
     """As `_is_off_scale`, for [rows, 1]. The rows that `mask` leaves out do not count."""
     shown = _written(values != 0, mask)
     far = both(shown, _is_outside(rule.low, rule.high, values))
-    return far & (far.sum() * 2 > shown.sum().clamp_(min=2 * _ENOUGH_ROWS - 1))
+    return far & (far.sum() * 2 > shown.sum().clamp_(min=2 * ENOUGH_ROWS - 1))
 
 
 def require_fit(
@@ -153,7 +157,7 @@ def require_fit(
     for rule in rules:
         if not rule.low <= least <= most <= rule.high:
             rows = as_tensor(array).reshape(-1, width if array.ndim else 1)
-            is_pooled = rule.is_of_scale and width == 1 and len(rows) >= _ENOUGH_ROWS
+            is_pooled = rule.is_of_scale and width == 1 and len(rows) >= ENOUGH_ROWS
             found = _is_off_scale_across_rows(rule, rows, mask) if is_pooled else rule.find(rows)
             if (lost := refused(found, mask, record)) is not None:
                 rows, lost = torch.broadcast_tensors(rows.cpu(), lost.cpu())  # type: ignore[no-untyped-call]

@@ -67,8 +67,13 @@ FUTURE, FINAL, EPISODE, GEOMETRIC = range(4)
 GOALS_AT = -1073741824  # the word of a call's key that is the key of its goals
 
 # Column.decode: what a stored element is, if it is not the output. Floats widen to float32 or float64.
-VERBATIM, LOOKUP, FLOAT16, BFLOAT16, FLOAT32, SIGNED, UNSIGNED = range(7)
+# Column.encode says the same, but has LOOKUP only for the levels of `quantize`.
+VERBATIM, LOOKUP, FLOAT16, BFLOAT16, FLOAT32, SIGNED, UNSIGNED, FLOAT64 = range(8)
+FLOAT_KINDS = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.float32: FLOAT32, torch.float64: FLOAT64}
 INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+ENOUGH_ROWS = 32  # So many far values of a quantized one-number field, in one write, are not outliers.
+COUNT_BITS = 21  # A GPU's kernels count far values in so many bits.
 
 LEAST_SPARE = 0.03  # A ring of frames that grows begins with this share of its rows as extra room.
 
@@ -94,7 +99,7 @@ class Column:
 
     shape: tuple[int, ...]  # of one incoming row
     out_shape: tuple[int, ...]  # of one outgoing row
-    stored: torch.dtype  # also the dtype of incoming rows
+    stored: torch.dtype  # also the dtype of incoming rows, unless the write encodes them
     dtype: torch.dtype  # of outgoing rows
     lane: int = FIRST_ROW
     batch_dim: int = 0  # where outputs have their row axes
@@ -132,8 +137,25 @@ class Column:
             return VERBATIM
         if self.stored.itemsize == 1:
             return LOOKUP
-        floats = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, torch.float32: FLOAT32}
-        return floats.get(self.stored, SIGNED if self.stored.is_signed else UNSIGNED)
+        return FLOAT_KINDS.get(self.stored, SIGNED if self.stored.is_signed else UNSIGNED)
+
+    @cached_property
+    def encode(self) -> int:
+        """It is also VERBATIM for casts that are left to torch.
+
+        Those are to floats of one byte, and from float64 to 16 bits, which some releases round twice and others once.
+        """
+        if self.quantize:
+            return LOOKUP
+        if self.stored.is_floating_point:
+            is_halved = self.stored in FLOAT_KINDS and self.dtype.itemsize == 2 * self.stored.itemsize
+            return FLOAT_KINDS[self.stored] if is_halved else VERBATIM
+        return VERBATIM if self.stored == self.dtype else SIGNED if self.stored.is_signed else UNSIGNED
+
+    @cached_property
+    def is_judged_across_rows(self) -> bool:
+        """One number shows no scale, so whether such a quantized column fits depends on all the rows of a write."""
+        return self.quantize is not None and math.prod(self.shape) == 1
 
     def lookup(self) -> torch.Tensor:
         """On the CPU, the output for each bit pattern of a stored dtype of one or two bytes."""
@@ -257,6 +279,25 @@ class Layout:
     def most_steps(self, envs: int) -> int:
         """The steps that one write to so many envs takes: no slot twice, and bounded scratch and staging memory."""
         return max(1, min(self.rows, self._most_written // envs))
+
+    def may_split(self, steps: int, envs: int) -> bool:
+        """Whether so many steps can take several writes. Frames that grow do so between two."""
+        return steps > (1 if self.frames and self.frames.grows else self.most_steps(envs))
+
+    @cached_property
+    def most_rows(self) -> int:
+        """The rows that one write takes, to whichever envs."""
+        return min(self.slots, max(self.envs, self._most_written))
+
+    @cached_property
+    def encoded(self) -> frozenset[int]:
+        """The columns that a write on a GPU also takes in their own `dtype`. It encodes them, and records misfits."""
+        return frozenset(
+            index
+            for index, column in enumerate(self.columns)
+            for counted in [self.most_rows if column.is_judged_across_rows else math.prod(column.shape)]
+            if column.encode != VERBATIM and not (column.quantize and counted >> COUNT_BITS)
+        )
 
     @cached_property
     def _most_written(self) -> int:

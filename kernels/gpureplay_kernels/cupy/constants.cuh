@@ -20,7 +20,8 @@ constexpr int BAD_PRIORITY = 1, NOTHING_TO_DRAW = 2, FRAMES_SHORT = 4;
 constexpr int NO_WINDOWS = 0, CROSS = 3, ALWAYS = 0, ENDED = 1, TERMINATED = 2;
 constexpr int DRAW = 0, GET = 1, AMONG = 2, BY_EPISODE = 3, AMONG_TRIES = 64;
 constexpr int LISTED = 0, BEGUN = 2, OLDEST = 3, EPISODES = 4, EPISODE_SUM = 5, BAND_SUM = 6, TOTAL = 7, LIST_WORDS = 8;
-constexpr int VERBATIM = 0, LOOKUP = 1, FLOAT16 = 2, BFLOAT16 = 3, SIGNED = 5, UNSIGNED = 6;
+constexpr int VERBATIM = 0, LOOKUP = 1, FLOAT16 = 2, BFLOAT16 = 3, FLOAT32 = 4, SIGNED = 5, UNSIGNED = 6;
+constexpr int COUNT_BITS = 21;
 constexpr double MAX_LOG2_MASS = 900;
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15, MIX_A = 0xBF58476D1CE4E5B9, MIX_B = 0x94D049BB133111EB;
 constexpr int SCRAMBLE_ODD = 0x2C1B3C6D, SCRAMBLE_ROUNDS = 3, SHUFFLE_ROUNDS = 32;
@@ -40,6 +41,7 @@ constexpr int PLACE_STEP = 0, KEY_START = 1, KEY_PLACES = 2, PLACE_WORDS = 3;
 
 // As in launch.py, table.py and ring.py.
 constexpr int FEW_COLUMNS = 32, POINTED = 500, TILE_BITS = 10, SPAN_BITS_WIDTH = 4, TEAM = 8, IMAGE_DEPTH = 12;
+constexpr u64 UNENCODED = 0x4000000000000000;
 
 // The other lanes of a write's plan: how many of each stack's last frames to write; where each stack
 // begins in the frame ring; and how many frames obs appends. Then the bits of a DIFFERS lane.
@@ -57,6 +59,7 @@ struct Ring {
     double* tree;
     double* min_tree;
     unsigned* last_writer;  // for each slot, 0 between calls: which duplicate of an id came last
+    u64* counters;          // 0 between calls: those of gpu/encoding.py
     unsigned* arrivals;     // 0 between launches: the counters of `is_last_to_arrive`
     i64 envs, rows, boundary, length, stride, prioritized, has_tree, has_min_tree;
     i64 depth, leaves_at, frame_length, span, short_spans, has_horizon;

@@ -3,7 +3,7 @@
 // code serves every schema.
 #pragma once
 
-#include "constants.cuh"
+#include "encode.cuh"
 
 #ifndef CARRIED
 #define CARRIED FEW_COLUMNS
@@ -25,30 +25,34 @@ struct alignas(16) Column {
 // A column's cut is `spans * pieces << SPAN_BITS_WIDTH | span_bits`: enough to count its tiles.
 struct Table {
     const Column* columns;
+    const Encoding* encodings;
     const unsigned* cuts;
     char* const* pointed;  // the io_columns addresses beyond CARRIED, as `point` left them
     unsigned first_cuts[FEW_COLUMNS];  // again, where they cost no load
 };
 
 // For each column, the rows that come in or go out. A null address leaves the column out.
+// The address of a source that is yet to be encoded comes with the bit UNENCODED.
 struct IoColumns {
     char* carried[CARRIED];
 };
 
+DEVICE u64 marked_address_of(const IoColumns& io_columns, const Table& table, int index) {
+    return (u64)(index < CARRIED ? io_columns.carried[index] : table.pointed[index - CARRIED]);
+}
+
 DEVICE char* address_of(const IoColumns& io_columns, const Table& table, int index) {
-    return index < CARRIED ? io_columns.carried[index] : table.pointed[index - CARRIED];
+    return (char*)(marked_address_of(io_columns, table, index) & ~UNENCODED);
+}
+
+// It is null for a source of the stored dtype.
+DEVICE const Encoding* encoding_of(const IoColumns& sources, const Table& table, int index) {
+    return marked_address_of(sources, table, index) & UNENCODED ? table.encodings + index : nullptr;
 }
 
 struct alignas(16) Bytes16 {
     u64 low, high;
 };
-
-// The compiler cannot tell that an address read from a table is in global memory.
-template <class Word>
-DEVICE Word& word_at(const char* address) {
-    __builtin_assume(__isGlobal(address));
-    return *(Word*)address;
-}
 
 // Where the plan of a read's offsets begins in the scratch. That leaves room for the draw's masses and minima.
 DEVICE i64 offsets_plan_at(i64 count, i64 rows) { return rows * READ_LANES + 1 + 2 * count; }
@@ -74,6 +78,7 @@ struct Tile {
     i64 first_row, first_word, piece;
     unsigned rows, words;  // that are inside the column
     int index;             // of the column
+    const Encoding* encoding;
 
     __device__ unsigned row(int part) const { return (part * BLOCK + threadIdx.x) >> column.span_bits; }
     __device__ unsigned word(int part) const { return (part * BLOCK + threadIdx.x) & ((1 << column.span_bits) - 1); }
@@ -99,7 +104,8 @@ DEVICE Tile find_tile(unsigned tile, const IoColumns& io_columns, const Table& t
     const unsigned height = lesser(rows - first_row, 1 << TILE_BITS);
     const unsigned words = lesser(column.width - first_word, 1 << TILE_BITS);
     const i64 piece = run - band * column.pieces;
-    return {column, address_of(io_columns, table, index), first_row, first_word, piece, height, words, index};
+    char* address = address_of(io_columns, table, index);
+    return {column, address, first_row, first_word, piece, height, words, index, encoding_of(io_columns, table, index)};
 }
 
 // Where every column has so many rows.
@@ -180,18 +186,6 @@ DEVICE void move(const Moves& moves, const Tile& tile) {
     }
 }
 
-DEVICE u64 load_bits(const char* address, int bytes) {
-    if (bytes == 1) return word_at<unsigned char>(address);
-    if (bytes == 2) return word_at<unsigned short>(address);
-    return bytes == 4 ? word_at<unsigned>(address) : word_at<u64>(address);
-}
-
-DEVICE float float_of_half(unsigned half) {
-    const unsigned sign = (half & 0x8000) << 16, rest = (half & 0x7FFF) << 13;
-    if (rest >= 0x7C00 << 13) return __uint_as_float(sign | 0x7F800000 | rest);
-    return __uint_as_float(sign | rest) * 0x1p112f;  // moves the exponent's bias, and is exact for subnormals
-}
-
 // A stored element as an output element, by their bits.
 DEVICE u64 decode_element(u64 bits, const Column& column, int out_bytes) {
     if (column.decode == LOOKUP) return load_bits(column.lookup + bits * out_bytes, out_bytes);
@@ -200,8 +194,7 @@ DEVICE u64 decode_element(u64 bits, const Column& column, int out_bytes) {
         const u64 sign = 1ull << (8 * column.element_bytes - 1);
         return ((bits ^ sign) - sign) & ~0ull >> (64 - 8 * out_bytes);
     }
-    const float value = column.decode == FLOAT16 ? float_of_half(bits)
-                                                 : __uint_as_float(column.decode == BFLOAT16 ? bits << 16 : bits);
+    const float value = float_of(bits, column.decode);
     return out_bytes == 8 ? __double_as_longlong(value) : __float_as_uint(value);
 }
 
@@ -267,6 +260,51 @@ DEVICE void gather_tile(const Tile& tile, const Plan& plan, const Ring* ring) {
     else decode(moves, tile);
 }
 
+// A source's word of up to 16 bytes narrows to a stored word of up to 8. Its first element's load fetches the others.
+// If the tile `checks`, it looks for misfits in all the rows that are `present`, also where it writes nothing.
+template <class Given>
+DEVICE void encode_words(const Moves& moves, const bool* present, bool checks, const Tile& tile, i64 rows, const Ring& ring) {
+    const Encoding encoding = *tile.encoding;
+    const int elements = tile.column.out_word_bytes / sizeof(Given);
+    u64 words[PARTS] = {};
+    unsigned counts[PARTS] = {};
+    bool is_lost = false;
+#pragma unroll 1
+    for (int element = 0; element < elements; ++element) {
+        Given given[PARTS];
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+            const bool is_read = checks ? present[part] : moves.read[part];
+            given[part] = is_read ? word_at<Given>(moves.from[part] + element * sizeof(Given)) : 0;
+        }
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+            const Encoded encoded = encode_element(given[part], encoding);
+            if (moves.read[part]) words[part] |= (u64)encoded.bits << 8 * element * encoding.stored_bytes;
+            counts[part] += counts_of(tile.inside(part), encoded.is_far, encoded.is_shown);
+            is_lost |= encoded.is_lost;
+        }
+    }
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part)
+        if (moves.written[part]) store_bits(moves.to[part], tile.column.word_bytes, words[part]);
+    if (checks && encoding.encode == LOOKUP) {
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+            const i64 row = tile.first_row + tile.row(part);
+            is_lost |= is_off_scale(counts[part], tile.column.span_bits, row, rows, encoding, ring);
+        }
+    }
+    if (is_lost) atomicOr((u64*)ring.header + FAULTS, (u64)encoding.fault);
+}
+
+DEVICE void encode(const Moves& moves, const bool* present, bool checks, const Tile& tile, i64 rows, const Ring& ring) {
+    const int bytes = tile.encoding->given_bytes;
+    if (bytes == 4) encode_words<unsigned>(moves, present, checks, tile, rows, ring);
+    else if (bytes == 8) encode_words<u64>(moves, present, checks, tile, rows, ring);
+    else encode_words<unsigned short>(moves, present, checks, tile, rows, ring);
+}
+
 DEVICE void scatter_tile(const Tile& tile, const i64* plan, i64 rows, const Ring* ring) {
     const Column& column = tile.column;
     const bool framed = ring && column.lane >= OBS_FRAMES, single = framed && !ring->stacked;
@@ -280,7 +318,8 @@ DEVICE void scatter_tile(const Tile& tile, const i64* plan, i64 rows, const Ring
         fresh[part] = tile.inside(part) && framed ? lane[counts * rows + tile.row(part)] : column.pieces;
     }
     const i64 step = single ? 1 : column.pieces, first = tile.first_row * step + (single ? 0 : tile.piece);
-    const Side given = side_of(tile, tile.io_columns, column.word_bytes, first, step);
+    const bool encodes = ring && tile.encoding;
+    const Side given = side_of(tile, tile.io_columns, encodes ? column.out_word_bytes : column.word_bytes, first, step);
     const Stored stored = stored_side(tile, ring);
     Moves moves;
 #pragma unroll
@@ -290,5 +329,11 @@ DEVICE void scatter_tile(const Tile& tile, const i64* plan, i64 rows, const Ring
         moves.written[part] = slots[part] >= 0 && tile.piece >= column.pieces - fresh[part];
         moves.read[part] = moves.written[part] && !padding;
     }
-    move(moves, tile);
+    if (!encodes) return move(moves, tile);
+    bool present[PARTS];
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part)
+        present[part] = framed ? tile.inside(part) && plan[tile.first_row + tile.row(part)] >= 0 : moves.written[part];
+    // A single frame is checked by the tiles of the last piece.
+    encode(moves, present, !single || tile.piece == column.pieces - 1, tile, rows, *ring);
 }

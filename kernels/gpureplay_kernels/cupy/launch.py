@@ -14,6 +14,7 @@ from . import program, structs
 # A launch has room for 4,096 bytes of arguments, and is quicker with fewer. So copies are compiled to carry
 # the addresses of FEW_COLUMNS or of MANY_COLUMNS. Any more go ahead, POINTED in each launch of `point`.
 FEW_COLUMNS, MANY_COLUMNS, POINTED = 32, 448, 500
+UNENCODED = 1 << 62  # No address has this bit, so it marks that of a source which is yet to be encoded.
 
 
 class Copy(NamedTuple):
@@ -22,6 +23,7 @@ class Copy(NamedTuple):
     carried: int
     pointed: Tensor  # int64, room for those that are not carried
     skipped: tuple[int, ...] = ()  # the columns to leave out
+    encoded: tuple[tuple[int, torch.dtype], ...] = ()  # the columns that a write can encode, and from which dtype
 
 
 class CupyLauncher(Launcher):
@@ -36,6 +38,7 @@ class CupyLauncher(Launcher):
         super().__init__([Parameter(member.name, kind) for member, kind in zip(moving, kinds, strict=True)])
         self.name, self._device, self._fixed = name, device, structs.pack(members[len(moving) :], fixed)
         self._copy = copy if moving[0].type == "IoColumns" else None
+        self._encoded = copy.encoded if copy and moving[0].name == "sources" else ()
         self._kernel: driver.Kernel | None = None
         self._point: CupyLauncher | None = None
 
@@ -48,6 +51,9 @@ class CupyLauncher(Launcher):
 
     def words(self, columns: Sequence[Any], tensors: Sequence[Any], numbers: Sequence[int]) -> list[int]:
         words = [0 if tensor is None else tensor.data_ptr() for tensor in (*columns, *tensors)]
+        for index, dtype in self._encoded:
+            if columns[index].dtype is dtype:
+                words[index] |= UNENCODED
         for index in self._copy.skipped if self._copy else ():
             words[index] = 0
         words += numbers

@@ -12,7 +12,7 @@ from ..contract import Source
 from ..gpu.geometry import blocks
 from ..gpu.table import GpuTable, successor_of
 from ..images import NUMBER_KINDS, ImageCopy
-from ..layout import LOOKUP, Column
+from ..layout import LOOKUP, VERBATIM, Column
 from ..streams import capturing
 from .launch import FEW_COLUMNS, MANY_COLUMNS, Copy, CupyLauncher
 from .structs import members, pack
@@ -86,9 +86,10 @@ class CupyTable(GpuTable):
         self._lookups = [self.keep(c.lookup()).data_ptr() if c.decode == LOOKUP else 0 for c in columns]
         carried = FEW_COLUMNS if len(columns) <= FEW_COLUMNS else MANY_COLUMNS
         self._cuts = self.keep_bytes(self._packed_cuts(()))
-        self.copy = Copy(
-            carried, self.keep(torch.zeros(max(len(columns) - carried, 1), dtype=torch.int64, device="cpu"))
-        )
+        self._encodings = self.keep_bytes(b"".join(pack(members("Encoding"), vars(each)) for each in self.encodings))
+        pointed = self.keep(torch.zeros(max(len(columns) - carried, 1), dtype=torch.int64, device="cpu"))
+        encoded = tuple((index, column.dtype) for index, column in enumerate(columns) if column.encode != VERBATIM)
+        self.copy = Copy(carried, pointed, encoded=encoded)
         self._bind(frame_slots)
 
     def _bind(self, frame_slots: int) -> None:
@@ -106,7 +107,7 @@ class CupyTable(GpuTable):
         return struct.pack(f"{len(cuts)}I{4 * FEW_COLUMNS}x", *cuts)
 
     def _packed_table(self, cuts: Tensor, untiled: Sequence[int]) -> bytes:
-        table = {"columns": self._records, "cuts": cuts, "pointed": self.copy.pointed}
+        table = {"columns": self._records, "encodings": self._encodings, "cuts": cuts, "pointed": self.copy.pointed}
         return pack(members("Table"), table | {"first_cuts": self._packed_cuts(untiled)[: 4 * FEW_COLUMNS]})
 
     def image_arguments(self, images: Sequence[ImageCopy]) -> dict[str, Any]:

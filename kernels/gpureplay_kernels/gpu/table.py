@@ -10,6 +10,7 @@ from ..contract import Source, Table
 from ..contract.frame_memory import FrameMemory
 from ..images import ImageCopy
 from ..layout import Column
+from .encoding import encodings_of
 from .frame_memory import DeviceFrames, DriverFrames, LockedFrames
 from .host_memory import LockedBlock, can_lock_in_place, release_dropped
 from .offsets import UploadedOffsets
@@ -52,6 +53,7 @@ class GpuTable(Table):
         super().__init__(columns, slots, frame_slots, device, memory)
         self.on_device, self.scratch = Uploader(self), Scratch(self)
         self.offsets = UploadedOffsets(columns, self.streams)
+        self.encodings = encodings_of(columns)
 
     @classmethod
     def allocate_offloaded(cls, size: int, device: torch.device) -> Tensor:

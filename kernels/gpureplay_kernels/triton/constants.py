@@ -10,6 +10,7 @@ import triton.language as tl
 
 from .. import images, layout
 from ..gpu import geometry, offsets
+from ..gpu.encoding import Encoding
 
 FIRST_ROW = tl.constexpr(layout.FIRST_ROW)
 LAST_ROW = tl.constexpr(layout.LAST_ROW)
@@ -71,8 +72,10 @@ LOOKUP = tl.constexpr(layout.LOOKUP)
 FLOAT16 = tl.constexpr(layout.FLOAT16)
 BFLOAT16 = tl.constexpr(layout.BFLOAT16)
 FLOAT32 = tl.constexpr(layout.FLOAT32)
+FLOAT64 = tl.constexpr(layout.FLOAT64)
 SIGNED = tl.constexpr(layout.SIGNED)
 UNSIGNED = tl.constexpr(layout.UNSIGNED)
+COUNT_BITS = tl.constexpr(layout.COUNT_BITS)
 
 MAX_LOG2_MASS = tl.constexpr(layout.MAX_LOG2_MASS)
 GOLDEN = tl.constexpr(layout.GOLDEN)
@@ -137,6 +140,7 @@ class State(NamedTuple):
     tree: tl.tensor
     min_tree: tl.tensor
     last_writer: tl.tensor  # int32 for each slot, 0 between calls: which duplicate of an id came last
+    counters: tl.tensor  # int64, 0 between calls: those of gpu/encoding.py
     arrivals: tl.tensor  # int32, 0 between launches: the counters of `is_last_to_arrive`
 
 
@@ -172,6 +176,7 @@ class Tiling:
     piece_major: bool
     decode: int
     successor: int  # This is the column of the previous row that it repeats within an episode, or -1.
+    encoding: Encoding
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ Helpers take `COLUMNS, INDEX` because Triton 3.6 cannot pass an item of a consta
 import triton
 import triton.language as tl
 
-from .constants import BFLOAT16, ENVS, FLOAT16, FLOAT32, FRAME_LENGTH, LOOKUP, OBS_FRAMES, OBS_WRITTEN, SIGNED, UNSIGNED
+from .constants import ENVS, FLOAT16, FRAME_LENGTH, LOOKUP, OBS_FRAMES, OBS_WRITTEN, SIGNED, UNSIGNED
+from .encode import encode, float_of, record_misfits
 from .kernel import kernel
 from .offsets import own_plan
 from .rows import only_if, size
@@ -45,13 +46,7 @@ def decode(words: tl.tensor, real: tl.tensor, lookup: tl.tensor, WORD: tl.conste
     elif DECODE == UNSIGNED:
         words = words.to(WORD) & ((1 << words.dtype.primitive_bitwidth) - 1)
     elif DECODE >= FLOAT16:
-        if DECODE == FLOAT16:
-            value = words.to(tl.float16, bitcast=True).to(tl.float32)
-        elif DECODE == BFLOAT16:
-            value = (words.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        else:
-            tl.static_assert(DECODE == FLOAT32)
-            value = words.to(tl.float32, bitcast=True)
+        value = float_of(words, DECODE)
         if WORD.primitive_bitwidth == 64:
             value = value.to(tl.float64)
         words = value.to(WORD, bitcast=True)
@@ -106,7 +101,22 @@ def _scatter_tile(
         slot = tl.load(plan + row, mask=row < rows, other=-1)
         written = (slot >= 0)[:, None] & (word < COLUMN.width)
         read = written
-    words = tl.load(source + given[:, None] * COLUMN.width + word, mask=read, other=0)
+    source += given[:, None] * COLUMN.width + word
+    if source.dtype.element_ty == store.dtype.element_ty:
+        words = tl.load(source, mask=read, other=0)
+    elif COLUMN.lane < OBS_FRAMES:
+        words = tl.load(source, mask=read, other=0)
+        record_misfits(words, (row < rows)[:, None] & (word < COLUMN.width), row, rows, ring, COLUMN)
+        words = encode(words, COLUMN.encoding)
+    else:
+        # Frames that are stored already are checked too. A single frame is checked by the tiles of the last piece.
+        inside = (row < rows)[:, None] & (word < COLUMN.width)
+        if not KIND.stacked:
+            inside = only_if(inside, piece == COLUMN.pieces - 1)
+        checked = inside & (tl.load(plan + row, mask=row < rows, other=-1) >= 0)[:, None]
+        words = tl.load(source, mask=read | checked, other=0)
+        record_misfits(tl.where(checked, words, 0), inside, row, rows, ring, COLUMN)
+        words = tl.where(read, encode(words, COLUMN.encoding), 0)
     tl.store(store + stored_piece(slot, piece, ring, COLUMN)[:, None] * COLUMN.width + word, words, mask=written)
 
 

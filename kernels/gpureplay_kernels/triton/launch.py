@@ -16,7 +16,7 @@ from torch import Tensor
 from ..compat.triton import Cubin, compile_ahead, cubin_of
 from ..gpu import driver
 from ..gpu.launch import COLUMNS, NUMBER, TENSOR, Launcher, Parameter
-from ..layout import INT_OF_SIZE
+from ..layout import INT_OF_SIZE, VERBATIM
 
 SCRATCH_PARAMETERS = 2  # addresses that Triton appends to every kernel's own; ours use neither
 DEFAULT_SHARED_BYTES = 48 << 10  # more has to be asked for
@@ -58,7 +58,8 @@ class TritonLauncher(Launcher):
 
     A compiled kernel does not check its arguments. So each tensor must keep its dtype from call to call, as the
     schema sees to, and `fixed` may hold only tensors and compile-time values. There is a variant for which
-    tensors are None, and for which of the columns `wide` are misaligned.
+    tensors are None, for which of the columns `wide` are misaligned, and for which of a write's `sources` are yet to
+    be encoded.
     """
 
     def __init__(
@@ -72,6 +73,8 @@ class TritonLauncher(Launcher):
         super().__init__([*map(Parameter, moving, kinds)])
         self._fixed = tuple(fixed[name.lower()] for name in [*types][len(moving) :])
         self._kernel, self._device, self._wide = kernel, device, wide
+        tilings = fixed["columns"] if "sources" in types else ()
+        self._encoded = [tiling.index for tiling in tilings if tiling.encoding.encode != VERBATIM]
         self._options = {"enable_fp_fusion": True, **options}  # the default, which Triton 3.9 warns will change
         self._interpreted = not isinstance(kernel, triton.JITFunction)
         self._gpu = device.index if device.type == "cuda" else -1
@@ -91,6 +94,8 @@ class TritonLauncher(Launcher):
     ) -> driver.Kernel | None:
         words = self.words(columns, tensors, numbers)
         key: tuple[Any, ...] = (*map(type, tensors),)
+        if self._encoded:
+            key += (*[columns[index].dtype for index in self._encoded],)
         if self._wide and reduce(or_, words[: len(columns)]) & 15:
             key += (*(index for index in self._wide if words[index] & 15),)
         variant = self._variants.get(key)

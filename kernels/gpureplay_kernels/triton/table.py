@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from ..contract import Source
+from ..gpu.encoding import Encoding
 from ..gpu.table import GpuTable, successor_of
 from ..images import NUMBER_KINDS, ImageCopy
 from ..layout import INT_OF_SIZE, LOOKUP, Column
@@ -23,7 +24,7 @@ IMAGE_ELEMENTS = 1024  # that a program has in flight
 IMAGE_ROUNDS = 12  # of that many, at most
 
 
-def _tiling(index: int, columns: Sequence[Column]) -> Tiling:
+def _tiling(index: int, columns: Sequence[Column], encoding: Encoding) -> Tiling:
     column = columns[index]
     word_bytes = min(column.stored.itemsize, 8)
     width = column.piece_elements * column.stored.itemsize // word_bytes
@@ -42,6 +43,7 @@ def _tiling(index: int, columns: Sequence[Column]) -> Tiling:
         piece_major=column.batch_dim > 0,
         decode=column.decode,
         successor=successor_of(index, columns),
+        encoding=encoding,
     )
 
 
@@ -80,7 +82,7 @@ class TritonTable(GpuTable):
         self, columns: Sequence[Column], slots: int, frame_slots: int, device: torch.device, memory: Tensor | None
     ) -> None:
         super().__init__(columns, slots, frame_slots, device, memory)
-        self.tilings = tuple(_tiling(index, columns) for index in range(len(columns)))
+        self.tilings = tuple(_tiling(index, columns, each) for index, each in enumerate(self.encodings))
         self.wide = _wide(self.tilings)
         self._decoded = {i: as_words(c.lookup()).to(device) for i, c in enumerate(columns) if c.decode == LOOKUP}
         self.streams.held += self._decoded.values()
