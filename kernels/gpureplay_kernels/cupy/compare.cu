@@ -11,6 +11,14 @@ struct Compare {
     Table table;
 };
 
+// A column's source, from its piece number `piece` on.
+DEVICE Run source_at(const Compare& call, int index, i64 piece) {
+    const Column& column = call.table.columns[index];
+    const Encoding* encoding = encoding_of(call.sources, call.table, index);
+    const i64 bytes = column.width * (encoding ? column.out_word_bytes : column.word_bytes);
+    return {address_of(call.sources, call.table, index) + piece * bytes, encoding};
+}
+
 // OBS_DIFFERS: the frame of obs is not the one that the env's previous row left in its place.
 // NEXT_DIFFERS: the frame of next_obs is not the following frame of obs.
 DEVICE int compare_frame(const Compare& call, i64 row, i64 previous, i64 frame, int member, int members) {
@@ -21,16 +29,18 @@ DEVICE int compare_frame(const Compare& call, i64 row, i64 previous, i64 frame, 
     for (int index = call.first_column; index < call.stop_column; ++index) {
         const Column column = call.table.columns[index];
         if (column.lane != OBS_FRAMES) continue;
-        const i64 bytes = column.width * column.word_bytes, at = (row * given + frame) * bytes;
-        const char* obs = address_of(call.sources, call.table, index) + at;
-        const char* successors = address_of(call.sources, call.table, column.successor);
+        const i64 bytes = column.width * column.word_bytes, at = row * given + frame;
         if (previous >= 0 || !(due & FIRST)) {
-            const char* expected = previous >= 0 ? successors + ((previous + 1) * given - ring.overlap + frame) * bytes
-                                                 : column.store + frame_slot(ring, env, position) * bytes;
-            differs |= OBS_DIFFERS * runs_differ(obs, expected, bytes, member, members);
+            const i64 left_at = (previous + 1) * given - ring.overlap + frame;
+            Run expected = {nullptr, nullptr};
+            if (previous >= 0) expected = source_at(call, column.successor, left_at);
+            else expected.start = column.store + frame_slot(ring, env, position) * bytes;
+            differs |= OBS_DIFFERS * runs_differ(source_at(call, index, at), expected, bytes, member, members);
         }
-        if (ring.has_next && frame < given - 1)
-            differs |= NEXT_DIFFERS * runs_differ(obs + bytes, successors + at, bytes, member, members);
+        if (ring.has_next && frame < given - 1) {
+            const Run next_obs = source_at(call, column.successor, at);
+            differs |= NEXT_DIFFERS * runs_differ(source_at(call, index, at + 1), next_obs, bytes, member, members);
+        }
     }
     return differs;
 }
@@ -44,10 +54,10 @@ DEVICE int compare_linked(const Compare& call, i64 row, i64 previous, int member
     for (int index = call.first_column; index < call.stop_column; ++index) {
         const Column column = call.table.columns[index];
         if (!is_linked(column)) continue;
-        const i64 bytes = row_bytes(column);
-        const char* expected = previous >= 0 ? address_of(call.sources, call.table, column.successor) + previous * bytes
-                                             : stored_before(ring, call.table, index, env, cursor(ring, HEAD, env));
-        if (runs_differ(address_of(call.sources, call.table, index) + row * bytes, expected, bytes, member, members))
+        Run expected = {nullptr, nullptr};
+        if (previous >= 0) expected = source_at(call, column.successor, previous * column.pieces);
+        else expected.start = stored_before(ring, call.table, index, env, cursor(ring, HEAD, env));
+        if (runs_differ(source_at(call, index, row * column.pieces), expected, row_bytes(column), member, members))
             differs |= column.successor == index ? ID_DIFFERS : OBS_DIFFERS;
     }
     return differs;

@@ -78,7 +78,7 @@ struct Tile {
     i64 first_row, first_word, piece;
     unsigned rows, words;  // that are inside the column
     int index;             // of the column
-    const Encoding* encoding;
+    const Encoding* encoding;  // null unless the source is yet to be encoded
 
     __device__ unsigned row(int part) const { return (part * BLOCK + threadIdx.x) >> column.span_bits; }
     __device__ unsigned word(int part) const { return (part * BLOCK + threadIdx.x) & ((1 << column.span_bits) - 1); }
@@ -261,48 +261,25 @@ DEVICE void gather_tile(const Tile& tile, const Plan& plan, const Ring* ring) {
 }
 
 // A source's word of up to 16 bytes narrows to a stored word of up to 8. Its first element's load fetches the others.
-// If the tile `checks`, it looks for misfits in all the rows that are `present`, also where it writes nothing.
-template <class Given>
-DEVICE void encode_words(const Moves& moves, const bool* present, bool checks, const Tile& tile, i64 rows, const Ring& ring) {
-    const Encoding encoding = *tile.encoding;
-    const int elements = tile.column.out_word_bytes / sizeof(Given);
-    u64 words[PARTS] = {};
-    unsigned counts[PARTS] = {};
+// Every thread makes the call, for a word that it may not read. If the tile `checks`, it records any misfit.
+DEVICE u64 encode_word(const char* from, bool is_read, bool checks, const Tile& tile, int part, i64 rows,
+                       const Ring& ring) {
+    const Encoding& encoding = *tile.encoding;
+    const int bytes = tile.column.element_bytes;
+    unsigned counts = 0;
+    u64 word = 0;
     bool is_lost = false;
 #pragma unroll 1
-    for (int element = 0; element < elements; ++element) {
-        Given given[PARTS];
-#pragma unroll
-        for (int part = 0; part < PARTS; ++part) {
-            const bool is_read = checks ? present[part] : moves.read[part];
-            given[part] = is_read ? word_at<Given>(moves.from[part] + element * sizeof(Given)) : 0;
-        }
-#pragma unroll
-        for (int part = 0; part < PARTS; ++part) {
-            const Encoded encoded = encode_element(given[part], encoding);
-            if (moves.read[part]) words[part] |= (u64)encoded.bits << 8 * element * encoding.stored_bytes;
-            counts[part] += counts_of(tile.inside(part), encoded.is_far, encoded.is_shown);
-            is_lost |= encoded.is_lost;
-        }
+    for (int at = 0; at * bytes < tile.column.word_bytes && tile.inside(part); ++at) {
+        const Encoded encoded = is_read ? Run{from, &encoding}.encoded(at) : Encoded{0, false, false, false};
+        word |= (u64)encoded.bits << 8 * at * bytes;
+        counts += counts_of(encoded);
+        is_lost |= encoded.is_lost;
     }
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part)
-        if (moves.written[part]) store_bits(moves.to[part], tile.column.word_bytes, words[part]);
-    if (checks && encoding.encode == LOOKUP) {
-#pragma unroll
-        for (int part = 0; part < PARTS; ++part) {
-            const i64 row = tile.first_row + tile.row(part);
-            is_lost |= is_off_scale(counts[part], tile.column.span_bits, row, rows, encoding, ring);
-        }
-    }
+    if (checks && encoding.encode == LOOKUP)
+        is_lost |= is_off_scale(counts, tile.column.span_bits, tile.first_row + tile.row(part), rows, encoding, ring);
     if (is_lost) atomicOr((u64*)ring.header + FAULTS, (u64)encoding.fault);
-}
-
-DEVICE void encode(const Moves& moves, const bool* present, bool checks, const Tile& tile, i64 rows, const Ring& ring) {
-    const int bytes = tile.encoding->given_bytes;
-    if (bytes == 4) encode_words<unsigned>(moves, present, checks, tile, rows, ring);
-    else if (bytes == 8) encode_words<u64>(moves, present, checks, tile, rows, ring);
-    else encode_words<unsigned short>(moves, present, checks, tile, rows, ring);
+    return word;
 }
 
 DEVICE void scatter_tile(const Tile& tile, const i64* plan, i64 rows, const Ring* ring) {
@@ -311,15 +288,31 @@ DEVICE void scatter_tile(const Tile& tile, const i64* plan, i64 rows, const Ring
     const bool padding = framed && ring->zero_padding && tile.piece < column.pieces - 1;
     const i64* lane = plan + (framed ? column.lane : 0) * rows + tile.first_row;
     const int counts = column.lane == OBS_FRAMES ? OBS_WRITTEN - OBS_FRAMES : NEXT_WRITTEN - NEXT_FRAMES;
-    i64 slots[PARTS], fresh[PARTS];  // how many of the row's last pieces to write
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
-        slots[part] = tile.inside(part) ? lane[tile.row(part)] : -1;
-        fresh[part] = tile.inside(part) && framed ? lane[counts * rows + tile.row(part)] : column.pieces;
-    }
+    const auto slot_at = [&](int part) { return tile.inside(part) ? lane[tile.row(part)] : -1; };
+    const auto fresh_at = [&](int part) {  // how many of the row's last pieces to write
+        return tile.inside(part) && framed ? lane[counts * rows + tile.row(part)] : column.pieces;
+    };
     const i64 step = single ? 1 : column.pieces, first = tile.first_row * step + (single ? 0 : tile.piece);
-    const bool encodes = ring && tile.encoding;
-    const Side given = side_of(tile, tile.io_columns, encodes ? column.out_word_bytes : column.word_bytes, first, step);
+    if (ring && tile.encoding) {
+        // Frames that are stored already are checked too. A single frame is checked by the tiles of the last piece.
+        const bool checks = !single || tile.piece == column.pieces - 1;
+        const Side given = side_of(tile, tile.io_columns, column.out_word_bytes, first, step);
+        const Stored stored = stored_side(tile, ring);
+#pragma unroll 1
+        for (int part = 0; part < PARTS; ++part) {  // One at a time, since more would not fit the registers.
+            const unsigned row = tile.row(part), word = tile.word(part);
+            const i64 slot = slot_at(part);
+            const bool is_written = slot >= 0 && tile.piece >= column.pieces - fresh_at(part);
+            const bool is_read = framed && checks ? tile.inside(part) && plan[tile.first_row + row] >= 0 : is_written;
+            const u64 bits = encode_word(given.at(row, word), is_read, checks, tile, part, rows, *ring);
+            if (is_written) store_bits(stored.at(slot, word), column.word_bytes, padding ? 0 : bits);
+        }
+        return;
+    }
+    i64 slots[PARTS], fresh[PARTS];
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) slots[part] = slot_at(part), fresh[part] = fresh_at(part);
+    const Side given = side_of(tile, tile.io_columns, column.word_bytes, first, step);
     const Stored stored = stored_side(tile, ring);
     Moves moves;
 #pragma unroll
@@ -329,11 +322,5 @@ DEVICE void scatter_tile(const Tile& tile, const i64* plan, i64 rows, const Ring
         moves.written[part] = slots[part] >= 0 && tile.piece >= column.pieces - fresh[part];
         moves.read[part] = moves.written[part] && !padding;
     }
-    if (!encodes) return move(moves, tile);
-    bool present[PARTS];
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part)
-        present[part] = framed ? tile.inside(part) && plan[tile.first_row + tile.row(part)] >= 0 : moves.written[part];
-    // A single frame is checked by the tiles of the last piece.
-    encode(moves, present, !single || tile.piece == column.pieces - 1, tile, rows, *ring);
+    move(moves, tile);
 }

@@ -23,6 +23,17 @@ DEVICE bool runs_differ(const char* left, const char* right, i64 bytes, int memb
     return words_differ<unsigned char>(left, right, bytes, member, members);
 }
 
+// The same for `bytes` of stored elements, of which either run may be yet to be encoded.
+DEVICE bool runs_differ(Run left, Run right, i64 bytes, int member, int members) {
+    if (!left.encoding && !right.encoding) return runs_differ(left.start, right.start, bytes, member, members);
+    const int stored_bytes = (left.encoding ? left.encoding : right.encoding)->stored_bytes;
+    bool differs = false;
+#pragma unroll 1
+    for (i64 at = member; at * stored_bytes < bytes; at += members)
+        differs |= left.stored_bits(at, stored_bytes) != right.stored_bits(at, stored_bytes);
+    return differs;
+}
+
 DEVICE bool is_linked(const Column& column) { return column.lane < OBS_FRAMES && column.successor >= 0; }
 DEVICE i64 row_bytes(const Column& column) { return column.pieces * column.width * column.word_bytes; }
 

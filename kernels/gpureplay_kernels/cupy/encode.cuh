@@ -35,41 +35,41 @@ DEVICE Encoded narrowed_float(float value, bool was_infinite, int kind) {
     return {bits, (bits & magnitude) == infinity && !was_infinite, false, false};
 }
 
-// `Given` is the unsigned integer of the source's size.
-template <class Given>
-DEVICE Encoded encode_element(Given bits, const Encoding& encoding) {
-    if (encoding.encode == SIGNED || encoding.encode == UNSIGNED) {
-        const u64 count = 1ull << 8 * encoding.stored_bytes;  // of the integers that fit
-        const Given from_lowest = bits + (encoding.encode == SIGNED ? count / 2 : 0);
-        return {(unsigned)(bits & (count - 1)), from_lowest >= count, false, false};
-    }
-    if (sizeof(Given) == 8) {
-        const double value = __longlong_as_double(bits);
-        return encoding.encode == LOOKUP ? level_of(value, encoding) : narrowed_float(value, isinf(value), FLOAT32);
-    }
-    const float value = float_of(bits, sizeof(Given) == 4 ? FLOAT32 : encoding.given);
-    return encoding.encode == LOOKUP ? level_of(value, encoding) : narrowed_float(value, isinf(value), encoding.encode);
+DEVICE Encoded narrowed_integer(u64 bits, const Encoding& encoding) {
+    const u64 count = 1ull << 8 * encoding.stored_bytes;  // of the integers that fit
+    const u64 given_mask = ~0ull >> (64 - 8 * encoding.given_bytes);
+    const u64 from_lowest = (bits + (encoding.encode == SIGNED ? count / 2 : 0)) & given_mask;
+    return {(unsigned)(bits & (count - 1)), from_lowest >= count, false, false};
 }
 
-// Elements of a source, or of a store, that are read as they are stored.
+// Elements of a source, or of a store.
 struct Run {
     const char* start;
     const Encoding* encoding;  // null if they have the stored dtype
 
-    __device__ u64 stored_element(i64 index, int stored_bytes) const {
-        const int bytes = encoding ? encoding->given_bytes : stored_bytes;
+    // For a run that has an encoding.
+    __device__ Encoded encoded(i64 index) const {
+        const int bytes = encoding->given_bytes, kind = encoding->encode;
         const u64 bits = load_bits(start + index * bytes, bytes);
-        if (!encoding) return bits;
-        if (bytes == 2) return encode_element<unsigned short>(bits, *encoding).bits;
-        return bytes == 4 ? encode_element<unsigned>(bits, *encoding).bits : encode_element(bits, *encoding).bits;
+        if (kind == SIGNED || kind == UNSIGNED) return narrowed_integer(bits, *encoding);
+        if (bytes == 8) {
+            const double value = __longlong_as_double(bits);
+            return kind == LOOKUP ? level_of(value, *encoding) : narrowed_float(value, isinf(value), FLOAT32);
+        }
+        const float value = float_of(bits, encoding->given);
+        return kind == LOOKUP ? level_of(value, *encoding) : narrowed_float(value, isinf(value), kind);
+    }
+
+    __device__ u64 stored_bits(i64 index, int stored_bytes) const {
+        return encoding ? encoded(index).bits : load_bits(start + index * stored_bytes, stored_bytes);
     }
 };
 
 // Within a warp, the three counts of a counter take so many bits each.
 constexpr int WARP_COUNT_BITS = 10;
 
-DEVICE unsigned counts_of(int seen, bool is_far, bool is_shown) {
-    return seen << 2 * WARP_COUNT_BITS | is_far << WARP_COUNT_BITS | is_shown;
+DEVICE unsigned counts_of(const Encoded& element) {
+    return 1 << 2 * WARP_COUNT_BITS | element.is_far << WARP_COUNT_BITS | element.is_shown;
 }
 
 // Whether the warp completes the thread's row, and most of that row's values are far. gpu/encoding.py says how.

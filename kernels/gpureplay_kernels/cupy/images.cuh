@@ -15,20 +15,6 @@ struct Image {
     int groups;  // of 16 bytes of output, that cover a plane
 };
 
-#ifdef __CUDACC__
-DEVICE unsigned short half_of_float(float value) {
-    unsigned short half;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
-    return half;
-}
-#endif
-
-// To the nearest, ties to even. Not for NaN.
-DEVICE unsigned short brain_of_float(float value) {
-    const unsigned bits = __float_as_uint(value);
-    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-
 // The ways from a stored element to the bits of an output. Bytes have quick ones of their own.
 // A thread loads AHEAD planes before it stores any, to keep enough loads in flight.
 struct MovedByte {

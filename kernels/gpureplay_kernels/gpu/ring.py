@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..contract import Read, Ring, Scalar, Source
 from ..layout import FAULTS, GET, HEAD, KEPT_AT, OBS_FRAMES, Layout
+from .encoding import count_counters
 from .geometry import (
     BLOCK,
     DIFFERS,
@@ -79,9 +80,9 @@ class GpuRing(Ring):
 
     @classmethod
     def _state_shapes(cls, layout: Layout) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        # Both are 0 between calls. Within one, `last_writer` says which duplicate of an id came last.
+        # All are 0 between calls. Within one, `last_writer` says which duplicate of an id came last.
         own = {"last_writer": ((layout.slots,), torch.int32), "arrivals": ((2,), torch.int32)}
-        return super()._state_shapes(layout) | own
+        return super()._state_shapes(layout) | own | {"counters": ((count_counters(layout),), torch.int64)}
 
     @classmethod
     def link_lanes(cls, layout: Layout) -> int:

@@ -20,6 +20,7 @@ from .constants import (
     ROWS,
     STAGED_WORDS,
 )
+from .encode import encode
 from .kernel import kernel
 from .rows import cursor, only_if, size, slot_of
 from .turns import wait_for_previous_kernel
@@ -29,15 +30,17 @@ from .turns import wait_for_previous_kernel
 def _pieces_differ(
     left: tl.tensor, right: tl.tensor, valid: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr
 ) -> tl.tensor:
-    """`left` and `right` point to one piece, such as a frame, for each row."""
+    """`left` and `right` point to one piece, such as a frame, for each row: of the column, and of its successor."""
     COLUMN: tl.constexpr = COLUMNS[INDEX]
+    SUCCESSOR: tl.constexpr = COLUMNS[COLUMN.successor]
     SPAN: tl.constexpr = COLUMN.span
     changed = tl.zeros((valid.shape[0], SPAN), tl.int1)
     for span in range(COLUMN.spans):
         word = (span * SPAN + tl.arange(0, SPAN))[None, :]
         inside = valid[:, None] & (word < COLUMN.width)
-        left_words = tl.load(left[:, None] + word, mask=inside, other=0)
-        changed |= left_words != tl.load(right[:, None] + word, mask=inside, other=0)
+        left_words = encode(tl.load(left[:, None] + word, mask=inside, other=0), COLUMN.encoding)
+        right_words = encode(tl.load(right[:, None] + word, mask=inside, other=0), SUCCESSOR.encoding)
+        changed |= inside & (left_words != right_words)
     return tl.max(changed.to(tl.int32), 1)
 
 

@@ -84,7 +84,8 @@ class TritonRing(GpuRing):
         if (compared := fixed.pop("compared", None)) is not None:
             fixed["row_block"] = self._rows_of_a_program(compared)
             skipped = tuple({*range(len(self.layout.columns))} - {*compared})
-            if not self.layout.frames:  # A tile of narrow observations has an address for each word, and would spill.
+            # A tile would spill if it has an address for each word of narrow observations, or encodes them.
+            if not self.layout.frames or self.layout.encoded.intersection(compared):
                 options = PLANNING
         fixed["columns"] = skipping(self.table.tilings, skipped)
         if summed := fixed.pop("summed", None):
