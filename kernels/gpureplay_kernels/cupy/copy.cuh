@@ -3,7 +3,7 @@
 // code serves every schema.
 #pragma once
 
-#include "constants.cuh"
+#include "encode.cuh"
 
 #ifndef CARRIED
 #define CARRIED FEW_COLUMNS
@@ -25,30 +25,34 @@ struct alignas(16) Column {
 // A column's cut is `spans * pieces << SPAN_BITS_WIDTH | span_bits`: enough to count its tiles.
 struct Table {
     const Column* columns;
+    const Encoding* encodings;
     const unsigned* cuts;
     char* const* pointed;  // the io_columns addresses beyond CARRIED, as `point` left them
     unsigned first_cuts[FEW_COLUMNS];  // again, where they cost no load
 };
 
 // For each column, the rows that come in or go out. A null address leaves the column out.
+// The address of a source that is yet to be encoded comes with the bit UNENCODED.
 struct IoColumns {
     char* carried[CARRIED];
 };
 
+DEVICE u64 marked_address_of(const IoColumns& io_columns, const Table& table, int index) {
+    return (u64)(index < CARRIED ? io_columns.carried[index] : table.pointed[index - CARRIED]);
+}
+
 DEVICE char* address_of(const IoColumns& io_columns, const Table& table, int index) {
-    return index < CARRIED ? io_columns.carried[index] : table.pointed[index - CARRIED];
+    return (char*)(marked_address_of(io_columns, table, index) & ~UNENCODED);
+}
+
+// It is null for a source of the stored dtype.
+DEVICE const Encoding* encoding_of(const IoColumns& sources, const Table& table, int index) {
+    return marked_address_of(sources, table, index) & UNENCODED ? table.encodings + index : nullptr;
 }
 
 struct alignas(16) Bytes16 {
     u64 low, high;
 };
-
-// The compiler cannot tell that an address read from a table is in global memory.
-template <class Word>
-DEVICE Word& word_at(const char* address) {
-    __builtin_assume(__isGlobal(address));
-    return *(Word*)address;
-}
 
 // Where the plan of a read's offsets begins in the scratch. That leaves room for the draw's masses and minima.
 DEVICE i64 offsets_plan_at(i64 count, i64 rows) { return rows * READ_LANES + 1 + 2 * count; }
@@ -74,6 +78,7 @@ struct Tile {
     i64 first_row, first_word, piece;
     unsigned rows, words;  // that are inside the column
     int index;             // of the column
+    const Encoding* encoding;  // null unless the source is yet to be encoded
 
     __device__ unsigned row(int part) const { return (part * BLOCK + threadIdx.x) >> column.span_bits; }
     __device__ unsigned word(int part) const { return (part * BLOCK + threadIdx.x) & ((1 << column.span_bits) - 1); }
@@ -99,7 +104,8 @@ DEVICE Tile find_tile(unsigned tile, const IoColumns& io_columns, const Table& t
     const unsigned height = lesser(rows - first_row, 1 << TILE_BITS);
     const unsigned words = lesser(column.width - first_word, 1 << TILE_BITS);
     const i64 piece = run - band * column.pieces;
-    return {column, address_of(io_columns, table, index), first_row, first_word, piece, height, words, index};
+    char* address = address_of(io_columns, table, index);
+    return {column, address, first_row, first_word, piece, height, words, index, encoding_of(io_columns, table, index)};
 }
 
 // Where every column has so many rows.
@@ -180,18 +186,6 @@ DEVICE void move(const Moves& moves, const Tile& tile) {
     }
 }
 
-DEVICE u64 load_bits(const char* address, int bytes) {
-    if (bytes == 1) return word_at<unsigned char>(address);
-    if (bytes == 2) return word_at<unsigned short>(address);
-    return bytes == 4 ? word_at<unsigned>(address) : word_at<u64>(address);
-}
-
-DEVICE float float_of_half(unsigned half) {
-    const unsigned sign = (half & 0x8000) << 16, rest = (half & 0x7FFF) << 13;
-    if (rest >= 0x7C00 << 13) return __uint_as_float(sign | 0x7F800000 | rest);
-    return __uint_as_float(sign | rest) * 0x1p112f;  // moves the exponent's bias, and is exact for subnormals
-}
-
 // A stored element as an output element, by their bits.
 DEVICE u64 decode_element(u64 bits, const Column& column, int out_bytes) {
     if (column.decode == LOOKUP) return load_bits(column.lookup + bits * out_bytes, out_bytes);
@@ -200,8 +194,7 @@ DEVICE u64 decode_element(u64 bits, const Column& column, int out_bytes) {
         const u64 sign = 1ull << (8 * column.element_bytes - 1);
         return ((bits ^ sign) - sign) & ~0ull >> (64 - 8 * out_bytes);
     }
-    const float value = column.decode == FLOAT16 ? float_of_half(bits)
-                                                 : __uint_as_float(column.decode == BFLOAT16 ? bits << 16 : bits);
+    const float value = float_of(bits, column.decode);
     return out_bytes == 8 ? __double_as_longlong(value) : __float_as_uint(value);
 }
 
@@ -267,6 +260,28 @@ DEVICE void gather_tile(const Tile& tile, const Plan& plan, const Ring* ring) {
     else decode(moves, tile);
 }
 
+// A source's word of up to 16 bytes narrows to a stored word of up to 8. Its first element's load fetches the others.
+// Every thread makes the call, for a word that it may not read. If the tile `checks`, it records any misfit.
+DEVICE u64 encode_word(const char* from, bool is_read, bool checks, const Tile& tile, int part, i64 rows,
+                       const Ring& ring) {
+    const Encoding& encoding = *tile.encoding;
+    const int bytes = tile.column.element_bytes;
+    unsigned counts = 0;
+    u64 word = 0;
+    bool is_lost = false;
+#pragma unroll 1
+    for (int at = 0; at * bytes < tile.column.word_bytes && tile.inside(part); ++at) {
+        const Encoded encoded = is_read ? Run{from, &encoding}.encoded(at) : Encoded{0, false, false, false};
+        word |= (u64)encoded.bits << 8 * at * bytes;
+        counts += counts_of(encoded);
+        is_lost |= encoded.is_lost;
+    }
+    if (checks && encoding.encode == LOOKUP)
+        is_lost |= is_off_scale(counts, tile.column.span_bits, tile.first_row + tile.row(part), rows, encoding, ring);
+    if (is_lost) atomicOr((u64*)ring.header + FAULTS, (u64)encoding.fault);
+    return word;
+}
+
 // `plan` points to its lanes, or works out their words as it is indexed.
 template <class Lanes>
 DEVICE void scatter_tile(const Tile& tile, Lanes plan, i64 rows, const Ring* ring) {
@@ -275,13 +290,30 @@ DEVICE void scatter_tile(const Tile& tile, Lanes plan, i64 rows, const Ring* rin
     const bool padding = framed && ring->zero_padding && tile.piece < column.pieces - 1;
     const Lanes lane = plan + (framed ? column.lane : 0) * rows + tile.first_row;
     const int counts = column.lane == OBS_FRAMES ? OBS_WRITTEN - OBS_FRAMES : NEXT_WRITTEN - NEXT_FRAMES;
-    i64 slots[PARTS], fresh[PARTS];  // how many of the row's last pieces to write
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
-        slots[part] = tile.inside(part) ? lane[tile.row(part)] : -1;
-        fresh[part] = tile.inside(part) && framed ? lane[counts * rows + tile.row(part)] : column.pieces;
-    }
+    const auto slot_at = [&](int part) { return tile.inside(part) ? lane[tile.row(part)] : -1; };
+    const auto fresh_at = [&](int part) {  // how many of the row's last pieces to write
+        return tile.inside(part) && framed ? lane[counts * rows + tile.row(part)] : column.pieces;
+    };
     const i64 step = single ? 1 : column.pieces, first = tile.first_row * step + (single ? 0 : tile.piece);
+    if (ring && tile.encoding) {
+        // Frames that are stored already are checked too. A single frame is checked by the tiles of the last piece.
+        const bool checks = !single || tile.piece == column.pieces - 1;
+        const Side given = side_of(tile, tile.io_columns, column.out_word_bytes, first, step);
+        const Stored stored = stored_side(tile, ring);
+#pragma unroll 1
+        for (int part = 0; part < PARTS; ++part) {  // One at a time, since more would not fit the registers.
+            const unsigned row = tile.row(part), word = tile.word(part);
+            const i64 slot = slot_at(part);
+            const bool is_written = slot >= 0 && tile.piece >= column.pieces - fresh_at(part);
+            const bool is_read = framed && checks ? tile.inside(part) && plan[tile.first_row + row] >= 0 : is_written;
+            const u64 bits = encode_word(given.at(row, word), is_read, checks, tile, part, rows, *ring);
+            if (is_written) store_bits(stored.at(slot, word), column.word_bytes, padding ? 0 : bits);
+        }
+        return;
+    }
+    i64 slots[PARTS], fresh[PARTS];
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) slots[part] = slot_at(part), fresh[part] = fresh_at(part);
     const Side given = side_of(tile, tile.io_columns, column.word_bytes, first, step);
     const Stored stored = stored_side(tile, ring);
     Moves moves;
