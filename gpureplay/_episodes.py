@@ -1,6 +1,7 @@
 """Looks up the episodes of rows, and reads whole episodes."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpureplay_kernels.compat.torch import tensor_maker
 from gpureplay_kernels.contract import Scalar
+from gpureplay_kernels.contract.goals import GoalCopies, GoalRule
 from gpureplay_kernels.layout import FIRST, HEAD, NO_WINDOWS, TAIL
 
 from . import _reads
@@ -27,6 +30,14 @@ from ._store import Store, locked
 _MOST_AHEAD = 256  # Each episode that is read ahead takes a tensor for every leaf.
 
 
+@functools.lru_cache(64)
+def maker(axes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """The function that makes an empty tensor. Between other work, `torch.empty` takes as long as choosing goals."""
+    if device.type == "cpu":
+        return tensor_maker(axes, dtype, "cpu")
+    return functools.partial(torch.empty, axes, dtype=dtype, device=device)
+
+
 @locked()
 def episode_bounds(store: Store, ids: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
     first, last = (torch.empty(axes, dtype=torch.int64, device=store.device) for _ in range(2))
@@ -39,21 +50,30 @@ def episode_bounds(store: Store, ids: Tensor, axes: tuple[int, ...]) -> tuple[Te
 
 
 def goal_rate(store: Store, gamma: Any) -> Scalar:
+    if type(gamma) is float and 0 <= gamma <= 1:
+        return gamma
     return 0.0 if gamma is None else scalar("gamma", gamma, 1, store.device)
 
 
 @locked(random=True)
-def choose_goals(
-    store: Store, ids: Tensor, axes: tuple[int, ...], strategy: str, gamma: Scalar, share: float, advance: int
-) -> Tensor:
-    """The last three are as for `Ring.choose_goals`."""
-    goals = torch.empty(axes, dtype=torch.int64, device=store.device)
-    if store.ring is None or not ids.numel():
+def choose_goals(store: Store, ids: Tensor, axes: tuple[int, ...], strategy: str, gamma: Scalar) -> Tensor:
+    goals = maker(axes, torch.int64, store.device)()
+    if store.ring is None or 0 in axes:
         return goals.fill_(-1)
-    if advance:  # Hindsight has done this before its sample.
-        store.link_episodes(store.ring)
-    store.ring.choose_goals(ids, goals, STRATEGIES[strategy], gamma, share, advance)
+    store.link_episodes(store.ring)
+    store.ring.choose_goals(ids, goals, (STRATEGIES[strategy], gamma, 1.0, 1))
     return goals
+
+
+@locked(random=True)
+def relabel(store: Store, batch: Batch, copies: GoalCopies, goals: Tensor, rule: GoalRule) -> Tensor:
+    """As `Ring.relabel`, for a batch that the store has just filled. Returns which entries have got a goal."""
+    assert store.ring is not None and batch._output is not None
+    if rule[-1]:  # One that is part of a sample has done this before it.
+        store.link_episodes(store.ring)
+    chosen = maker(tuple(goals.shape), torch.bool, store.device)()
+    store.ring.relabel(batch._output, copies, goals, chosen, rule)
+    return chosen
 
 
 def episodes(store: Store, choice: Choice | None) -> Iterator[Batch]:

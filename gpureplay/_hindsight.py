@@ -1,4 +1,4 @@
-"""Hindsight replay, written over ids: a draw, a goal for each row, a read of the goals, and the user's functions."""
+"""Hindsight replay: a sample, a kernel that writes a goal into some of its rows, and the user's functions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpureplay_kernels.compat.torch import between_graphs
+from gpureplay_kernels.compat.torch import between_graphs, increment_versions
 from gpureplay_kernels.contract import Read, Scalar
 from gpureplay_kernels.layout import GET
 
 from ._batch import Batch
-from ._episodes import choose_goals, goal_rate
+from ._episodes import goal_rate, maker, relabel
 from ._errors import EmptyBufferError
-from ._inputs.arrays import as_array, dtype_of, to_device
-from ._read_options import Hindsight
+from ._inputs.arrays import as_array, dtype_of, is_plain, to_device
+from ._read_options import STRATEGIES, Hindsight
 from ._reads import sample
 from ._schema.relabelling import Relabelling, plan_relabelling
 from ._schema.selection import Choice
@@ -36,7 +36,7 @@ def _evaluate(
     name: str, function: Callable[[Any, Any], Any], achieved: Any, goal: Any, like: Tensor, axes: int
 ) -> Tensor:
     """The function's result, shaped like `like`, whose first `axes` axes are the batch's."""
-    with torch.no_grad():  # the user may have made a refilled goal require grad
+    with torch.set_grad_enabled(False):  # the user may have made a refilled goal require grad
         result = function(achieved, goal)
     if type(result) is not Tensor or result.device != like.device:
         array = as_array(f"the result of Hindsight.{name}", result)
@@ -77,30 +77,30 @@ def sample_in_hindsight(
             f"hindsight relabels one row, so it does not go with offsets[{choice[2][0][0]!r}]: sample without offsets, "
             "and then write buffer.get(batch.ids, offsets=...) for the rows as they are stored"
         )
-    rate, rows = goal_rate(store, hindsight.gamma), Read(GET, read.axes)
+    rule, axes = (STRATEGIES[hindsight.strategy], goal_rate(store, hindsight.gamma), hindsight.share, 0), len(read.axes)
     with store.lock:  # so that no write comes between the rows and their goals
-        plan = _relabelling(store, hindsight, choice, read.discounted)
-        _link_episodes(store)  # A refusal must come before the sample, which moves the random counter on.
+        # A refusal must come before the sample, which moves the random counter on.
+        plan = _prepare(store, hindsight, choice, read.discounted)
         batch = sample(store, read, choice, gamma, beta, among, out)
-        ids = batch.ids
-        goal_ids = choose_goals(store, ids, read.axes, hindsight.strategy, rate, hindsight.share, 0)
-        goals = store.read(rows, plan.only_achieved, goal_ids, 0.0, 0.0, None)
-        own = batch if plan.has_achieved else store.read(rows, plan.only_achieved, ids, 0.0, 0.0, None)
-        pictured = {
-            each.place: store.read(rows._replace(replaces=each.column), each.as_image, goal_ids, 0.0, 0.0, None)
-            for each in plan.replacements
-            if each.as_image
-        }
+        if batch is out:
+            goal_ids = _refilled_goal_ids(batch)
+        else:
+            goal_ids = batch._own_ids("goal_ids", maker(read.axes, torch.int64, store.device)())
+        relabelled = relabel(store, batch, plan.copies, goal_ids, rule)
+        assert batch._output is not None
+        tensors = batch._output.tensors
+        for each in plan.conversions:
+            goals = _get(store, goal_ids, each.as_image or ((each.source,), (), ()), each.column)
+            _replace(tensors[each.place], goals[each.source], relabelled, each.batch_dim)
+        # Rows that are left alone show the functions their own goal, or zeros if the batch does not hold it as stored.
+        pair = (
+            (batch if plan.has_achieved else _get(store, batch.ids, plan.only_achieved))[plan.achieved],
+            batch[plan.desired] if plan.has_desired else _get(store, goal_ids, plan.only_achieved)[plan.achieved],
+        )
         multipliers = None
         if hindsight.terminated is not None and plan.endings and (read.discounted or plan.discount >= 0):
-            stored = store.read(rows, (plan.endings, (), ()), ids, 0.0, 0.0, None)
+            stored = _get(store, batch.ids, (plan.endings, (), ()))
             multipliers = _unended(*(stored[path].view(read.axes) for path in plan.endings))
-    assert batch._output is not None
-    tensors, relabelled, axes = batch._output.tensors, goals.mask, len(read.axes)
-    for each in plan.replacements:
-        _replace(tensors[each.place], pictured.get(each.place, goals)[each.source], relabelled, each.batch_dim)
-    # Rows that are left alone show the functions their own goal, or zeros if the batch does not hold it as stored.
-    pair = own[plan.achieved], batch[plan.desired] if plan.has_desired else goals[plan.achieved]
     if plan.reward >= 0:
         reward = tensors[plan.reward]
         _replace(reward, _evaluate("reward", hindsight.reward, *pair, reward, axes), relabelled)
@@ -114,23 +114,32 @@ def sample_in_hindsight(
         if read.discounted:
             factor = gamma.reshape(()) if isinstance(gamma, Tensor) else gamma
             _replace(batch.discounts, (going_on * factor).view_as(batch.discounts), relabelled)
-    batch._own_ids("goal_ids", goal_ids)
     return batch
 
 
-def _relabelling(store: Store, hindsight: Hindsight, choice: Choice | None, discounted: bool) -> Relabelling:
+@locked()
+def _prepare(store: Store, hindsight: Hindsight, choice: Choice | None, discounted: bool) -> Relabelling:
+    """Check the options against the fields, and bring the episode boundaries up to date."""
+    if store.ring is None or store.schema is None:
+        raise EmptyBufferError("there is nothing to read: no row has been added yet")
     key = (hindsight.achieved, hindsight.desired, choice, discounted)
-    if key not in store.plans:
-        if store.ring is None or store.schema is None:
-            raise EmptyBufferError("there is nothing to read: no row has been added yet")
+    plan: Relabelling | None = store.plans.get(key)
+    if plan is None:
         if discounted:
             require_known_discount(store.settings, store.schema.leaves)
-        store.plans[key] = plan_relabelling(*key[:3], store.settings, store.schema, store.ring.layout)
-    plan: Relabelling = store.plans[key]
+        plan = store.plans[key] = plan_relabelling(*key[:3], store.settings, store.schema, store.ring.layout)
+    store.link_episodes(store.ring)
     return plan
 
 
-@locked()
-def _link_episodes(store: Store) -> None:
-    assert store.ring is not None
-    store.link_episodes(store.ring)
+def _refilled_goal_ids(batch: Batch) -> Tensor:
+    """The tensor that the batch had, unless the user has changed it in place so that no kernel can fill it."""
+    kept = batch._own_ids("goal_ids")
+    if not (kept.dtype is torch.int64 and kept.device == batch.ids.device and is_plain(kept)):
+        kept = vars(batch)["goal_ids"] = torch.empty_like(batch.ids)
+    increment_versions([kept])
+    return kept
+
+
+def _get(store: Store, ids: Tensor, choice: Choice, replaces: int = -1) -> Batch:
+    return store.read(Read(GET, tuple(ids.shape), replaces=replaces), choice, ids, 0.0, 0.0, None)

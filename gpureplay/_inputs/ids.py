@@ -29,8 +29,10 @@ def _check_size(name: str, ids: Any, most: int) -> None:
 
 def shaped_ids(name: str, ids: Any, device: torch.device, rows_each: int = 1) -> tuple[Tensor, tuple[int, ...]]:
     """The ids as int64 [N] on the device, and the batch axes that they stand for. One id stands for [1]."""
-    if type(ids) is not Tensor or ids.ndim > MOST_BATCH_AXES or ids.numel() * rows_each > MOST_BATCH_ROWS:
+    if type(ids) is not Tensor or (axes := ids.ndim) > MOST_BATCH_AXES or ids.numel() * rows_each > MOST_BATCH_ROWS:
         _check_size(name, ids, MOST_BATCH_ROWS // rows_each)
+    elif axes == 1:
+        return id_vector(name, ids, device), (ids.numel(),)
     if not isinstance(ids, Tensor | int | range | np.ndarray):
         ids = as_array(name, list(ids) if isinstance(ids, tuple) else ids)
     if getattr(ids, "ndim", 1) < 2 or getattr(ids, "is_nested", False):

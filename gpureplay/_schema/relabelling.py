@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from gpureplay_kernels.contract.goals import GoalCopies
 from gpureplay_kernels.layout import Layout
 
 from .._options import Name, Path, as_path
@@ -14,8 +15,8 @@ from .selection import Choice, chosen_columns, images_by_leaf
 from .settings import Settings
 
 
-class Replacement(NamedTuple):
-    """A leaf of the desired goal in the batch, and the leaf of the achieved goal that takes its place."""
+class Conversion(NamedTuple):
+    """A leaf of the desired goal in the batch, whose new value is a leaf of the achieved goal, cast or as an Image."""
 
     place: int  # among the batch's tensors
     column: int
@@ -31,7 +32,8 @@ class Relabelling(NamedTuple):
     # Whether the batch holds all of each, as they are stored.
     has_achieved: bool
     has_desired: bool
-    replacements: tuple[Replacement, ...]
+    copies: GoalCopies  # These are the leaves of the desired goal that the kernel which chooses goals writes.
+    conversions: tuple[Conversion, ...]  # These are its others.
     # The places of these among the batch's tensors, or -1.
     reward: int
     terminated: int
@@ -63,7 +65,7 @@ def plan_relabelling(
         next_obs + as_path("achieved", achieved),
         [root + as_path("desired", desired) for root in (obs, next_obs)],
     )
-    sources, replacements = parts("achieved", source), []
+    sources, copies, conversions = parts("achieved", source), {}, []
     for target in targets:
         forms = [{part: form(index) for part, index in each.items()} for each in (sources, parts("desired", target))]
         if forms[0] != forms[1]:
@@ -78,9 +80,13 @@ def plan_relabelling(
                 raise TypeError(
                     f"{leaves[index].name} is {dtypes[1]}, so {label(path)}, {dtypes[0]}, cannot replace it"
                 )
-            if index in columns:
+            if index not in columns:
+                continue
+            if dtypes[0] == dtypes[1] and index not in images:
+                copies[columns.index(index)] = sources[part]
+            else:
                 as_image = ((path,), ((path, images[index]),), ()) if index in images else None
-                replacements.append(Replacement(columns.index(index), index, form(index)[1], path, as_image))
+                conversions.append(Conversion(columns.index(index), index, form(index)[1], path, as_image))
 
     def is_whole(root: Path) -> bool:
         return all(index in columns and index not in images for index in leaves_below("", root, leaves))
@@ -96,7 +102,8 @@ def plan_relabelling(
         only_achieved=((source,), (), ()),
         has_achieved=is_whole(source),
         has_desired=is_whole(targets[1]),
-        replacements=tuple(replacements),
+        copies=GoalCopies(tuple(copies.values()), tuple(copies)),
+        conversions=tuple(conversions),
         reward=reward,
         terminated=terminated,
         discount=discount,

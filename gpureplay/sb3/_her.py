@@ -14,10 +14,14 @@ from stable_baselines3 import her
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch import Tensor
 
+from gpureplay_kernels.contract.goals import GoalCopies
+
 from .. import _reads, _replay
 from .._batch import Batch
+from .._episodes import maker, relabel
 from .._errors import NoStreamError
 from .._inputs.arguments import real_number
+from .._read_options import STRATEGIES
 from .._schema.selection import as_choice
 from .._store import store_of
 from .._types import Values
@@ -28,6 +32,8 @@ from ._steps import Observation
 
 _GOALS = ("achieved_goal", "desired_goal")
 _ACHIEVED = ("next_obs", "achieved_goal")
+_DESIRED = ("obs", "desired_goal")
+_GOAL_PATHS = (_ACHIEVED, _DESIRED, ("next_obs", "desired_goal"))
 _ONLY_ACHIEVED = as_choice([_ACHIEVED], None)
 
 
@@ -238,10 +244,12 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
                 "or load the buffer with model.load_replay_buffer"
             )
 
+    def _strategy(self) -> Any:
+        return _as_strategy(self.goal_selection_strategy).name.lower()
+
     def _goal_ids(self, ids: Tensor) -> Tensor:
-        strategy: Any = _as_strategy(self.goal_selection_strategy).name.lower()
         try:
-            return self._buffer.goal_ids(ids, strategy)
+            return self._buffer.goal_ids(ids, self._strategy())
         except NoStreamError:
             raise ValueError(NO_STREAM) from None
 
@@ -252,35 +260,65 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
 
     def _relabel_from(self, batch: Batch, start: int, chosen: NDArray[Any] | None) -> None:
         """Give the transitions from `start` on new rewards and goals, which are sampled unless they are `chosen`."""
-        ids, images = batch.ids[start:], self._images or {}
-        if chosen is None:
-            goals = self._achieved_goals(goal_ids := self._goal_ids(ids))
+        images, achieved = self._images or {}, batch["next_obs"]["achieved_goal"]
+        count, is_plain = achieved.shape[0] - start, chosen is None and images.keys().isdisjoint(_GOAL_PATHS)
+        if count and is_plain and achieved.dtype is batch[_DESIRED].dtype:
+            goals = self._copy_goals(batch, start, count)
         else:
-            goals = torch.tensor(np.asarray(chosen), device=ids.device)
-        # Rewards come from goals as they are stored, which the batch's own are not if they are shifted.
-        achieved = self._achieved_goals(ids) if _ACHIEVED in images else batch["next_obs"]["achieved_goal"][start:]
-        if len(ids):
-            batch["reward"][start:] = self._rewards_from_env(achieved, goals, ids)
+            goals = self._convert_goals(batch, start, chosen)
+        if not count:
+            return
+        if _ACHIEVED in images:  # Rewards come from goals as they are stored.
+            achieved = self._achieved_goals(batch.ids)
+        infos: Any = [{} for _ in range(count)]
+        if self.copy_info_dict:
+            infos = np.array([copy.deepcopy(self._infos.get(slot, {})) for slot in self._slots(batch.ids[start:])])
+        rewards, stored = self._rewards_from_env(achieved.numpy(force=True)[start:], goals, infos), batch["reward"]
+        if stored.is_cpu:  # NumPy assigns in a fraction of torch's time.
+            stored.numpy()[start:] = rewards
+        else:
+            stored[start:] = torch.from_numpy(rewards)
+
+    def _copy_goals(self, batch: Batch, start: int, count: int) -> NDArray[Any]:
+        """Sample new goals straight into the batch, and return them."""
+        store = store_of(self._buffer)
+        assert store.schema is not None
+        source, *places = (store.schema.nest[root][key] for root, key in _GOAL_PATHS)
+        copies, goal_ids = (
+            GoalCopies((source, source), tuple(places), start),
+            maker((count,), torch.int64, store.device)(),
+        )
+        try:
+            relabel(store, batch, copies, goal_ids, (STRATEGIES[self._strategy()], 0.0, 1.0, 1))
+        except NoStreamError:
+            raise ValueError(NO_STREAM) from None
+        goals: NDArray[Any] = batch[_DESIRED].numpy(force=True)
+        return goals[start:]
+
+    def _convert_goals(self, batch: Batch, start: int, chosen: NDArray[Any] | None) -> NDArray[Any]:
+        """The same for goals that are `chosen`, shifted, or of another dtype. They are returned as they are stored."""
+        if chosen is None:
+            goals = stored = self._achieved_goals(goal_ids := self._goal_ids(batch.ids[start:]))
+        else:
+            goals = stored = torch.tensor(np.asarray(chosen), device=batch.ids.device)
         for name in ("obs", "next_obs"):
-            if chosen is None and (image := images.get((name, "desired_goal"))):
+            if chosen is None and (image := (self._images or {}).get((name, "desired_goal"))):
                 goals = self._achieved_goals(goal_ids, {_ACHIEVED: image})
             obs = batch[name]  # As in SB3, goals of two dtypes are promoted.
             obs["desired_goal"] = torch.cat([obs["desired_goal"][:start], goals])
+        return stored.numpy(force=True)
 
-    def _rewards_from_env(self, achieved: Tensor, desired: Tensor, ids: Tensor) -> Tensor:
-        """float32 [B, 1], on the host. The env may change its arguments, so it gets copies."""
+    def _rewards_from_env(self, achieved: NDArray[Any], desired: NDArray[Any], infos: Any) -> NDArray[np.float32]:
+        """[B, 1]. The env may change its arguments, so it gets copies."""
         assert self.env is not None
-        count, goals = len(ids), (achieved.numpy(force=True).copy(), desired.numpy(force=True).copy())
-        infos: Any = [{} for _ in range(count)]
-        if self.copy_info_dict:
-            infos = np.array([copy.deepcopy(self._infos.get(slot, {})) for slot in self._slots(ids)])
+        count, goals = len(infos), (achieved.copy(), desired.copy())
         rewards = np.array(self.env.env_method("compute_reward", *goals, infos, indices=[0])[0], np.float32)
         if rewards.size != count:
             raise ValueError(
                 f"the env's compute_reward must return a reward for each of {count} pairs of goals, got shape "
                 f"{rewards.shape}: it is given whole batches, so reduce over the goal's own axes only"
             )
-        return torch.from_numpy(rewards.reshape(count, 1))
+        return rewards.reshape(count, 1)
 
     # SB3's arrays.
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpureplay import Field, Frames, Hindsight, Image, Keys
+from gpureplay import Field, Frames, Hindsight, Image, Keys, Mix
 from gpureplay._reads import ONLY_ZEROS
 from tests.behaviour.frequencies import assert_frequencies
 from tests.behaviour.helpers import PROPORTIONAL, assert_same, filled
@@ -187,6 +187,83 @@ def test_other_names_nested_goals_and_results_in_numpy(target):
     batch = buffer.sample(3, hindsight=hindsight, among=[2])
     assert_same(batch["s", "task", "to"], {"x": np.full(3, 8.0), "h": np.full((2, 3), 4.0)})
     assert batch["r"].tolist() == [5] * 3
+
+
+def assert_goals_are_those_of_get(buffer, batch, batch_dim=0):
+    """For a goal that is a dict of leaves."""
+    relabelled = batch.goal_ids >= 0
+    assert 0 < relabelled.sum() < relabelled.numel()
+    rows, goals = buffer.get(batch.ids), buffer.get(batch.goal_ids)["next_obs", "achieved_goal"]
+    for root in ("obs", "next_obs"):
+        for name, goal in goals.items():
+            chosen = relabelled.view(-1, *[1] * (goal.ndim - 1 - batch_dim))
+            rows[root, "desired_goal", name] = goal.where(chosen, rows[root, "desired_goal", name])
+    assert_same((batch["obs"], batch["next_obs"]), (rows["obs"], rows["next_obs"]))
+
+
+def goal_steps(places, wanted):
+    """From dicts of leaves with T + 1 steps."""
+    obs, next_obs = (
+        {
+            "achieved_goal": {k: x[part] for k, x in places.items()},
+            "desired_goal": {k: x[part] for k, x in wanted.items()},
+        }
+        for part in (slice(-1), slice(1, None))
+    )
+    return {"obs": obs, "next_obs": next_obs}
+
+
+@pytest.mark.parametrize("form", ["decoded", "layers", "frames", pytest.param("many", marks=pytest.mark.slow)])
+def test_goals_of_every_stored_form_are_copied_round_the_ring(target, form):
+    shapes = {"decoded": {"wide": (4100,), "level": (3,)}, "layers": {"h": (2, 5)}, "frames": {"seen": (3,)}}
+    shapes = shapes.get(form) or dict.fromkeys(range(17), ())
+    forms = {"wide": Field(store=torch.float16), "level": Field(quantize=(0, 1)), "h": Field(batch_dim=1)}
+    paths = [(root, "achieved_goal", name) for root in ("obs", "next_obs") for name in shapes if name in forms]
+    paths += [(root, "desired_goal", "h") for root in ("obs", "next_obs") if form == "layers"]
+    frames = Frames(2, stacked=False, spare=1) if form == "frames" else None
+    fields, keys = {path: forms[path[-1]] for path in paths}, Keys(reward=None)
+    buffer, generator = target.replay(21, num_envs=3, frames=frames, fields=fields, keys=keys), torch.manual_seed(0)
+    places, wanted = (
+        {
+            name: torch.rand(13, 3, *shape, generator=generator).transpose(1, 1 + (name == "h"))
+            for name, shape in shapes.items()
+        }
+        for _ in range(2)
+    )
+    buffer.extend(goal_steps(places, wanted))
+    batch = buffer.sample(5 if form == "decoded" else 70, hindsight=Hindsight(distance, share=0.6))
+    assert_goals_are_those_of_get(buffer, batch, batch_dim=form == "layers")
+
+
+def test_goals_are_written_at_any_alignment(target):
+    buffers, hindsight = [filled(target.replay(8), steps()) for _ in range(2)], Hindsight(distance, share=0.6)
+    batch = Mix(buffers, [1, 2]).sample(9, hindsight=hindsight)
+    assert_same(batch, by_hand(buffers[0], batch))
+
+
+def test_one_seed_gives_the_same_relabelling_on_every_backend(target):
+    batch = filled(target.replay(8), steps()).sample(8, hindsight=Hindsight(distance, share=0.6))
+    assert (batch.ids.tolist(), batch.goal_ids.tolist()) == ([3, 0, 7, 0, 2, 1, 6, 1], [3, 2, 7, 1, -1, -1, -1, 3])
+
+
+@pytest.mark.parametrize("change", ["transposed", "resized", "freed"])
+def test_a_refill_replaces_goal_ids_that_were_changed_in_place(target, change):
+    (buffer, twin), hindsight = (filled(target.replay(8), steps()) for _ in range(2)), Hindsight(distance)
+    batch, _ = (each.sample((4, 4), hindsight=hindsight) for each in (buffer, twin))
+    held = batch.goal_ids
+    {"transposed": held.t_, "resized": lambda: held.resize_(2), "freed": lambda: held.untyped_storage().resize_(0)}[
+        change
+    ]()
+    buffer.sample((4, 4), hindsight=hindsight, out=batch)
+    expected = twin.sample((4, 4), hindsight=hindsight)
+    assert_same((batch, batch.goal_ids), (expected, expected.goal_ids))
+
+
+def test_what_the_functions_do_to_their_arguments_never_reaches_storage(target):
+    buffer, twin = (filled(target.replay(8), steps()) for _ in range(2))
+    for fields in (None, ["reward"]):
+        buffer.sample(8, fields=fields, hindsight=Hindsight(lambda a, b: distance(a.fill_(77), b.fill_(88))))
+    assert_same(buffer.get(T), twin.get(T))
 
 
 def test_rows_that_are_not_real_stay_zeros(target):

@@ -1,11 +1,15 @@
 """Episodes, hindsight, distinct draws and upkeep on a card: in graphs, and without waits."""
 
+import functools
+
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from bench.graphs import capture
 from gpureplay import Hindsight, Prioritized
-from tests.gpu.helpers import BATCH, CAPACITY, ENVS, Loop, every_kind, no_waits
+from tests.behaviour.helpers import assert_same
+from tests.gpu.helpers import BATCH, CAPACITY, ENVS, Loop, every_kind, launches, no_waits
 
 
 def choose(loop):
@@ -106,6 +110,49 @@ def test_hindsight_is_captured_and_never_waits(target):
     assert len(goals) == 3
     with no_waits():
         buffer.sample(BATCH, hindsight=hindsight, gamma=gamma)
+
+
+def test_hindsight_adds_two_launches_and_one_torch_kernel_to_a_sample(target):
+    t, buffer = torch.arange(64.0, device=target.device), target.replay(64)
+    seen = [{"achieved_goal": at, "desired_goal": t * 0 - 1} for at in (t, t + 1)]
+    buffer.extend({"obs": seen[0], "next_obs": seen[1], "reward": 99, "terminated": t % 8 == 7})
+    one = {name: {key: x[0] for key, x in seen[0].items()} for name in ("obs", "next_obs")}
+    one |= {"reward": t[0], "terminated": t[0] == 0}
+    hindsight = Hindsight(lambda achieved, goal: goal)  # It launches nothing.
+    plain, add = launches(lambda: buffer.sample(BATCH)), launches(lambda: buffer.add(one))
+    own = [*plain, "number_episodes", "choose_goals", "torch"]
+    for out in (None, buffer.sample(BATCH, hindsight=hindsight)):
+        sample = functools.partial(buffer.sample, BATCH, hindsight=hindsight, out=out)
+        assert launches(sample) == own
+    assert launches(lambda: (buffer.add(one), sample())) == [*add, "link", *own]
+
+
+def test_a_graph_relabels_as_the_cpu_does_while_rows_come_and_leave(target):
+    def step(t):
+        at = torch.arange(2.0)[:, None] + torch.tensor([t, -t, 7])
+        moved = at + torch.tensor([1, -1, 0])
+        obs, next_obs = ({"achieved_goal": x, "desired_goal": at * 0} for x in (at, moved))
+        return {
+            "obs": obs,
+            "next_obs": next_obs,
+            "reward": -torch.ones(2),
+            "terminated": (torch.arange(2) + t) % 5 == 0,
+        }
+
+    def turn(buffer, inputs):
+        buffer.add(inputs)
+        return buffer.sample(BATCH, hindsight=hindsight)
+
+    hindsight = Hindsight(lambda achieved, goal: (achieved - goal)[:, 0], strategy="episode")
+    buffer, on_cpu = target.replay(14, num_envs=2), target.replay(14, num_envs=2, device="cpu", backend="cpu")
+    inputs = tree_map(lambda x: x.to(target.device), step(0))
+    turn(buffer, inputs)
+    turn(on_cpu, step(0))
+    replay = capture(lambda: turn(buffer, inputs), target.device)
+    for t in range(1, 16):
+        tree_map(torch.Tensor.copy_, inputs, step(t))
+        batch, expected = replay(), turn(on_cpu, step(t))
+        assert_same((batch, batch.goal_ids), (expected, expected.goal_ids))
 
 
 def test_state_that_is_made_on_first_use_is_refused_where_a_graph_would_miss_it(target):

@@ -1,4 +1,4 @@
-"""Every contender of the hindsight workload does the same work."""
+"""Every contender of the hindsight and goals workloads does the same work."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from bench.contenders import build, variants
 from bench.contenders.base import Absent
 from bench.contenders.hindsight import NEAR, SHARE
 from bench.data import chunks
-from bench.workloads import ADAPTER, HINDSIGHT, OURS, RING, Case, Op, Setup
+from bench.workloads import ADAPTER, GAMMA, GOALS, HINDSIGHT, NUMPY, OURS, RING, Case, Op, Setup
 
 SETUP, WORKLOAD = Setup(torch.device("cpu"), tiny=True, rehearse_gpu=True), HINDSIGHT.tiny()
 
@@ -57,5 +57,32 @@ def test_both_ways_in_are_held_to_the_target(tmp_path, capsys):
     assert main(["--tiny", "--device=cpu", threads, f"--out={out}", "--no-chart", "--workloads", "hindsight"]) == 0
     (case,) = results.read(out)[0].comparisons("hindsight")
     judged = [name for name, result in case.results.items() for met in result.targets.values() if met is not None]
-    assert sorted(judged) == [OURS, ADAPTER]
+    assert sorted(judged) == [OURS, OURS, ADAPTER]
     assert "Over SB3" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", [OURS, NUMPY])
+def test_contenders_choose_two_sets_of_goals_alike(name):
+    workload = GOALS.tiny()
+    (data,) = ({key: value[:, 0] for key, value in chunk.items()} for chunk in chunks(workload, SETUP.device))
+    contender, stored = build(name, workload, SETUP), data["obs"][:, :3]
+    for variant in variants(name, Case(workload, Op.SAMPLE), SETUP):
+        batch = contender.sampler(2000, variant)()
+        rows, value, actor = (position(stored, batch[key][:, :3]) for key in ("obs", "value_goal", "actor_goal"))
+        assert rows.min() >= 0 and len(rows.unique()) > 700
+        goals = {"value_goal": data["obs"][value], "actor_goal": data["obs"][actor]}
+        torch.testing.assert_close(dict(batch), {key: x[rows] for key, x in data.items()} | goals, rtol=0, atol=0)
+
+        last = (rows // workload.episode * workload.episode + workload.episode - 1).clamp(max=workload.rows - 1)
+        assert all(((rows <= goal) & (goal <= last)).all() for goal in (value, actor))
+        assert ((actor - rows + 0.5) / (last - rows + 1)).mean().item() == pytest.approx(0.5, abs=0.03)
+        expected = GAMMA * (1 - GAMMA ** (last - rows)) / (1 - GAMMA)  # the mean of a geometric that is cut short
+        assert (value - rows - expected).mean().item() == pytest.approx(0, abs=1.5)
+
+
+def test_the_goals_are_held_to_their_target(tmp_path, capsys):
+    out, threads = tmp_path / "run.json", f"--threads={torch.get_num_threads()}"
+    assert main(["--tiny", "--device=cpu", threads, f"--out={out}", "--no-chart", "--workloads", "goals"]) == 0
+    (case,) = results.read(out)[0].comparisons("goals")
+    assert case.results[OURS].targets[f"1.5x {NUMPY}"] is not None
+    assert f"Over {NUMPY}" in capsys.readouterr().out

@@ -1,13 +1,33 @@
-"""Numbers the episodes, finds their ends, and chooses goals within them."""
+"""Finds the ends of episodes, chooses goals within them, and copies those goals into a batch.
+
+A row's number in the index is its distance from the first row of the next episode, or 0 until that row has come.
+So the end of an episode takes one load, where a search would take a mispredicted branch for each probe.
+"""
 
 import math
 from typing import Any
 
-from ..layout import DRAWS, EPISODE, FINAL, FIRST, FUTURE, GOALS_AT, HEAD, NEXT_MARK, TAIL
+from ..layout import DRAWS, EPISODE, FINAL, FIRST, GEOMETRIC, GOALS_AT, HEAD, NEXT_MARK, OBS_FRAMES, TAIL
+from .copy import GIL_FREE_BYTES, column_of, decode_piece, stored_piece
 from .draw import random_below, random_key, random_unit, random_word
-from .native import helper, inlined, int32s, int64s, kernel, prefetch, remainder, uint8s
-from .records import ring_at
+from .native import (
+    acquire_gil,
+    helper,
+    inlined,
+    int32s,
+    int64s,
+    kernel,
+    least,
+    memcpy,
+    prefetch,
+    release_gil,
+    remainder,
+    uint8s,
+)
+from .records import ring_at, table_at
 from .rows import cursor, is_live, slot_of, split_id
+
+AHEAD = 16  # A row's number is fetched so many rows before its turn, so that the work hides the cache miss.
 
 
 @inlined
@@ -16,36 +36,54 @@ def _place_of(ring: Any, env: int, t: int) -> int:
     return int(env * ring.rows + remainder(t, ring.rows))
 
 
+@inlined
+def _number_of(ring: Any, numbers: int, env: int, t: int) -> int:
+    return int(int32s(numbers)[_place_of(ring, env, t)] & 0xFFFFFFFF)
+
+
 @helper
-def _prepare(ring: Any, numbers: int, indexed: int, ids: int, count: int) -> None:
-    """Number the rows that are new since the last call, and fetch the numbers around those of `ids`."""
+def _number_new_rows(ring: Any, numbers: int, indexed: int) -> None:
+    """Number the rows that are new since the last call, and the episodes that they end."""
     for env in range(ring.envs):
         head, tail = cursor(ring, HEAD)[env], cursor(ring, TAIL)[env]
-        start = max(int64s(indexed)[env], tail)
-        number = int32s(numbers)[_place_of(ring, env, start - 1)] if tail < start < head else 0
-        for t in range(start, head):
-            number += int64s(ring.marks)[slot_of(ring, env, t)] & FIRST
-            int32s(numbers)[_place_of(ring, env, t)] = number
+        for t in range(max(int64s(indexed)[env], tail), head):
+            int32s(numbers)[_place_of(ring, env, t)] = 0
+            if int64s(ring.marks)[slot_of(ring, env, t)] & FIRST:
+                earlier = t - 1
+                while earlier >= tail and not _number_of(ring, numbers, env, earlier):
+                    int32s(numbers)[_place_of(ring, env, earlier)] = t - earlier
+                    earlier -= 1
         int64s(indexed)[env] = head
-    for i in range(count):
-        env, t = split_id(ring, int64s(ids)[i])
-        for ahead in range(0, 192, 64):
-            prefetch(numbers + 4 * _place_of(ring, env, t) + ahead)
 
 
 @inlined
-def _reach(ring: Any, numbers: int, env: int, t: int, way: int) -> int:
-    """How far a live row's episode goes on, forward (way = 1) or back (-1).
+def _row_at(ring: Any, numbers: int, ids: int, count: int, i: int) -> tuple[int, int]:
+    """The env and t of id i."""
+    env, t = split_id(ring, int64s(ids)[least(i + AHEAD, count - 1)])
+    prefetch(numbers + 4 * _place_of(ring, env, t))
+    return split_id(ring, int64s(ids)[i])
+
+
+@inlined
+def _rows_after(ring: Any, numbers: int, env: int, t: int) -> int:
+    """How many rows of its episode follow a live row."""
+    number = _number_of(ring, numbers, env, t)
+    return int((number if number else cursor(ring, HEAD)[env] - t) - 1)
+
+
+@inlined
+def _rows_before(ring: Any, numbers: int, env: int, t: int) -> int:
+    """How many live rows of its episode precede a live row.
 
     Probes reach four times as far each time until one leaves the episode, and then halve the gap.
     """
-    rows = cursor(ring, HEAD)[env] - t if way > 0 else t - cursor(ring, TAIL)[env] + 1
+    rows = t - cursor(ring, TAIL)[env] + 1
     ring_of_env, phase = int32s(numbers + 4 * env * ring.rows), remainder(t, ring.rows)
-    inside, outside, stride = 0, rows, 4
+    own, inside, outside, stride = ring_of_env[phase], 0, rows, 4
     while outside - inside > 1:
         probe = min(inside + stride, inside + outside >> 1)
-        at = phase + way * probe
-        same = ring_of_env[at + ring.rows * ((at < 0) - (at >= ring.rows))] == ring_of_env[phase]
+        other = ring_of_env[phase - probe + ring.rows * (phase < probe)]
+        same = (other - own) & 0xFFFFFFFF == (probe if own else 0)
         inside, outside, stride = probe if same else inside, outside if same else probe, min(4 * stride, rows)
     return inside
 
@@ -55,15 +93,28 @@ def episode_bounds(
     ring_address: int, numbers: int, indexed: int, ids: int, count: int, first: int, last: int, ended: int
 ) -> None:
     ring = ring_at(ring_address)
-    _prepare(ring, numbers, indexed, ids, count)
+    _number_new_rows(ring, numbers, indexed)
     for i in range(count):
-        env, t = split_id(ring, int64s(ids)[i])
+        env, t = _row_at(ring, numbers, ids, count, i)
         int64s(first)[i], int64s(last)[i], uint8s(ended)[i] = -1, -1, 0
         if is_live(ring, env, t):
-            newest = t + _reach(ring, numbers, env, t, 1)
-            int64s(first)[i] = (t - _reach(ring, numbers, env, t, -1)) * ring.envs + env
+            newest = t + _rows_after(ring, numbers, env, t)
+            int64s(first)[i] = (t - _rows_before(ring, numbers, env, t)) * ring.envs + env
             int64s(last)[i] = newest * ring.envs + env
             uint8s(ended)[i] = newest + 1 < cursor(ring, HEAD)[env] or cursor(ring, NEXT_MARK)[env] & FIRST != 0
+
+
+@inlined
+def _rows_to_goal(ring: Any, numbers: int, env: int, t: int, key: Any, word: int, strategy: int, rate: float) -> int:
+    """From a live row. `rate` is the logarithm of gamma."""
+    on = _rows_after(ring, numbers, env, t)
+    if strategy == FINAL:
+        return on
+    if strategy == GEOMETRIC:  # the goal is k or more rows on iff 1 - u <= gamma ** k
+        fall = math.log(1 - random_unit(key, word))
+        return on if fall <= on * rate else int(least(int(fall / rate), on))
+    back = _rows_before(ring, numbers, env, t) if strategy == EPISODE else 0
+    return int(random_below(key, word, back + on + 1) - back)
 
 
 @kernel
@@ -72,27 +123,59 @@ def choose_goals(
     numbers: int,
     indexed: int,
     ids: int,
-    count: int,
     goals: int,
+    chosen: int,
+    count: int,
+    copied: int,
     strategy: int,
     gamma: float,
     share: float,
     advance: int,
 ) -> None:
+    """Unless `copied` is -1, it leaves each goal's slot, or -1, in the scratch, and fetches that column of it."""
     ring = ring_at(ring_address)
-    _prepare(ring, numbers, indexed, ids, count)
+    _number_new_rows(ring, numbers, indexed)
     int64s(ring.header)[DRAWS] += advance
     key = random_word(random_key(ring, int64s(ring.header)[DRAWS] - 1), GOALS_AT)
+    rate, column = math.log(gamma) if strategy == GEOMETRIC else 0.0, column_of(table_at(ring.table), copied)
     for i in range(count):
-        env, t = split_id(ring, int64s(ids)[i])
-        int64s(goals)[i] = -1
-        if not is_live(ring, env, t) or random_unit(key, 2 * i + 1) >= share:
+        env, t = _row_at(ring, numbers, ids, count, i)
+        goal = slot = -1
+        if is_live(ring, env, t) and (share == 1 or random_unit(key, 2 * i + 1) < share):
+            t += _rows_to_goal(ring, numbers, env, t, key, 2 * i, strategy, rate)
+            goal = t * ring.envs + env
+            if copied >= 0:
+                slot = slot_of(ring, env, t)
+                prefetch(column.store + slot * column.pitch)
+        int64s(goals)[i] = goal
+        if chosen:
+            uint8s(chosen)[i] = goal >= 0
+        if copied >= 0:
+            int64s(ring.scratch)[i] = slot
+
+
+@kernel
+def copy_goals(ring_address: int, start: int, count: int, index: int, target: int) -> None:
+    """Decode column `index` of the goals that `choose_goals` has left into `target`, from its row `start` on."""
+    ring = ring_at(ring_address)
+    table = table_at(ring.table)
+    column = column_of(table, index)
+    pieces, width = column.pieces, column.out_width
+    row_step, piece_step = (width, count * width) if column.piece_major else (pieces * width, width)
+    thread = release_gil() if count * pieces * width >= GIL_FREE_BYTES else 0
+    for i in range(count):
+        slot = int64s(ring.scratch)[i]
+        if slot < 0:
             continue
-        on = _reach(ring, numbers, env, t, 1)
-        if strategy in (FUTURE, EPISODE):
-            back = _reach(ring, numbers, env, t, -1) if strategy == EPISODE else 0
-            on = random_below(key, 2 * i, back + on + 1) - back
-        elif strategy != FINAL:  # the goal is k or more rows on iff 1 - u <= gamma ** k
-            fall, rate = math.log(1 - random_unit(key, 2 * i)), math.log(gamma)
-            on = on if fall <= on * rate else min(int(fall / rate), on)
-        int64s(goals)[i] = (t + on) * ring.envs + env
+        if column.lane >= OBS_FRAMES:  # Without windows, a slot modulo the envs is its env.
+            position = int64s(ring.stacks)[2 * slot + column.lane - OBS_FRAMES]
+            slot = remainder(position, ring.frame_length) * ring.envs + remainder(slot, ring.envs)
+        for piece in range(pieces):
+            source = stored_piece(table, column, slot, piece)
+            place = target + (start + i) * row_step + piece * piece_step
+            if column.decode:
+                decode_piece(column, place, source)
+            else:
+                memcpy(place, source, width)
+    if thread:
+        acquire_gil(thread)

@@ -1,5 +1,7 @@
-// Numbers the episodes, finds their ends, and chooses goals within them.
+// Numbers the episodes, finds their ends, chooses goals within them, and copies those goals into a batch.
+// A row's number changes at each row that begins an episode, and may wrap.
 #include "choose.cuh"
+#include "copy.cuh"
 
 // For t >= 0.
 DEVICE i64 place_of(const Ring& ring, i64 env, i64 t) { return env * ring.rows + t % ring.rows; }
@@ -79,27 +81,25 @@ KERNEL episode_bounds(const EpisodeBounds call) {
 }
 
 struct ChooseGoals {
+    IoColumns targets;
     const i64* ids;
     i64* goals;
+    bool* chosen;  // may be null
     const unsigned* numbers;
     const void* gamma;
-    i64 count, strategy, gamma_bits, share_bits;
+    i64 count, parts, strategy, gamma_bits, share_bits;
+    i64 block_rows, copy_count;
+    int copied[FEW_COLUMNS];  // the column that each target gets
     Ring ring;
+    Table table;
 };
 
-// `number_episodes` has already advanced DRAWS if this is a call of its own.
-KERNEL choose_goals(const ChooseGoals call) {
-    wait_for_previous_kernel();
+// It is not real for an entry that gets no goal.
+DEVICE Row goal_of(const ChooseGoals& call, i64 index) {
     const Ring& ring = call.ring;
-    const i64 index = (i64)blockIdx.x * BLOCK + threadIdx.x;
-    if (index >= call.count) return;
-    const i64 id = call.ids[index];
-    const Row row = live_row(ring, id);
+    const Row row = live_row(ring, call.ids[index]);
     const u64 key = random_word(random_key(ring, ring.header[DRAWS] - 1), GOALS_AT);
-    if (!row.real || random_unit(key, 2 * index + 1) >= __longlong_as_double(call.share_bits)) {
-        call.goals[index] = -1;
-        return;
-    }
+    if (!row.real || random_unit(key, 2 * index + 1) >= __longlong_as_double(call.share_bits)) return {0, 0, false};
     i64 on = reach(call.numbers, ring, row, rows_ahead(ring, row), 1);
     if (call.strategy == FUTURE || call.strategy == EPISODE) {
         const i64 back = call.strategy == EPISODE ? reach(call.numbers, ring, row, rows_behind(ring, row), -1) : 0;
@@ -108,5 +108,54 @@ KERNEL choose_goals(const ChooseGoals call) {
         const double fall = log2(1 - random_unit(key, 2 * index)), rate = log2(scalar(call.gamma, call.gamma_bits));
         if (!(fall <= on * rate)) on = lesser(greater((i64)(fall / rate), 0), on);
     }
-    call.goals[index] = id + on * ring.envs;
+    return {row.env, row.t + on, true};
+}
+
+// `slots` has one for each of the tile's rows, of a batch of `count`. A row whose slot is -1 stays as it is.
+DEVICE void copy_goals(const Tile& tile, const i64* slots, i64 count, const Ring& ring) {
+    const Column& column = tile.column;
+    const i64 step = column.piece_major ? 1 : column.pieces;
+    const i64 first = tile.first_row * step + (column.piece_major ? tile.piece * count : tile.piece);
+    const Side out = side_of(tile, tile.io_columns, column.out_word_bytes, first, step);
+    const Stored stored = stored_side(tile, &ring);
+    Moves moves;
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+        const i64 slot = tile.inside(part) ? slots[tile.row(part)] : -1;
+        moves.from[part] = stored.at(slot, tile.word(part));
+        moves.to[part] = out.at(tile.row(part), tile.word(part));
+        moves.read[part] = moves.written[part] = slot >= 0;
+    }
+    if (column.decode == VERBATIM) move(moves, tile);
+    else decode(moves, tile);
+}
+
+// `parts` blocks choose the same goals for `block_rows` entries, and each copies its own part of them. So none waits
+// for another. `number_episodes` has already advanced DRAWS if this is a call of its own.
+KERNEL choose_goals(const ChooseGoals call) {
+    __shared__ i64 slots[BLOCK];
+    wait_for_previous_kernel();
+    const Ring& ring = call.ring;
+    const unsigned part = blockIdx.x % (unsigned)call.parts;
+    const i64 first_row = blockIdx.x / (unsigned)call.parts * call.block_rows, index = first_row + threadIdx.x;
+    const unsigned rows = lesser(call.count - first_row, call.block_rows);
+    const Row goal = threadIdx.x < rows ? goal_of(call, index) : Row{0, 0, false};
+    if (part == 0 && threadIdx.x < rows) {
+        call.goals[index] = goal.real ? goal.t * ring.envs + goal.env : -1;
+        if (call.chosen) call.chosen[index] = goal.real;
+    }
+    const i64 slot = goal.real ? slot_of(ring, goal.env, goal.t) : -1;
+    for (int at = 0; at < call.copy_count; ++at) {
+        const Column column = call.table.columns[call.copied[at]];
+        if (part >= column.spans * column.pieces) continue;  // The whole block does.
+        const bool framed = goal.real && column.lane >= OBS_FRAMES;
+        const i64* position = ring.stacks + 2 * slot + (column.lane - OBS_FRAMES);
+        slots[threadIdx.x] = framed ? frame_slot(ring, goal.env, *position) : slot;
+        __syncthreads();
+        const i64 first_word = (i64)(part % column.spans) << column.span_bits, piece = part / column.spans;
+        const unsigned words = lesser(column.width - first_word, 1 << TILE_BITS);
+        const Tile tile = {column, call.targets.carried[at], first_row, first_word, piece, rows, words, call.copied[at]};
+        copy_goals(tile, slots, call.count, ring);
+        __syncthreads();  // before the next column's slots overwrite these
+    }
 }
