@@ -17,6 +17,7 @@ RING_GRAPH = f"{RING} {GRAPH}"
 LIBRARY = "fastest library"
 GRID, UNFOLD, COMPILED, FILL = "grid_sample", "pad and unfold", "torch.compile", "plain fill"
 PREFETCHED, PINNED = "CPU buffer", "pinned copy"  # These are the peers for rows in host memory.
+NUMPY, TAKE = "NumPy", "np.take"  # These are the peers for sets of goals.
 DATASET, CASTING, WINDOWS = "Dataset", "Dataset of floats", "windows"  # These are peers for action chunks.
 
 
@@ -68,6 +69,7 @@ class Workload:
     stack: int = 0  # If set, `obs` is a uint8 frame and the action is one integer.
     window: int = 0  # If set, samples are windows and there is no next_obs.
     goal: int = 0  # If set, `obs` ends in an achieved and a desired goal of this size, and samples are relabelled.
+    goal_sets: bool = False  # If set, a sample also has two later observations of each row's episode, as goals.
     chunk: int = 0  # If set, a sample is two observations and this many actions, and there is no next_obs.
     camera: bool = False  # If set, `obs` is a uint8 image.
     n_step: int = 1
@@ -146,6 +148,7 @@ BULK = Workload(2**20, obs=(256,), action=16, envs=2**16)  # A call moves 139 MB
 PIXELS = Workload(50_000, obs=(3, 84, 84), stack=3)
 OFFLOAD = replace(ATARI, offload=True)
 HINDSIGHT = Workload(1_000_000, obs=(16,), action=4, episode=50, goal=3)  # It has FetchReach's sizes.
+GOALS = Workload(1_000_000, obs=(29,), action=8, episode=1000, goal_sets=True)  # It has OGBench's AntMaze's sizes.
 ALOHA = Workload(1_000_000, obs=(14,), action=14, episode=400, chunk=50)
 PUSH_T = Workload(25_000, obs=(96, 96, 3), action=2, episode=125, chunk=16, camera=True)
 
@@ -156,6 +159,7 @@ _PIXELS_ON_GPU = (
     *(Target(GRAPH, 5, RING_GRAPH), Target(GRAPH, 1.5, f"{COMPILED} {GRAPH}"), Target(GRAPH, 0.7, COPY)),
 )
 _OFFLOADED = (Target(FRESH, 1, PREFETCHED), Target(OUT, 0.7, PINNED))
+_RELABELLED = (Target(FRESH, 15, "SB3"), Target(FRESH, 2, RING), Target(ADAPTED, 10, "SB3"))
 MAX_GPU_GROWTH = 2
 MAX_CUPY_OVER_TRITON = 1.2
 MAX_FRAMES_A_ROW = 1.05
@@ -198,9 +202,10 @@ GROUPS = {
         peers=(PREFETCHED, PINNED),
     ),
     "hindsight": Group(
-        (Case(HINDSIGHT, Op.SAMPLE, 256, cpu=(Target(FRESH, 10, "SB3"), Target(ADAPTED, 10, "SB3"))),),
+        (Case(HINDSIGHT, Op.SAMPLE, 256, cpu=_RELABELLED),),
         peers=(ADAPTER, "SB3", RING),
     ),
+    "goals": Group((Case(GOALS, Op.SAMPLE, 256, cpu=(Target(FRESH, 1.5, NUMPY),)),), peers=(NUMPY, TAKE)),
     "chunks": Group(
         (
             Case(ALOHA, Op.SAMPLE, 256, cpu=(Target(FRESH, 0.77, WINDOWS),)),  # That is 1.3 times their time.

@@ -550,9 +550,7 @@ class Buffer:
         """
         check_strategy(strategy, gamma)
         vector, axes = shaped_ids("ids", ids, self.device)
-        return _episodes.choose_goals(
-            self._store, vector, axes, strategy, _episodes.goal_rate(self._store, gamma), 1.0, 1
-        )
+        return _episodes.choose_goals(self._store, vector, axes, strategy, _episodes.goal_rate(self._store, gamma))
 
     # Saving.
 

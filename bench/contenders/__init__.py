@@ -16,11 +16,13 @@ from bench.workloads import (
     FRESH,
     GRAPH,
     GRID,
+    NUMPY,
     OURS,
     OUT,
     PINNED,
     PREFETCHED,
     RING,
+    TAKE,
     UNFOLD,
     WINDOWS,
     Case,
@@ -50,6 +52,8 @@ CONTENDERS = {
     DATASET: "action_chunks.Collated",
     CASTING: "action_chunks.CollatedFloats",
     WINDOWS: "action_chunks.Windows",
+    NUMPY: "goals.InNumpy",
+    TAKE: "goals.Taking",
     **FLOORS,
 }
 WITH_GOALS = CONTENDERS | {
@@ -58,6 +62,7 @@ WITH_GOALS = CONTENDERS | {
     "SB3": "hindsight_sb3.StableBaselines",
     RING: "hindsight.Plain",
 }
+WITH_GOAL_SETS = CONTENDERS | {OURS: "goals.TwoSets", CUPY: "goals.TwoSetsOnCupy"}
 WITH_CHUNKS = CONTENDERS | {
     OURS: "action_chunks.Chunking",
     CUPY: "action_chunks.ChunkingOnCupy",
@@ -96,6 +101,7 @@ def variants(name: str, case: Case, setup: Setup) -> list[str]:
 def build(name: str, workload: Workload, setup: Setup) -> Contender:
     """The named contender with a full buffer. Raises `Absent` if it cannot take part."""
     classes = WITH_GOALS if workload.goal else WITH_CHUNKS if workload.chunk else CONTENDERS
+    classes = WITH_GOAL_SETS if workload.goal_sets else classes
     module, _, cls = classes[name].partition(".")
     try:
         contender: Contender = getattr(importlib.import_module(f"{__name__}.{module}"), cls)(workload, setup)

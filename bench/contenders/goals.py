@@ -3,6 +3,8 @@
 The critic's goal is a geometric number of steps on, and the actor's is uniform up to the episode's end.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -36,7 +38,9 @@ class TwoSetsOnCupy(TwoSets, OursOnCupy):
 
 
 class InNumpy(Contender):
-    """It searches a sorted list of the episodes' last rows once a batch. `take` is quicker than indexing."""
+    """It searches a sorted list of the episodes' last rows once a batch, and indexes its arrays, as OGBench does."""
+
+    select = staticmethod(operator.getitem)
 
     def fill(self, chunks: Iterator[Fields]) -> None:
         held = [to_numpy(rows) for rows in self.held(chunks)]
@@ -45,14 +49,14 @@ class InNumpy(Contender):
         self.notes.append("holds a fixed data set on the host, and is given its episodes' ends ready-made")
 
     def sampler(self, batch_size: int, variant: str) -> Callable[[], Batch]:
-        random, obs = np.random.default_rng(0), self.arrays["obs"]
+        random, obs, select = np.random.default_rng(0), self.arrays["obs"], self.select
 
         def sample() -> Batch:
             ids = random.integers(self.rows, size=batch_size)
-            batch = {name: array.take(ids, 0) for name, array in self.arrays.items()}
+            batch = {name: select(array, ids) for name, array in self.arrays.items()}
             last = self.last_rows[self.last_rows.searchsorted(ids)]
-            batch["value_goal"] = obs.take(np.minimum(ids + random.geometric(1 - GAMMA, batch_size) - 1, last), 0)
-            batch["actor_goal"] = obs.take(ids + (random.random(batch_size) * (last - ids + 1)).astype(np.int64), 0)
+            batch["value_goal"] = select(obs, np.minimum(ids + random.geometric(1 - GAMMA, batch_size) - 1, last))
+            batch["actor_goal"] = select(obs, ids + (random.random(batch_size) * (last - ids + 1)).astype(np.int64))
             tensors = {name: torch.from_numpy(array) for name, array in batch.items()}
             return tensors if self.device.type == "cpu" else {name: x.to(self.device) for name, x in tensors.items()}
 
@@ -60,3 +64,9 @@ class InNumpy(Contender):
 
     def nbytes(self) -> int:
         return self.last_rows.nbytes + sum(array.nbytes for array in self.arrays.values())
+
+
+class Taking(InNumpy):
+    """`take` copies rows much more quickly than indexing does."""
+
+    select = staticmethod(functools.partial(np.ndarray.take, axis=0))

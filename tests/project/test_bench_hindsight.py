@@ -9,7 +9,7 @@ from bench.contenders import build, variants
 from bench.contenders.base import Absent
 from bench.contenders.hindsight import NEAR, SHARE
 from bench.data import chunks
-from bench.workloads import ADAPTER, GAMMA, GOALS, HINDSIGHT, NUMPY, OURS, RING, Case, Op, Setup
+from bench.workloads import ADAPTER, GAMMA, GOALS, HINDSIGHT, NUMPY, OURS, RING, TAKE, Case, Op, Setup
 
 SETUP, WORKLOAD = Setup(torch.device("cpu"), tiny=True, rehearse_gpu=True), HINDSIGHT.tiny()
 
@@ -61,7 +61,7 @@ def test_both_ways_in_are_held_to_the_target(tmp_path, capsys):
     assert "Over SB3" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", [OURS, NUMPY])
+@pytest.mark.parametrize("name", [OURS, NUMPY, TAKE])
 def test_contenders_choose_two_sets_of_goals_alike(name):
     workload = GOALS.tiny()
     (data,) = ({key: value[:, 0] for key, value in chunk.items()} for chunk in chunks(workload, SETUP.device))

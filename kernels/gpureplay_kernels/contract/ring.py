@@ -45,16 +45,17 @@ from ..layout import (
     level_sizes,
 )
 from ..streams import capturing
-from .read import PreparedRead, Read
+from .goals import GoalCopies, GoalRule
+from .read import Output, PreparedRead, Read
 from .resizing import LiveFrames, Resize
 from .table import Table
-from .values import Scalar, Source
+from .values import Source
 
 
 class EpisodeIndex(NamedTuple):
     """Writes never touch it. Each call that looks up episodes first numbers the rows that are new since the last."""
 
-    numbers: Tensor  # int32 [envs * rows], env by env: it changes at each row that begins an episode, and may wrap
+    numbers: Tensor  # int32 [envs * rows], env by env, by which a backend's kernels tell the episodes apart
     indexed: Tensor  # int64 [envs]: the rows before this t are numbered
 
 
@@ -248,13 +249,18 @@ class Ring(ABC):
         """For each of at least one id: the ids of its episode's oldest and newest live rows, and whether it is over."""
 
     @abstractmethod
-    def choose_goals(
-        self, ids: Tensor, goals: Tensor, strategy: int, gamma: Scalar, share: float, advance: int
-    ) -> None:
+    def choose_goals(self, ids: Tensor, goals: Tensor, rule: GoalRule) -> None:
         """For each of at least one id, with probability `share`, a row of its episode; else -1.
 
         With `advance` 1 it is a call of its own, and with 0 a part of the latest draw. Word 2i of the goals' key
         chooses the goal of id i, and word 2i + 1 whether it gets one.
+        """
+
+    @abstractmethod
+    def relabel(self, output: Output, copies: GoalCopies, goals: Tensor, chosen: Tensor, rule: GoalRule) -> None:
+        """As `choose_goals`, for the ids of an output of rows, into which it also copies the goals.
+
+        The bool `chosen` is set to whether each entry gets one. The others' rows stay as they are.
         """
 
     # What needs no kernel of its own.

@@ -61,7 +61,7 @@ def look_up(target: int, source: int, count: int, lookup: int, size: int, out_si
 
 
 @inlined
-def _decode(column: Any, target: int, source: int) -> None:
+def decode_piece(column: Any, target: int, source: int) -> None:
     count = quotient(column.width, column.size)
     if column.decode == LOOKUP:
         look_up(target, source, count, column.lookup, column.size, column.out_size)
@@ -138,7 +138,7 @@ def decode_column(table_address: int, index: int, start: int, stop: int) -> int:
             if slots[row] < 0:
                 zero(target, column.out_width)
             else:
-                _decode(column, target, stored_piece(table, column, slots[row], piece))
+                decode_piece(column, target, stored_piece(table, column, slots[row], piece))
     return 0
 
 

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..contract import Read, Ring, Scalar, Source
+from ..contract import Read, Ring, Source
+from ..contract.goals import GoalCopies, GoalRule
 from ..forks import cached_property
 from ..layout import GET
 from . import by_episode, encode, episodes, frames, link, place, records, rows, tree
 from .native import direct
-from .read import CpuRead
+from .read import CpuOutput, CpuRead
 from .recycler import Recycler
 from .table import CpuTable
 
@@ -61,6 +62,14 @@ class CpuRing(Ring):
     @cached_property
     def _most_in_use(self) -> Callable[..., int]:
         return direct(frames.most_in_use, int)
+
+    @cached_property
+    def _choose_goals(self) -> Callable[..., None]:
+        return direct(episodes.choose_goals, *[int] * 9, float, float, int)
+
+    @cached_property
+    def _copy_goals(self) -> Callable[..., None]:
+        return direct(episodes.copy_goals, *[int] * 5)
 
     def frames_in_use(self) -> int:
         return self._most_in_use(self.address)
@@ -172,9 +181,19 @@ class CpuRing(Ring):
         results = first.data_ptr(), last.data_ptr(), ended.data_ptr()
         episodes.episode_bounds(self.address, numbers, indexed, ids.data_ptr(), ids.numel(), *results)
 
-    def choose_goals(
-        self, ids: Tensor, goals: Tensor, strategy: int, gamma: Scalar, share: float, advance: int
-    ) -> None:
-        numbers, indexed = map(Tensor.data_ptr, self.episode_index())
-        choice = strategy, float(gamma), share, advance
-        episodes.choose_goals(self.address, numbers, indexed, ids.data_ptr(), ids.numel(), goals.data_ptr(), *choice)
+    def choose_goals(self, ids: Tensor, goals: Tensor, rule: GoalRule) -> None:
+        self._find_goals(ids.data_ptr(), goals.data_ptr(), 0, ids.numel(), -1, rule)
+
+    def relabel(self, output: CpuOutput, copies: GoalCopies, goals: Tensor, chosen: Tensor, rule: GoalRule) -> None:  # type: ignore[override]
+        (columns, places, start), count = copies, goals.numel()
+        self.reserve(count)
+        ids = output.address + 8 * start  # They begin the block. A tensor of them would take as long as the kernels.
+        self._find_goals(ids, goals.data_ptr(), chosen.data_ptr(), count, columns[0] if columns else -1, rule)
+        for column, at in zip(columns, places):  # noqa: B905
+            self._copy_goals(self.address, start, count, column, output.addresses[at])
+
+    def _find_goals(self, ids: int, goals: int, chosen: int, count: int, copied: int, rule: GoalRule) -> None:
+        numbers, indexed = self.episode_index()
+        self._choose_goals(
+            self.address, numbers.data_ptr(), indexed.data_ptr(), ids, goals, chosen, count, copied, *rule
+        )

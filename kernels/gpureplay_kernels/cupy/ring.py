@@ -1,5 +1,6 @@
 """The CuPy ring: binds each kernel to the arguments that never change."""
 
+import struct
 from typing import Any
 
 import torch
@@ -50,6 +51,10 @@ class CupyRing(GpuRing):
 
     def _make_launcher(self, kernel: str, skipped: tuple[int, ...] = (), **fixed: Any) -> CupyLauncher:
         copy = self.table.copy
+        if (copied := fixed.get("copied")) is not None:
+            fixed["copied"] = struct.pack(f"{len(copied)}i", *copied).ljust(4 * FEW_COLUMNS, b"\0")
+            fixed["copy_count"], fixed["block_rows"] = len(copied), self._rows_of_a_program(copied)
+            copy = copy._replace(carried=FEW_COLUMNS)
         if (compared := fixed.pop("compared", None)) is not None:
             fixed["block_rows"] = self._rows_of_a_program(compared)
             fixed["first_column"], fixed["stop_column"] = min(compared, default=0), max(compared, default=-1) + 1

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ..contract import Read, Ring, Scalar, Source
+from ..contract import Output, Read, Ring, Source
+from ..contract.goals import GoalCopies, GoalRule
 from ..layout import FAULTS, GET, HEAD, KEPT_AT, OBS_FRAMES, Layout
 from .geometry import (
     BLOCK,
@@ -28,6 +29,7 @@ from .read import GpuRead, address_and_bits
 from .table import GpuTable
 
 KEPT_GRIDS = 1024
+MOST_GOAL_COPIES = 32  # A launch of `choose_goals` has room for so many, which is CuPy's FEW_COLUMNS.
 
 
 class WriteGrids(NamedTuple):
@@ -96,7 +98,7 @@ class GpuRing(Ring):
 
     @abstractmethod
     def _rows_of_a_program(self, compared: tuple[int, ...]) -> int:
-        """How many rows a program of `compare` or `link` takes, if it compares these columns."""
+        """How many rows a program of `compare`, `link` or `choose_goals` takes, if it reads these columns."""
 
     @abstractmethod
     def _make_launcher(self, kernel: str, **fixed: Any) -> Launcher: ...
@@ -276,20 +278,43 @@ class GpuRing(Ring):
         launch = self.launcher("episode_bounds")
         launch(blocks(count), ids=ids, first=first, last=last, ended=ended, numbers=numbers, count=count)
 
-    def choose_goals(
-        self, ids: Tensor, goals: Tensor, strategy: int, gamma: Scalar, share: float, advance: int
+    def choose_goals(self, ids: Tensor, goals: Tensor, rule: GoalRule) -> None:
+        self._find_goals(ids, goals, None, (), [], rule)
+
+    def relabel(self, output: Output, copies: GoalCopies, goals: Tensor, chosen: Tensor, rule: GoalRule) -> None:
+        ids, targets = output.attribute("ids"), [output.tensors[place] for place in copies.places]
+        if copies.start:
+            ids, *targets = (tensor[copies.start :] for tensor in (ids, *targets))
+        self._find_goals(ids, goals, chosen, copies.columns, targets, rule)
+
+    def _find_goals(
+        self,
+        ids: Tensor,
+        goals: Tensor,
+        chosen: Tensor | None,
+        columns: tuple[int, ...],
+        targets: list[Tensor],
+        rule: GoalRule,
     ) -> None:
-        self.launcher("choose_goals")(
-            blocks(ids.numel()),
-            ids=ids,
-            goals=goals,
-            numbers=self._numbered_episodes(advance),
-            gamma=gamma if isinstance(gamma, Tensor) else None,
-            gamma_bits=address_and_bits(gamma)[1],
-            share_bits=address_and_bits(share)[1],
-            count=ids.numel(),
-            strategy=strategy,
-        )
+        strategy, gamma, share, advance = rule
+        numbers, count = self._numbered_episodes(advance), ids.numel()
+        for start in range(0, len(columns) or 1, MOST_GOAL_COPIES):  # Every launch chooses the same goals.
+            copied = columns[start : start + MOST_GOAL_COPIES]
+            parts = max([1, *(self.table.count_column_tiles(1, index) for index in copied)])
+            self.launcher("choose_goals", copied=copied).run(
+                blocks(count, self._rows_of_a_program(copied)) * parts,
+                targets=targets[start : start + MOST_GOAL_COPIES] or [goals],  # Any tensor stands in for none.
+                ids=ids,
+                goals=goals,
+                chosen=chosen,
+                numbers=numbers,
+                gamma=gamma if isinstance(gamma, Tensor) else None,
+                gamma_bits=address_and_bits(gamma)[1],
+                share_bits=address_and_bits(share)[1],
+                count=count,
+                parts=parts,
+                strategy=strategy,
+            )
 
     def rebuild(self) -> None:
         self.state["last_writer"].zero_()

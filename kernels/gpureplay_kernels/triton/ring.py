@@ -81,6 +81,10 @@ class TritonRing(GpuRing):
 
     def _make_launcher(self, kernel: str, skipped: tuple[int, ...] = (), **fixed: Any) -> TritonLauncher:
         function, options = KERNELS[kernel]
+        if (copied := fixed.get("copied")) is not None:
+            own, aligned = episodes.goal_arguments(self._arguments, copied, self.table.wide)
+            own["row_block"] = self._rows_of_a_program(copied)
+            return TritonLauncher(function, self.device, own, aligned, **options)
         if (compared := fixed.pop("compared", None)) is not None:
             fixed["row_block"] = self._rows_of_a_program(compared)
             skipped = tuple({*range(len(self.layout.columns))} - {*compared})

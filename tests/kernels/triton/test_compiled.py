@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from gpureplay import Field, Frames, Image, Prioritized
+from gpureplay import Field, Frames, Hindsight, Image, Prioritized
 from gpureplay_kernels.cupy.program import FILES
 from tests.gpu.scenarios import atari, compact, control, ids, kernels_without_running, linked, unasked, windows, zeros
 from tests.kernels.machine_code import assemble
@@ -38,6 +38,10 @@ def use_control(target):
     buffer.goal_ids(ids(9), "geometric", gamma=zeros())
     buffer.update(ids(8), {"action": zeros(8, 6)})
     buffer._store.ring.table.gather(ids(3), list(step(3).values()))  # as a SlotPool does
+    for goal in (zeros(3), zeros(3, 84, 84, dtype=torch.uint8)):
+        buffer, obs = unasked(target.replay(100)), {"achieved_goal": goal, "desired_goal": goal}
+        buffer.add({"obs": obs, "next_obs": obs, "reward": zeros()})
+        buffer.sample(256, hindsight=Hindsight(lambda *_: zeros(256)))
 
 
 def use_atari(target):
