@@ -19,6 +19,7 @@ FLOOR = "floor"  # On a CPU, this is a bare loop that moves the bytes of a batch
 HOST_RING = "NumPy ring"  # It needs no library, so it stands in for SB3's buffer where that is missing.
 GRID, UNFOLD, COMPILED = "grid_sample", "pad and unfold", "torch.compile"
 PREFETCHED, PINNED = "CPU buffer", "pinned copy"  # These are the peers for rows in host memory.
+NUMPY, TAKE = "NumPy", "np.take"  # These are the peers for sets of goals.
 DATASET, CASTING, WINDOWS = "Dataset", "Dataset of floats", "windows"  # These are peers for action chunks.
 
 MAX_OVER_RELEASE = 1.1  # A call may take this many times as long as in the last release, unless its case says more.
@@ -72,6 +73,7 @@ class Workload:
     stack: int = 0  # If set, `obs` is a uint8 frame and the action is one integer.
     window: int = 0  # If set, samples are windows and there is no next_obs.
     goal: int = 0  # If set, `obs` ends in an achieved and a desired goal of this size, and samples are relabelled.
+    goal_sets: bool = False  # If set, a sample also has two later observations of each row's episode, as goals.
     chunk: int = 0  # If set, a sample is two observations and this many actions, and there is no next_obs.
     camera: bool = False  # If set, `obs` is a uint8 image.
     n_step: int = 1
@@ -157,6 +159,7 @@ BULK = Workload(2**20, obs=(256,), action=16, envs=2**16)  # A call moves 139 MB
 PIXELS = Workload(50_000, obs=(3, 84, 84), stack=3)
 OFFLOAD = replace(ATARI, offload=True)
 HINDSIGHT = Workload(1_000_000, obs=(16,), action=4, episode=50, goal=3)  # It has FetchReach's sizes.
+GOALS = Workload(1_000_000, obs=(29,), action=8, episode=1000, goal_sets=True)  # It has OGBench's AntMaze's sizes.
 ALOHA = Workload(1_000_000, obs=(14,), action=14, episode=400, chunk=50)
 PUSH_T = Workload(25_000, obs=(96, 96, 3), action=2, episode=125, chunk=16, camera=True)
 
@@ -216,6 +219,7 @@ GROUPS = {
         (Case(HINDSIGHT, Op.SAMPLE, 256, cpu=_RELABELLED),),
         peers=(ADAPTER, "SB3", RING),
     ),
+    "goals": Group((Case(GOALS, Op.SAMPLE, 256, cpu=(Target(FRESH, 1.5, NUMPY),)),), peers=(NUMPY, TAKE)),
     "chunks": Group(
         (
             Case(ALOHA, Op.SAMPLE, 256, cpu=(Target(FRESH, 0.77, WINDOWS),)),  # That is 1.3 times their time.
