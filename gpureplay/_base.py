@@ -450,10 +450,11 @@ class Buffer:
         if options.get("among") is not None:
             options["among"] = shaped_ids("among", options["among"], store.device)[0]
         sample = functools.partial(self.sample, batch_size, **options)
+        destination = store.device if device is None else torch.empty(0, device=device).device
+        batches = Batches(sample, store, destination, prefetch)
         with contextlib.suppress(EmptyBufferError):  # This checks every other option, and samples nothing.
             sample(among=ONLY_CHECK if options.get("among") is None else options["among"][:0])
-        destination = store.device if device is None else torch.empty(0, device=device).device
-        return Batches(sample, store.device, destination, prefetch, store.refuse_nesting)
+        return batches
 
     @between_graphs
     def epochs(

@@ -43,7 +43,11 @@ def locked(*, write: bool = False, random: bool = False) -> Callable[[Call], Cal
                         ring.enter()
                     if random and store.fork.lineage is not None:
                         store.take_own_seed()
-                    return function(*arguments)
+                    try:
+                        return function(*arguments)
+                    finally:
+                        if store.prefetchers and store.ring is not None:
+                            store.ring.table.streams.mark_end()
 
         return cast(Call, between_graphs(call))
 

@@ -63,7 +63,7 @@ class Store:
     __slots__ = (
         *("settings", "device", "backend", "seed", "offload", "lock", "in_call", "restoring", "snapshots", "fork"),
         *("ring", "schema", "encoder", "kind", "owner", "token", "plans", "known_drawable", "unchecked_faults"),
-        *("checks_roles", "stream_check", "growth", "writes", "updates"),
+        *("checks_roles", "stream_check", "growth", "writes", "updates", "prefetchers"),
         *("_ring_type", "_every_env", "_fitting_bytes", "__weakref__"),
     )
 
@@ -94,6 +94,7 @@ class Store:
         self.known_drawable: float = 0  # A sample that needs more entries than this asks the device first.
         self.unchecked_faults = 0  # These were taken from the ring, and have yet to be raised.
         self.checks_roles = True
+        self.prefetchers: set[int] = set()  # While there are any, each call marks its end on its stream.
         self.writes = self.updates = 0  # Iterators watch these counts of the calls that may evict, or overwrite, rows.
         self._fitting_bytes = 0  # This is the size of the largest batch that has been found to fit.
 

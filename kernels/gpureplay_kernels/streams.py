@@ -39,16 +39,20 @@ class StreamOrder:
         self.is_captured = False  # This says whether the latest call went into a graph.
         self.was_captured = False  # This says whether any call has, after which rows can change unseen by the host.
         self._latest = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._event: torch.cuda.Event | None = None  # Each call's end reuses it, which earlier waits do not notice.
+        self._ended: torch.cuda.Event | None = None  # This is that event, if it marks the end of the latest call.
         self._stream_of = stream_getter()
         self._recorded: dict[int, int] = {}  # for each stream's handle, how much of `held` is known to be used on it
 
     def follow(self) -> None:
         """Make the current stream wait for the previous call's. The host does not wait.
 
-        It waits for all that is queued there by now, so calls that stay on one stream need no event.
+        Unless that call's end was marked, it waits for all that is queued there by now. So calls that stay on one
+        stream need no event.
         """
         if (latest := self._latest) is None:
             return
+        ended, self._ended = self._ended, None
         handle = self._stream_of(self.device.index)
         self.is_captured = handle != _DEFAULT_STREAM and capturing(self.device)
         if self.is_captured:  # A graph cannot wait for work outside it, so whoever replays it orders it.
@@ -57,8 +61,19 @@ class StreamOrder:
         if handle == latest.cuda_stream:
             return
         current = torch.cuda.current_stream(self.device)
-        current.wait_stream(latest)
+        if ended is None:
+            current.wait_stream(latest)
+        else:
+            current.wait_event(ended)
         for tensor in self.held[self._recorded.get(current.cuda_stream, 0) :]:
             tensor.record_stream(current)  # lasts until the tensor is freed, and delays its reuse
         self._recorded[current.cuda_stream] = len(self.held)
         self._latest = current
+
+    def mark_end(self) -> None:
+        """Call when all of a call's work is queued, so that the next call need not wait for what is queued later.
+
+        Once a graph has captured a call, that later work may be a replay, so nothing is marked.
+        """
+        if self._latest is not None and not self.was_captured:
+            self._event = self._ended = self._latest.record_event(self._event)

@@ -64,6 +64,20 @@ def launches():
         found += [Launch(**json.loads(line)) for line in _driver().simulator_take_log().splitlines()]
 
 
+@contextlib.contextmanager
+def host_loads():
+    """Gives a dict that holds, after the block, the bytes that its kernels loaded from host memory, by load width."""
+    found, by_width, wait = {}, (ctypes.c_uint64 * 33)(), sys.modules["torch"].cuda.synchronize
+    wait()
+    _driver().simulator_count_host_loads(by_width)
+    try:
+        yield found
+        wait()
+    finally:
+        _driver().simulator_count_host_loads(None)
+    found |= {width: total for width, total in enumerate(by_width) if total}
+
+
 def take_faults():
     """The faults since the last call, whether or not the errors that they raised were caught."""
     return _driver().simulator_take_faults().decode().splitlines()

@@ -1,5 +1,6 @@
 // The gather of a read that has images: it also shifts, scales and casts them.
 #include "choose.cuh"
+#include "fetch.cuh"
 #include "images.cuh"
 #include "weigh.cuh"
 
@@ -9,7 +10,8 @@ struct GatherImages {
     const void* beta;
     const int* offsets;
     const i64* plan;
-    i64 count, rows, beta_bits, time_major, advance;
+    i64 count, rows, beta_bits, time_major, advance, staged_at;
+    const Fetch* fetches;  // null unless the read fetches offloaded rows
     const Image* images;
     i64 image_count;
     Ring ring;
@@ -21,13 +23,18 @@ DEVICE void image_block(const GatherImages& call, const Plan& plan, const Image&
     const i64 row = image.depths == 1 ? band : band / image.depths, rows = plan.rows_of(image.column);
     const i64 length = plan.places(image.column) ? plan.places(image.column) : call.ring.length;
     if (row >= rows) return;
-    const Column column = call.table.columns[image.column];
+    Column column = call.table.columns[image.column];
     const i64 piece_bytes = image.planes * image.height * image.width * image.channels * image.out_bytes;
     Group group = {};
     group.out = address_of(call.outs, call.table, image.column);
     group.out += row * (column.piece_major ? 1 : column.pieces) * piece_bytes;
     group.piece_step = (column.piece_major ? rows : 1) * image.planes;
     group.slot = plan.slots_of(image.column, column.lane)[row];
+    if (call.fetches && call.fetches[image.column].at >= 0) {  // The staged row is a store of one slot.
+        column.store = staged_row(call.plan, call.staged_at, call.fetches[image.column], row);
+        column.lane = FIRST_ROW;
+        group.slot = lesser(group.slot, 0);
+    }
     group.plane = (band - row * image.depths) * IMAGE_DEPTH;
     group.first = thread - band * image.groups;
     if (image.shift) {

@@ -18,7 +18,7 @@ from ..gpu import driver
 SOURCES = Path(__file__).parent
 # The file of each kernel. A file is compiled when one of its kernels is first launched.
 FILES = {
-    **{name: f"{name}.cu" for name in ("compare", "link", "place", "scatter", "gather", "gather_images")},
+    **{name: f"{name}.cu" for name in ("compare", "link", "place", "scatter", "fetch", "gather", "gather_images")},
     **dict.fromkeys(("set_priorities", "refresh", "repair", "keep_last", "find"), "tree.cu"),
     **dict.fromkeys(("pick", "pick_distinct"), "among.cu"),
     **dict.fromkeys(("draw", "fold_minima"), "draw.cu"),

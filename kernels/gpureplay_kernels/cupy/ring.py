@@ -8,6 +8,7 @@ from ..forks import cached_property
 from ..gpu.flags import flag_arguments
 from ..gpu.geometry import BLOCK
 from ..gpu.ring import GpuRing
+from ..streams import capturing
 from .launch import FEW_COLUMNS, Copy, CupyLauncher
 from .structs import members, pack
 from .table import CupyTable
@@ -56,6 +57,10 @@ class CupyRing(GpuRing):
         if summed := fixed.pop("summed", None):
             fixed["summand_count"], copy = len(summed), Copy(FEW_COLUMNS, self._summands["pointed"])
             skipped = tuple(at for at, column in enumerate(summed) if column < 0)
+        if fetches := fixed.get("fetches"):
+            if capturing(self.device):  # The upload would not run until the graph does.
+                raise RuntimeError("the first read of these offloaded fields must come before a graph is captured")
+            fixed["fetches"] = self.table.keep_bytes(b"".join(pack(members("Fetch"), vars(each)) for each in fetches))
         if images := fixed.pop("images", ()):  # their columns keep their addresses, and lose their tiles instead
             fixed |= self.table.image_arguments(images)
             skipped = tuple({*skipped} - {image.column for image in images})

@@ -13,6 +13,7 @@ from ..compat.torch import gpu_getter, tensor_maker
 from ..contract import Output, PreparedRead, Read, Scalar
 from ..contract.offsets import count_places
 from ..layout import AMONG, BY_EPISODE, DRAW, GET, NO_WINDOWS, READ_LANES, Layout
+from .fetch import Fetching
 from .geometry import BLOCK, MOST_MINIMA, blocks, listed_band
 from .launch import BoundLaunch, Late, Launcher, Packed
 from .table import GpuTable
@@ -110,6 +111,9 @@ class GpuRead(PreparedRead):
             self._scratch_words = self._minima_at + self.entries * (1 + places * (3 if layout.frames else 1))
         if read.mode == AMONG:  # Each program of `pick` borrows BLOCK words.
             self._scratch_words = max(self._scratch_words, blocks(self.entries) * BLOCK)
+        self._rows = {index: self._own_rows.get(index, self.entries * layout.length) for index in self.form.columns}
+        self._fetching = Fetching(layout.columns, self._rows, read.images, self._scratch_words)
+        self.images, self._scratch_words = self._fetching.images, self._fetching.scratch_words
         self._given = ring.episode_list() if read.mode == BY_EPISODE else _GIVEN if read.mode == GET else None
         self._launches: dict[tuple[type, type], list[BoundLaunch]] = {}  # by the types of gamma and beta
         # The launches of the latest plain draws, by the addresses of their outputs, which torch's allocator repeats.
@@ -179,6 +183,8 @@ class GpuRead(PreparedRead):
         if self._weighs and self._drawers > MOST_MINIMA:
             minima = {"minima_at": self._minima_at, "count": self._drawers}
             launches.append(BoundLaunch(self._ring.launcher("fold_minima"), blocks(MOST_MINIMA), plan=_PLAN, **minima))
+        if self._fetching.columns:
+            launches.append(self._bind_fetch(outs))
         launches.append(self._bind_gather(outs, attributes, beta_type))
         self._launches[gamma_type, beta_type] = launches
         return launches
@@ -218,11 +224,26 @@ class GpuRead(PreparedRead):
             time_major=int(read.time_major),
         )
 
+    def _bind_fetch(self, outs: dict[int, Late]) -> BoundLaunch:
+        ring, fetching = self._ring, self._fetching
+        columns = range(len(ring.layout.columns))
+        skipped = tuple(index for index in columns if index not in fetching.columns)
+        return BoundLaunch(
+            ring.launcher("fetch", skipped=skipped, fetches=fetching.fetches),
+            sum(ring.table.count_column_tiles(self._rows[index], index) for index in fetching.columns),
+            outs=[outs[index] if index in fetching.direct else _PLAN for index in columns],
+            offsets=self._offsets and self._offsets.words,
+            plan=_PLAN,
+            count=self.entries,
+            rows=self.entries * ring.layout.length,
+            staged_at=fetching.staged_at,
+        )
+
     def _bind_gather(self, outs: dict[int, Late], attributes: list[Late], beta_type: type) -> BoundLaunch:
         ring, read = self._ring, self._read
         rows, weighs = self.entries * ring.layout.length, self._weighs
         columns = range(len(ring.layout.columns))
-        copied = outs.keys() - {image.column for image in self.images} - self._summed
+        copied = outs.keys() - {image.column for image in self.images} - self._summed - self._fetching.direct
         skipped = tuple(index for index in columns if index not in copied)
         programs = blocks(self.entries) if weighs else 1
         programs += sum(ring.table.count_column_tiles(self._own_rows.get(index, rows), index) for index in copied)
@@ -239,9 +260,10 @@ class GpuRead(PreparedRead):
         if not self.images:
             return BoundLaunch(ring.launcher("gather", skipped=skipped), programs, **arguments)
         return BoundLaunch(
-            ring.launcher("gather_images", skipped=skipped, images=self.images),
+            ring.launcher("gather_images", skipped=skipped, images=self.images, fetches=self._fetching.fetches),
             programs + sum(ring.table.count_image_tiles(self._own_rows.get(x.column, rows), x) for x in self.images),
             time_major=int(read.time_major),
             advance=self.advance,
+            staged_at=self._fetching.staged_at,
             **arguments,
         )

@@ -246,7 +246,7 @@ class GpuRing(Ring):
 
     def overwrite(self, ids: Tensor, sources: Sequence[Source | None], steps: range) -> None:
         count, length = ids.numel(), self.layout.length
-        slots, rows = self._prepare(Read(GET, (count,))).plan(ids), count * len(steps)
+        slots, rows = self._prepare(Read(GET, (count,), columns=())).plan(ids), count * len(steps)
         if len(steps) < length:
             slots = slots[: count * length].view(count, length)[:, steps.start : steps.stop].contiguous()
         self.needs_rebuild = True

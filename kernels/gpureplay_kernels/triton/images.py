@@ -20,6 +20,7 @@ from .constants import (
 )
 from .copy import decode, gather_tiles, stored_piece
 from .draw import scalar, weigh
+from .fetch import staged_row
 from .kernel import kernel
 from .offsets import own_plan
 from .rows import only_if, size
@@ -117,9 +118,12 @@ def _image_tile(
     length: tl.tensor,
     time_major: tl.tensor,
     draws: tl.tensor,
+    scratch: tl.tensor,
+    staged_at: tl.tensor,
     ring: tl.tuple,
     COLUMNS: tl.constexpr,
     IMAGES: tl.constexpr,
+    FETCHES: tl.constexpr,
     INDEX: tl.constexpr,
 ) -> None:
     """All planes of a row shift alike, so the places are worked out once for `depth` of them.
@@ -146,6 +150,8 @@ def _image_tile(
         real = only_if(inside, slot >= 0)
         piece, within = plane // IMAGE.planes, plane % IMAGE.planes * PLANE
         stored = store + (stored_piece(slot, piece, ring, COLUMN) * COLUMN.width + within)
+        if FETCHES is not None and FETCHES[IMAGE.column].at >= 0:
+            stored = staged_row(scratch, staged_at, row, store, FETCHES, IMAGE.column) + (piece * COLUMN.width + within)
         words = _decoded(tl.load(stored + source, mask=real, other=0), real, lookup, COLUMN, IMAGE.kind)
         target = piece * rows + row if COLUMN.piece_major else row * COLUMN.pieces + piece
         tl.store(
@@ -165,14 +171,19 @@ def gather_images(
     beta_bits: tl.int64,
     time_major: tl.int64,
     advance: tl.int64,
+    staged_at: tl.int64,
     stores: tl.tuple,
     lookups: tl.tuple,
     ring: tl.tuple,
     COLUMNS: tl.constexpr,
     IMAGES: tl.constexpr,
+    FETCHES: tl.constexpr,
     ENTRIES: tl.constexpr,
 ) -> None:
-    """As `gather`, with the images' tiles after those of the other columns. DRAWS moves on by `advance` more."""
+    """As `gather`, with the images' tiles after those of the other columns. DRAWS moves on by `advance` more.
+
+    FETCHES is None unless the read fetches offloaded rows.
+    """
     wait_for_previous_kernel()
     program, count, rows = tl.program_id(0).to(tl.int64), count.to(tl.int64), rows.to(tl.int64)
     after_plan = plan + rows * READ_LANES
@@ -197,9 +208,12 @@ def gather_images(
                     size(ring, LENGTH) if offsets is None else own_rows // count,
                     time_major,
                     draws,
+                    plan,
+                    staged_at,
                     ring,
                     COLUMNS,
                     IMAGES,
+                    FETCHES,
                     i,
                 )
             tile -= tiles

@@ -12,6 +12,7 @@ from ..gpu.ring import GpuRing
 from ..layout import Layout
 from . import among, by_episode, compare, draw, episodes, link, place, rows, scatter, tree
 from .constants import SIZES, Kind, State, Sum
+from .fetch import fetch
 from .images import gather_images
 from .launch import TritonLauncher
 from .table import TritonTable, image_tiling, skipping
@@ -31,6 +32,7 @@ KERNELS: dict[str, tuple[Any, dict[str, Any]]] = {
     "scatter": (scatter.scatter, COPYING),
     "draw": (draw.draw, PLANNING),
     "fold_minima": (draw.fold_minima, TREE),
+    "fetch": (fetch, {}),
     "gather": (draw.gather, {}),
     "gather_images": (gather_images, {"enable_fp_fusion": False}),
     "list_episodes": (by_episode.list_episodes, TREE),

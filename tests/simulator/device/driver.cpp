@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "../ptx/kernel.h"
+#include "../ptx/traffic.h"
 #include "calls.h"
 
 using namespace simulator;
@@ -224,6 +225,7 @@ const char* simulator_take_faults() { return take(controls().faults); }
 const char* simulator_take_log() { return take(controls().log); }
 void simulator_set_logging(bool is_logging) { controls().is_logging = is_logging; }
 void simulator_set_dry(bool is_dry) { controls().is_dry = is_dry; }
+void simulator_count_host_loads(uint64_t* by_width) { ptx::host_loads = by_width; }
 const char* simulator_ptx(CUfunction function) { return reinterpret_cast<Function*>(function)->module.text.c_str(); }
 
 CUresult simulator_replace_ptx(CUfunction handle, const char* text) {

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "decoder.h"
+#include "traffic.h"
 
 namespace simulator::ptx {
 namespace {
@@ -75,6 +76,7 @@ Execute load(const Location& location, const std::vector<Operand>& items, bool i
         const auto fetch = [&](int lane) {
             const Address address = location.address(warp, lane);
             const char* bytes = location.bytes(warp, address, false);
+            if (location.space == Space::GLOBAL) count_load(address, location.size);
             for (size_t offset = 0; is_checked && offset < location.size; offset += sizeof(Element))
                 location.races(warp).read(address + offset, warp.accessor(lane));
             return reinterpret_cast<const Element*>(bytes);
