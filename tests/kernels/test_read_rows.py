@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gpureplay import BufferFault, Field, Frames, Keys, Prioritized
-from gpureplay_kernels.gpu import read
+from gpureplay_kernels.gpu import read_launches
 from tests.behaviour.helpers import assert_same, filled, numbered
 
 pytestmark = pytest.mark.skipif("config.getoption('target') == 'cpu'", reason="is about the GPU backends")
@@ -66,7 +66,7 @@ def two_batches(buffer, options):
     ],
 )
 def test_one_kernel_gives_the_batches_of_two(target, make, options):
-    with mock.patch.object(read, "_multiprocessors", lambda device: 0):
+    with mock.patch.object(read_launches, "_multiprocessors", lambda device: 0):
         expected = two_batches(make(target), options)
     assert_same(two_batches(make(target), options), expected)
 

@@ -18,13 +18,12 @@ from ..gpu import driver
 SOURCES = Path(__file__).parent
 # The file of each kernel. A file is compiled when one of its kernels is first launched.
 FILES = {
-    **{name: f"{name}.cu" for name in ("add", "compare", "link", "place", "scatter", "gather", "gather_images")},
+    **{name: f"{name}.cu" for name in ("add", "compare", "link", "place", "scatter")},
+    **{name: f"{name}.cu" for name in ("read_rows", "fetch", "gather", "gather_images", "list_episodes")},
     **dict.fromkeys(("set_priorities", "refresh", "repair", "keep_last", "find"), "tree.cu"),
     **dict.fromkeys(("pick", "pick_distinct"), "among.cu"),
     **dict.fromkeys(("draw", "fold_minima"), "draw.cu"),
     **dict.fromkeys(("number_episodes", "episode_bounds", "choose_goals"), "episodes.cu"),
-    "list_episodes": "list_episodes.cu",
-    "read_rows": "read_rows.cu",
     **dict.fromkeys(("scatter_slots", "gather_slots", "point"), "table.cu"),
 }
 

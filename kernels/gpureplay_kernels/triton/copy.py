@@ -18,7 +18,7 @@ from .turns import wait_for_previous_kernel
 
 
 @triton.jit
-def _tile_parts(tile: tl.tensor, COLUMN: tl.constexpr) -> tl.tuple:
+def tile_parts(tile: tl.tensor, COLUMN: tl.constexpr) -> tl.tuple:
     """The tile's rows [rows], its piece, and its words within that piece [1, span]."""
     row = tile // (COLUMN.spans * COLUMN.pieces) * COLUMN.rows + tl.arange(0, COLUMN.rows)
     word = tile % COLUMN.spans * COLUMN.span + tl.arange(0, COLUMN.span)
@@ -67,7 +67,7 @@ def _gather_tile(
     INDEX: tl.constexpr,
 ) -> None:
     COLUMN: tl.constexpr = COLUMNS[INDEX]
-    row, piece, word = _tile_parts(tile, COLUMN)
+    row, piece, word = tile_parts(tile, COLUMN)
     slot = tl.load(slots + row, mask=row < rows, other=-1)
     real = (slot >= 0)[:, None] & (word < COLUMN.width)
     source = stored_piece(slot, piece, ring, COLUMN)[:, None] * COLUMN.width + word
@@ -91,7 +91,7 @@ def _scatter_tile(
     first_env: tl.tensor,
 ) -> None:
     COLUMN: tl.constexpr = COLUMNS[INDEX]
-    row, piece, word = _tile_parts(tile, COLUMN)
+    row, piece, word = tile_parts(tile, COLUMN)
     given = row * COLUMN.pieces + piece
     if COLUMN.lane >= OBS_FRAMES:
         count = tl.load(plan + rows * (OBS_WRITTEN + COLUMN.lane - OBS_FRAMES) + row, mask=row < rows, other=0)
@@ -127,7 +127,7 @@ def _scatter_tile(
 
 
 @triton.jit
-def _tile_count(rows: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+def tile_count(rows: tl.tensor, COLUMNS: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
     COLUMN: tl.constexpr = COLUMNS[INDEX]
     return (rows + (COLUMN.rows - 1)) // COLUMN.rows * (COLUMN.spans * COLUMN.pieces)
 
@@ -149,7 +149,7 @@ def gather_tiles(
     for i in tl.static_range(len(outs)):
         if COLUMNS[i].spans > 0:
             slots, own_rows = own_plan(plan, offsets, count, rows, COLUMNS, i)
-            tiles = _tile_count(own_rows, COLUMNS, i)
+            tiles = tile_count(own_rows, COLUMNS, i)
             if (tile >= 0) & (tile < tiles):
                 _gather_tile(tile, outs[i], stores[i], lookups[i], slots, own_rows, ring, COLUMNS, i)
             tile -= tiles
@@ -172,7 +172,7 @@ def scatter_tiles(
     """Without a `plan`, the rows are one step of the envs from `first_env`, with its `mask`."""
     for i in tl.static_range(len(sources)):
         if COLUMNS[i].spans > 0:
-            count = _tile_count(rows, COLUMNS, i)
+            count = tile_count(rows, COLUMNS, i)
             if (tile >= 0) & (tile < count):
                 _scatter_tile(tile, sources[i], stores[i], plan, rows, ring, COLUMNS, i, KIND, mask, first_env)
             tile -= count
