@@ -15,6 +15,5 @@ class GoalCopies(NamedTuple):
 
     columns: tuple[int, ...]
     places: tuple[int, ...]
-    start: int = (
-        0  # The entries before this one are left out. If there are any, each tensor's only batch axis is first.
-    )
+    # The entries before this one are left out. If there are any, each tensor's only batch axis is first.
+    start: int = 0

@@ -17,7 +17,7 @@ STAGING_UNIT = 16  # Places in the scratch are counted in units of this many byt
 
 @dataclass(frozen=True)
 class Fetch:
-    """What `fetch` does with one column. It does not depend on the number of rows, so kernels can be compiled for it."""
+    """What `fetch` does with one column. It is the same for any number of rows, so kernels are compiled for it."""
 
     twin: int  # This is the other column with the same frames, or -1. The twin of obs leaves the shared ones to it.
     at: int  # This is the column's place in a staged record, or -1 if it is not staged.
@@ -31,9 +31,9 @@ def _twins(columns: Sequence[Column], rows: Mapping[int, int]) -> dict[int, int]
         column = columns[index]
         # Only the kernel of images decodes staged rows, and it knows floats alone.
         fetchable = column.decode == VERBATIM or (column.dtype in NUMBER_KINDS and column.piece_elements < MOST_PLANE)
-        if column.offloaded and column.slot_bytes and column.stack > 1 and fetchable:
-            if rows.get(column.frames_of) == count:
-                twins[index], twins[column.frames_of] = column.frames_of, index
+        has_twin = column.stack > 1 and rows.get(column.frames_of) == count
+        if column.offloaded and column.slot_bytes and has_twin and fetchable:
+            twins[index], twins[column.frames_of] = column.frames_of, index
     return twins
 
 
