@@ -347,3 +347,13 @@ def test_steps_that_a_discount_of_zero_leaves_out_may_hold_anything(target, gamm
     batch = buffer.get([0], n_step=3, gamma=gamma)
     assert (batch["reward"].item(), batch["cost"].item(), batch.discounts.item()) == (1, 2, 0)
     assert not buffer.get([1], n_step=3, gamma=gamma)["reward"].isfinite().item()
+
+
+@pytest.mark.parametrize("layered", ["obs", "next_obs"])
+def test_observations_are_compared_when_only_one_of_the_two_has_a_batch_dim(target, layered):
+    buffer = target.sequences(8, 3, boundary="inside", fields={layered: Field(batch_dim=1)})
+    seen = torch.arange(9 * 2 * 4.0).view(9, 2, 4)
+    steps = {"obs": seen[:-1].clone(), "next_obs": seen[1:]}
+    steps["obs"][5, 1, 3] = -1
+    buffer.extend(steps | {layered: steps[layered].transpose(0, 1)})
+    assert buffer.episode_bounds(range(8))[0].tolist() == [0] * 5 + [5] * 3

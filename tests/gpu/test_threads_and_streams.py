@@ -177,3 +177,48 @@ def test_memory_that_a_buffer_takes_later_outlives_its_work_on_another_stream(ta
     reused = [torch.full((size,), 7, dtype=torch.uint8, device="cuda") for size in (8, 256) * 20]
     side.synchronize()
     assert first.tolist() == [0] * 64 and torch.cat(reused).eq(7).all()
+
+
+def test_a_prefetched_read_waits_for_the_buffers_last_call_and_not_for_the_learner(target):
+    buffer, twos = warm(target), full(target, 64, 2)
+    with buffer.batches(BATCH, device="cpu", prefetch=1) as batches:
+        next(batches)
+        buffer.extend(twos)
+        keep_busy()
+        learned = torch.cuda.current_stream().record_event()
+        *_, batch = itertools.islice(batches, 4)
+        assert not learned.query()
+    assert (batch["x"] == 2).all()
+
+
+def test_a_prefetched_read_does_wait_for_a_write_behind_the_learner(target):
+    buffer, twos = warm(target), full(target, 64, 2)
+    with buffer.batches(BATCH, device="cpu", prefetch=1) as batches:
+        next(batches)
+        keep_busy()
+        buffer.extend(twos)
+        *_, batch = itertools.islice(batches, 3)
+    assert (batch["x"] == 2).all()
+
+
+def test_a_prefetched_read_waits_for_a_graph_that_writes(target):
+    buffer, step = warm(target), full(target, 64, 2)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        buffer.extend(step)
+    with buffer.batches(BATCH, device="cpu", prefetch=1) as batches:
+        next(batches)
+        torch.cuda.synchronize()
+        keep_busy()
+        graph.replay()
+        *_, batch = itertools.islice(batches, 3)
+    assert (batch["x"] == 2).all()
+
+
+def test_a_prefetched_read_sees_what_the_learner_has_done_to_its_options(target):
+    buffer, among = warm(target), torch.tensor([3], device=target.device)
+    with buffer.batches(BATCH, among=among, prefetch=1) as batches:
+        assert next(batches).ids.tolist() == [3] * BATCH
+        keep_busy()
+        among.fill_(5)
+        *_, batch = itertools.islice(batches, 3)
+        assert batch.ids.tolist() == [5] * BATCH

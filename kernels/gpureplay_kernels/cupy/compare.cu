@@ -55,7 +55,8 @@ DEVICE int compare_linked(const Compare& call, i64 row, i64 previous, int member
         const Column column = call.table.columns[index];
         if (!is_linked(column)) continue;
         Run expected = {nullptr, nullptr};
-        if (previous >= 0) expected = source_at(call, column.successor, previous * column.pieces);
+        const i64 pieces = call.table.columns[column.successor].pieces;  // Only one of the two may have a batch_dim.
+        if (previous >= 0) expected = source_at(call, column.successor, previous * pieces);
         else expected.start = stored_before(ring, call.table, index, env, cursor(ring, HEAD, env));
         if (runs_differ(source_at(call, index, row * column.pieces), expected, row_bytes(column), member, members))
             differs |= column.successor == index ? ID_DIFFERS : OBS_DIFFERS;

@@ -22,7 +22,7 @@ DEVICE Encoded level_of(double value, const Encoding& encoding) {
     return {(unsigned)__double2int_rn(level), value != value, is_far, is_shown};
 }
 
-// To the nearest, ties to even. A NaN gets the usual bits of the host, and not those of the GPU's own cast.
+// To the nearest, ties to even. A NaN becomes the usual quiet NaN, whatever its payload.
 DEVICE Encoded narrowed_float(float value, bool was_infinite, int kind) {
     unsigned bits = __float_as_uint(value), infinity = 0x7F800000, magnitude = 0x7FFFFFFF;
     if (kind == FLOAT16) {

@@ -27,6 +27,7 @@ MOST_COLUMNS = 64  # Each takes a tensor in every place.
 MOST_PLACES, MOST_BYTES = 256, 4 << 20
 GROUPS = 4  # Places are reused a group at a time, so the host can be ahead of the GPU by all groups but one.
 FROZEN_BYTES = 256 << 10
+LINE_BYTES = 128  # Places share no line of the GPU's caches, so no launch fetches one that the host has yet to fill.
 _RELAXED = 2  # This is a CUstreamCaptureMode.
 
 
@@ -134,6 +135,7 @@ class PinnedSteps:
             if fits and columns[index].stored in NUMPY_DTYPES:
                 self._spans[index] = slice(self._size, self._size + sizes[index])
                 self._size += _aligned(sizes[index])
+        self._size += -self._size % LINE_BYTES
         block = np.zeros(self._size, np.uint8)
         self.staging: list[NDArray[Any] | None] = [None] * len(columns)
         for index, span in self._spans.items():

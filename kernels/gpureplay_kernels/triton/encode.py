@@ -40,7 +40,7 @@ def _levels(value: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _narrowed(value: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """To the nearest, ties to even. A NaN gets the usual bits of the host, and not those of the GPU's own cast."""
+    """To the nearest, ties to even. A NaN becomes the usual quiet NaN, whatever its payload."""
     value = value.to(tl.float32)
     words = value.to(tl.int32, bitcast=True)
     if KIND == FLOAT16:
