@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gpureplay_kernels.contract import Form, Output, PreparedRead
+from gpureplay_kernels.contract.read import Index
 from gpureplay_kernels.contract.section import Section, SectionOutput
 
 from ._batch import Batch, BatchOwner
@@ -41,7 +42,7 @@ class _Views(Mapping[Any, Any]):
         return self._fields[name]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._schema.nest)
+        yield from self._schema.nest
 
     def __len__(self) -> int:
         return len(self._schema.nest)
@@ -88,7 +89,7 @@ class Assembly(ReadInto):
     def _allocate(self, part: ReadPlan, kept: dict[Any, Any]) -> Output:
         prepared, made_as, names = kept.get(self.axes) or kept.setdefault(self.axes, self._plan_whole(part))
         if (batch := self._out) is None:
-            whole = prepared.allocate()
+            whole: Output = prepared.allocate()
             batch = Batch(made_as.schema.fields(whole.tensors), names, whole, self._owner)
             batch.__dict__["_made_as"] = made_as
         else:
@@ -110,7 +111,7 @@ class Assembly(ReadInto):
                 "pass batch_size on as it is, and give the same fields, shapes and dtypes as the other buffers'"
             )
         places = {leaf.path: place for place, leaf in enumerate(self._made_as.schema.leaves)}
-        index = (*self.place, *[slice(None)] * len(outer), slice(self._start, self._start + count))
+        index: Index = (*self.place, *(slice(None) for _ in outer), slice(self._start, self._start + count))
         prepared = plan.ring.prepare(plan.prepared.read._replace(source=self._source))
         return Section(prepared, whole, [places[leaf.path] for leaf in plan.schema.leaves], index)
 
@@ -126,4 +127,4 @@ class Assembly(ReadInto):
     def take(self, attribute: Tensor, values: Tensor) -> None:
         """Copy the present store's values of an attribute that is shaped like `ids`."""
         with torch.inference_mode():  # This is the one mode in which torch overwrites every kind of tensor.
-            attribute[..., self._start : self._start + values.shape[-1]] = values
+            attribute.view(self.axes)[..., self._start : self._start + values.shape[-1]] = values

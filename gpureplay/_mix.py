@@ -207,7 +207,8 @@ class Mix:
                 if outer and _has_wide_slices(store, count, own):
                     _sample_by_slices(assembly, buffer, (*outer, count), own)
                 else:
-                    assembly.finish(buffer.sample((*outer, count) if outer else count, out=assembly, **own))
+                    into: Any = assembly  # Only a `Mix` passes an `out` that is no batch.
+                    assembly.finish(buffer.sample((*outer, count) if outer else count, out=into, **own))
                 start += count
         except Exception as error:  # One buffer may refuse what those before it took.
             self._owed = owed

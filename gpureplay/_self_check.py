@@ -163,7 +163,7 @@ def _uniform_draws(place: Place) -> Results:
     yield from _contents("a uniform draw", batch := buffer.sample(64))
     yield from _contents("a refilled batch", buffer.sample(64, out=batch))
     yield from _contents("a draw without replacement", buffer.sample(64, replace=False))
-    yield from _contents("a large uniform draw", buffer.sample(LARGE_DRAW, fields=["action", "reward"]))
+    yield from _contents("a large uniform draw", buffer.sample(LARGE_DRAW, fields=["reward", "terminated"]))
     buffer.update(batch.ids % 8 + STEPS * ENVS - 8, {"reward": torch.arange(64.0)})  # The ids repeat.
     yield from _contents("updated rows", buffer.get(range(STEPS * ENVS - 9, STEPS * ENVS + 1)))
 

@@ -8,7 +8,18 @@ from torch import Tensor
 
 from gpureplay_kernels.compat.torch import increment_versions
 from gpureplay_kernels.contract import Form, Output, PreparedRead, Read, Ring
-from gpureplay_kernels.layout import AMONG, BY_EPISODE, CROSS, ENDED, GET, NO_WINDOWS, READ_LANES, TERMINATED, Layout
+from gpureplay_kernels.layout import (
+    AMONG,
+    BY_EPISODE,
+    CROSS,
+    ENDED,
+    GET,
+    NO_WINDOWS,
+    READ_LANES,
+    TERMINATED,
+    VERBATIM,
+    Layout,
+)
 
 from .._batch import Batch, BatchOwner
 from .._errors import EmptyBufferError
@@ -48,7 +59,17 @@ def bytes_needed(read: Read, layout: Layout) -> int:
                 f"offsets[{each.key!r}] has {len(each.steps):,} steps, so a batch may have at most "
                 f"{MOST_BATCH_ROWS // len(each.steps):,} entries, got {entries:,}"
             )
-    return Form.of(read, layout).nbytes + entries * (rows * 8 * READ_LANES + 64)
+    form = Form.of(read, layout)
+    return form.nbytes + entries * (rows * 8 * READ_LANES + 64 + _staged_bytes(read, form, layout))
+
+
+def _staged_bytes(read: Read, form: Form, layout: Layout) -> int:
+    """For each entry, at most. A GPU holds offloaded rows as they are stored, before it converts them."""
+    pictured, columns = {image.column for image in read.images}, layout.columns
+    converted = (i for i in form.columns if i in pictured or (columns[i].framed and columns[i].decode != VERBATIM))
+    staged = {index: columns[index] for index in converted if columns[index].offloaded}
+    rows = max([layout.length, *(len(each.steps) for each in read.offsets if staged.keys() & each.columns)])
+    return rows * sum(column.pieces * column.piece_elements * column.stored.itemsize for column in staged.values())
 
 
 def check_roles(read: Read, settings: Settings, schema: Schema, layout: Layout) -> bool:

@@ -412,3 +412,21 @@ def test_a_batch_does_not_keep_its_buffers_alive(target):
     del mix
     assert [buffer() for buffer in buffers] == [None, None]
     assert batch.source.tolist() == [0, 0, 1, 1]
+
+
+@not_interpreted
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize("size", [7, (2, 7)], ids=["flat", "slices"])
+def test_a_refill_of_tensors_that_were_reshaped_in_place_is_right_and_spoils_no_later_batch(target, size, axis):
+    buffers = twins(target)
+    mix = Mix(buffers, [4, 3])
+    batch = mix.sample(size)
+    reshaped = [*batch.values(), batch.ids, batch.weights, batch.source]
+    for tensor in reshaped:
+        tensor.unsqueeze_(axis)
+    mix.shares = [2, 5]
+    mix.sample(size, out=batch)
+    for tensor in reshaped:
+        tensor.squeeze_(axis)
+    for each in (batch, mix.sample(size)):
+        assert_rows_are_their_buffers(each, buffers, [2, 5])

@@ -90,7 +90,7 @@ def test_an_array_is_viewed_on_one_stream_and_copied_between_waits_on_two(target
         with torch.cuda.stream(ours):
             buffer.add({"x": Array(x)})
 
-    assert len(launches(add)) == 2 + (ours != theirs)
+    assert len(launches(add)) == 1 + (ours != theirs)
     with torch.cuda.stream(theirs):
         keep_busy()
         x.fill_(1)

@@ -1,9 +1,11 @@
 """An offloaded read brings each frame of a row over the bus once, in wide loads, and gives the same batch."""
 
+import contextlib
+
 import pytest
 import torch
 
-from gpureplay import Field, Frames, Image
+from gpureplay import Field, Frames, Image, _memory
 from tests import simulator
 from tests.behaviour.helpers import assert_same
 from tests.gpu.helpers import launches
@@ -92,3 +94,14 @@ def test_stacks_are_right_at_every_place_of_an_episode_and_of_the_ring(target, p
 def test_windows_are_right_too(target):
     buffer, twin = episodes(lambda **shared: target.sequences(18, 3, boundary="pad", **shared), "repeat")
     assert_same(*(each.sample(9, time_major=True, images=MIXED) for each in (buffer, twin)))
+
+
+def test_the_memory_check_counts_the_rows_that_are_staged(target, monkeypatch):
+    buffer, asked = atari(target), []
+    buffer.get([0], images=BOTH)
+    monkeypatch.setattr(_memory, "require_memory", lambda what, needed, *rest: asked.append(needed))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with simulator.dry_run() if target.simulated else contextlib.nullcontext():
+        buffer.get([0] * 1024, images=BOTH)
+        assert asked == [pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.02)]

@@ -36,10 +36,10 @@ def test_each_replay_of_a_graph_has_new_rows_and_shifts(target, dtype, offload):
 
 
 @everywhere
-def test_images_take_two_launches_no_wait_and_no_temporary(target, offload):
+def test_images_take_no_launch_of_their_own_no_wait_and_no_temporary(target, offload):
     buffer, read = drq(target, torch.float32, offload=offload)
     out = buffer.sample(8, **read)
-    assert launches(lambda: buffer.sample(8, **read)) == ["draw", "gather_images"]
+    assert launches(lambda: buffer.sample(8, **read)) == ["draw", *["fetch"] * bool(offload), "gather_images"]
     buffer.get(out.ids, **read)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -200,7 +200,7 @@ def test_a_use_on_another_stream_without_a_wait(first):
 def test_a_buffer_that_no_longer_orders_its_streams(target, monkeypatch):
     loop = Loop(target, "plain")
     monkeypatch.setattr(StreamOrder, "follow", lambda order: None)
-    with new_stream(), caught("draw: no wait orders it after"):
+    with new_stream(), caught("read_rows: no wait orders it after"):
         loop.buffer.sample(2)
 
 

@@ -115,6 +115,7 @@ class PreparedRead(ABC):
     def __init__(self, layout: Layout, read: Read) -> None:
         self.form, self.entries, self.images = Form.of(read, layout), math.prod(read.axes), read.images
         self.read, self._layout = read, layout
+        self.shapes = [*self.form.shapes]  # A backend adds those of the attributes that are among an output's tensors.
         # A draw moves the random counter on anyway. So must a GET that shifts, or it would repeat its shifts.
         self.advance = int(read.mode == GET and read.replaces < 0 and any(image.shift for image in read.images))
         self.is_random = read.mode != GET or bool(self.advance)
@@ -134,12 +135,13 @@ class PreparedRead(ABC):
 
     def axes_ahead(self) -> list[int | None]:
         """For each tensor of a new output, how many axes come before the batch's, or None if `joiner` copies it."""
-        form, ahead = self.form, []
+        form = self.form
+        ahead: list[int | None] = []
         for index, shape in zip(form.columns, form.shapes, strict=True):
             column = self._layout.columns[index]
             time_axes = len(shape) - len(column.out_shape) - len(form.axes)
             ahead.append(column.batch_dim + time_axes * form.time_major)
-        return [*ahead]
+        return ahead
 
     @abstractmethod
     def allocate_one(self, place: int) -> Tensor:

@@ -12,8 +12,6 @@ from .read import Index, Output, PreparedRead, behind
 class SectionOutput(Output):
     """Kernels need only its addresses. Its tensors are views of the larger output, which are made on first use."""
 
-    __slots__ = ()
-    SLOTS = ("section", "staged", "views", "whole")  # Only one base of a backend's class may have any.
     section: "Section"
     whole: Output
     staged: dict[int, Tensor]  # These are the tensors, by their place, that have memory of their own.
@@ -22,7 +20,7 @@ class SectionOutput(Output):
     @property
     def tensors(self) -> list[Tensor]:  # type: ignore[override]
         if self.views is None:
-            self.views = self.section.tensors(self.whole, self.staged)  # type: ignore[misc]
+            self.views = self.section.tensors(self.whole, self.staged)
         return self.views
 
 
@@ -37,22 +35,26 @@ class Section:
     def __init__(self, prepared: PreparedRead, whole: Output, order: Sequence[int], index: Index) -> None:
         """`order` has the place in `whole` of each of the read's columns, and `index` indexes its batch axes."""
         self.prepared, self._join = prepared, prepared.joiner(index, whole)
-        self._first = index[-1].start * math.prod(whole.form.axes[:-1])
+        axes, span = whole.form.axes, index[-1]
+        assert isinstance(span, slice)
+        self._first = span.start * math.prod(axes[:-1])
         self._offsets: list[tuple[int, int]] = []  # Each has a place in `whole`, and the bytes from its start.
-        self._indices: dict[int, Index] = {}
+        self._cuts: dict[int, tuple[tuple[int, ...], Index]] = {}  # Each has the whole's shape, and the section in it.
         self._staged: list[int] = []
         for at, ahead in enumerate(prepared.axes_ahead()):
             place = order[at] if at < len(order) else at
             self._offsets.append((place, 0))
             if ahead is not None:
-                self._indices[at] = behind(ahead, index)
+                own = prepared.shapes[at]
+                self._cuts[at] = (*own[:ahead], *axes, *own[ahead + len(prepared.form.axes) :]), behind(ahead, index)
             if ahead is not None and (view := self._view(whole, at)).is_contiguous():
                 self._offsets[at] = place, view.data_ptr() - whole.addresses[place]
             else:
                 self._staged.append(at)
 
     def _view(self, whole: Output, at: int) -> Tensor:
-        return whole.tensors[self._offsets[at][0]].detach()[self._indices[at]]
+        shape, index = self._cuts[at]  # The user may have changed the tensor's shape in place, as by `unsqueeze_`.
+        return whole.tensors[self._offsets[at][0]].detach().view(shape)[index]
 
     def tensors(self, whole: Output, staged: dict[int, Tensor]) -> list[Tensor]:
         return [staged[at] if at in staged else self._view(whole, at) for at in range(len(self._offsets))]
@@ -70,7 +72,7 @@ class Section:
     def finish(self, output: SectionOutput) -> None:
         """Copy to the larger output all that the read has written elsewhere."""
         for at in self._staged:
-            if at in self._indices:
+            if at in self._cuts:
                 with torch.inference_mode():  # This is the one mode in which torch overwrites every kind of tensor.
                     self._view(output.whole, at).copy_(output.staged[at])
         if self._join is not None:

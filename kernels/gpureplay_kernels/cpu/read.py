@@ -102,7 +102,8 @@ class CpuOutput(Output):
 
     def array(self, name: str | int) -> NDArray[Any]:
         start, _, shape, dtype = self.places[name]
-        return np.ndarray(shape, NUMPY_DTYPES[dtype], self.block, start)
+        array: NDArray[Any] = np.ndarray(shape, NUMPY_DTYPES[dtype], self.block, start)
+        return array
 
     def traced_attribute(self, name: str) -> Tensor:
         start, stop, shape, dtype = self.places[name]
@@ -113,7 +114,6 @@ class CpuOutput(Output):
 class CpuSectionOutput(SectionOutput, CpuOutput):
     """Kernels find each attribute by the number of entries. So a section has its own block, inside the larger one."""
 
-    __slots__ = SectionOutput.SLOTS
     whole: CpuOutput
 
     @property

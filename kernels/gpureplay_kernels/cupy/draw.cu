@@ -9,7 +9,7 @@ struct Draw {
     float* weights;
     bool* mask;
     void* discounts_or_first;     // the `first` of windows, or the discounts of rows, or null without gamma
-    i64* sources;                 // It is null, or else receives `source` for every entry.
+    i64* source_out;              // It is null, or else receives `source` for every entry.
     bool* validity;               // This and `offsets` are null for a read without offsets.
     const int* offsets;
     i64* given;                   // the ids of a GET, or the list of episodes

@@ -80,5 +80,5 @@ DEVICE void store_entry(const Call& call, i64 index, i64 id, i64 taken, bool rea
     if (call.mode != AMONG || (id < 0 && index < call.count - 1)) call.ids[index] = id;
     call.steps[index] = taken;
     call.weights[index] = real;
-    if (call.sources) call.sources[index] = call.source;
+    if (call.source_out) call.source_out[index] = call.source;
 }

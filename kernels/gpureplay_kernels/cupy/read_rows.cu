@@ -9,7 +9,7 @@ struct ReadRows {
     float* weights;
     bool* mask;
     void* discounts_or_first;
-    i64* sources;
+    i64* source_out;
     i64* given;
     const void* gamma;
     i64* plan;  // Each block has BLOCK words of it to itself.

@@ -34,8 +34,6 @@ class GpuOutput(Output):
 
 
 class GpuSectionOutput(SectionOutput, GpuOutput):
-    __slots__ = SectionOutput.SLOTS
-
     @property
     def tensors(self) -> list[Tensor]:  # type: ignore[override]
         views = super().tensors

@@ -200,7 +200,7 @@ class PinnedSteps:
 
     @cached_property
     def _group_ends(self) -> list[torch.cuda.Event]:
-        return [torch.cuda.Event() for _ in range(GROUPS)]
+        return [torch.cuda.Event() for _ in range(GROUPS)]  # type: ignore[no-untyped-call]
 
     @cached_property
     def _lease(self) -> Lease:

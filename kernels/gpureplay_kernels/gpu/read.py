@@ -43,6 +43,7 @@ class GpuRead(PreparedRead):
         forms += [((*axes, places), torch.bool)] * bool(places)
         forms += [(axes, torch.int64), (axes, torch.int64), (axes, torch.float32), (lead, torch.bool)]
         forms.append((lead, torch.bool) if windows else (axes + layout.reward_axes, torch.float32))
+        self.shapes = [shape for shape, _ in forms]
         self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
         self._gpu = ring.device.index if ring.device.type == "cuda" else None
         self._current_gpu = gpu_getter()

@@ -144,7 +144,7 @@ class ReadLaunches:
         return {
             **{name: attributes[PLACES[name]] for name in ("ids", "steps", "weights", "mask")},
             "discounts_or_first": attributes[-1] if self._read.discounted or self._windows else None,
-            "sources": attributes[0] if self._read.source >= 0 else None,
+            "source_out": attributes[0] if self._read.source >= 0 else None,
             "source": self._read.source,
             "given": self._given,
             "band_bits": listed_band(self._ring.layout.envs).bit_length() - 1,

@@ -224,7 +224,7 @@ def store_entries(
     ids: tl.tensor,
     steps: tl.tensor,
     weights: tl.tensor,
-    sources: tl.tensor,
+    source_out: tl.tensor,
     source: tl.tensor,
     index: tl.tensor,
     count: tl.tensor,
@@ -238,8 +238,8 @@ def store_entries(
     tl.store(ids + index, chosen, mask=(index < count - 1) & (chosen < 0) if MODE == AMONG else valid)
     tl.store(steps + index, taken, mask=valid)
     tl.store(weights + index, real.to(tl.float32), mask=valid)
-    if sources is not None:
-        tl.store(sources + index, source.to(tl.int64), mask=valid)
+    if source_out is not None:
+        tl.store(source_out + index, source.to(tl.int64), mask=valid)
 
 
 @kernel(fixed=("step_discounts",))
@@ -250,7 +250,7 @@ def draw(
     weights: tl.tensor,
     mask: tl.tensor,
     discounts_or_first: tl.tensor,
-    sources: tl.tensor,
+    source_out: tl.tensor,
     validity: tl.tensor,
     offsets: tl.tensor,
     given: tl.tensor,
@@ -276,7 +276,7 @@ def draw(
     `discounts_or_first` is the `first` of windows, or the discounts of rows, or None without gamma. Each of
     `returns` receives the n-step sums of one of the stores in `summands`, as SUMS describes it. `given` is the
     ids of a GET, or the list of episodes. With AMONG, `ids` is already filled, unless it ends with -1. `validity` and
-    `offsets` are None for a read without offsets. `sources` is None, or else receives `source` for every entry.
+    `offsets` are None for a read without offsets. Unless `source_out` is None, it is filled with `source`.
     """
     wait_for_previous_kernel()
     program, count = tl.program_id(0).to(tl.int64), count.to(tl.int64)
@@ -330,7 +330,7 @@ def draw(
         tl.store(mask + index, real, mask=valid)
     if offsets is not None:
         plan_offsets(plan, offsets, validity, index, count, env, t, real, taken, time_major, ring, KIND)
-    store_entries(ids, steps, weights, sources, source, index, count, chosen, taken, real, MODE)
+    store_entries(ids, steps, weights, source_out, source, index, count, chosen, taken, real, MODE)
 
 
 @kernel()

@@ -65,7 +65,7 @@ def read_rows(
     weights: tl.tensor,
     mask: tl.tensor,
     discounts_or_first: tl.tensor,
-    sources: tl.tensor,
+    source_out: tl.tensor,
     given: tl.tensor,
     gamma: tl.tensor,
     plan: tl.tensor,
@@ -121,7 +121,7 @@ def read_rows(
                 SUMS,
             )
         tl.store(mask + index, real, mask=valid)
-        store_entries(ids, steps, weights, sources, source, index, count, chosen, taken, real, MODE)
+        store_entries(ids, steps, weights, source_out, source, index, count, chosen, taken, real, MODE)
     else:
         slots = _slots_in_lane(lane, env, t, real, n_step, ring, KIND, discounts_or_first is not None)
         own = plan + (program * ENTRIES - first)  # This is where the lane would begin, if it had every row.
