@@ -129,12 +129,16 @@ def test_a_timer_that_samples_while_the_program_adds(target):
     def whole(batch):
         return bool((batch["a"] == batch["a"][:, :1]).all() and (batch["a"] == batch["b"]).all())
 
+    def goes_on():
+        """On a busy machine, the first few hundred signals can all land in the same place."""
+        return len(outcomes) < (300 if len(set(outcomes)) > 1 else 10_000)
+
     def handler(number, frame):
         try:
             outcomes.append(whole(buffer.sample(4)))
         except RuntimeError as error:
             outcomes.append(NESTED in str(error) and "refused")
-        if len(outcomes) < 300:
+        if goes_on():
             signal.setitimer(signal.ITIMER_REAL, 2e-4)
 
     add(0)
@@ -142,7 +146,7 @@ def test_a_timer_that_samples_while_the_program_adds(target):
     previous = signal.signal(signal.SIGALRM, handler)
     try:
         signal.setitimer(signal.ITIMER_REAL, 2e-4)
-        for t in itertools.takewhile(lambda _: len(outcomes) < 300, itertools.count()):
+        for t in itertools.takewhile(lambda _: goes_on(), itertools.count()):
             add(t)
             if t % 8 == 0:  # Where kernels take nearly all of the time, the timer might never land between two calls.
                 time.sleep(3e-4)

@@ -72,7 +72,7 @@ def episodes(make, padding):
     return buffers
 
 
-MIXED = {("obs", "rgb"): PIXELS, ("next_obs", "odd"): Image(shift=1)}
+MIXED = {("obs", "rgb"): Image(shift=2, dtype=torch.float32, scale=1 / 255), ("next_obs", "odd"): Image(shift=1)}
 
 
 @pytest.mark.parametrize(

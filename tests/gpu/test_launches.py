@@ -132,7 +132,7 @@ def test_torchs_kernels_and_uploads_are_seen(target, launches):
 
 
 @pytest.mark.needs("cupy")
-@pytest.mark.parametrize(("fields", "ahead"), [(448, 0), (449, 1), (1024, 2)])
+@pytest.mark.parametrize(("fields", "ahead"), [(440, 0), (441, 1), (1024, 2)])
 def test_only_hundreds_of_fields_cost_more_launches(target, launches, fields, ahead):
     buffer, step = target.replay(10), dict.fromkeys(map(str, range(fields)), zeros(3))
     assert launches(lambda: buffer.add(step)) == [*["point"] * ahead, "add"]

@@ -100,7 +100,7 @@ def test_every_decoding_of_any_bits(twins, width):
 @pytest.mark.needs("cupy")
 def test_more_fields_than_a_launch_carries(target):
     buffer = target.replay(4)
-    seams = (0, 31, 32, 447, 448, 947, 948, 959)  # the others are empty, and so cost no blocks
+    seams = (0, 31, 32, 439, 440, 939, 940, 959)  # the others are empty, and so cost no blocks
     step = {str(index): random_bytes(2, index + 1 if index in seams else 0) for index in range(960)}
     buffer.extend(step)
     found = buffer.get([0, 1]).to("cpu")

@@ -41,7 +41,7 @@ def test_it_passes(target):
 @pytest.mark.needs("simulator")
 def test_it_runs_every_kernel_and_a_graph_and_a_second_stream(target, checked):
     kernels, packed = checked
-    assert {each.name for each in kernels} == kernels_of(target.backend) and len(kernels_of("triton")) == 25
+    assert {each.name for each in kernels} == kernels_of(target.backend) and len(kernels_of("triton")) == 24
     assert any(each.replayed for each in kernels) and len({each.stream for each in kernels}) == 2
     assert {each.function: len(each.arguments) // 2 for each in kernels} == packed
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from gpureplay import Prioritized, ReplayBuffer
+from tests import simulator
 from tests.concurrency import run_together
 from tests.gpu.helpers import BATCH, Loop, every_kind, keep_busy, new_stream, no_waits
 
@@ -180,14 +181,17 @@ def test_memory_that_a_buffer_takes_later_outlives_its_work_on_another_stream(ta
 
 
 def test_a_prefetched_read_waits_for_the_buffers_last_call_and_not_for_the_learner(target):
-    buffer, twos = warm(target), full(target, 64, 2)
+    buffer, twos, weights = warm(target), full(target, 64, 2), target.tensor(1)
     with buffer.batches(BATCH, device="cpu", prefetch=1) as batches:
         next(batches)
         buffer.extend(twos)
         keep_busy()
+        weights.add_(1)
         learned = torch.cuda.current_stream().record_event()
         *_, batch = itertools.islice(batches, 4)
-        assert not learned.query()
+        has_passed = simulator.is_awaited if target.simulated else torch.cuda.Event.query
+        assert not has_passed(learned)
+        assert weights.item() == 2 and has_passed(learned)
     assert (batch["x"] == 2).all()
 
 

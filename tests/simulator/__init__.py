@@ -30,6 +30,7 @@ def _driver():
     driver = ctypes.CDLL("libcuda.so.1")
     for function in (driver.simulator_take_faults, driver.simulator_take_log, driver.simulator_ptx):
         function.restype = ctypes.c_char_p
+    driver.simulator_is_awaited.restype = ctypes.c_bool
     return driver
 
 
@@ -76,6 +77,11 @@ def host_loads():
     finally:
         _driver().simulator_count_host_loads(None)
     found |= {width: total for width, total in enumerate(by_width) if total}
+
+
+def is_awaited(event):
+    """Whether the host has waited for work that is ordered after the event. Any wait runs all streams' work here."""
+    return _driver().simulator_is_awaited(ctypes.c_void_p(event.cuda_event))
 
 
 def take_faults():

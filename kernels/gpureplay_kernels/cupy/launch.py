@@ -13,7 +13,7 @@ from . import program, structs
 
 # A launch has room for 4,096 bytes of arguments, and is quicker with fewer. So copies are compiled to carry
 # the addresses of FEW_COLUMNS or of MANY_COLUMNS. Any more go ahead, POINTED in each launch of `point`.
-FEW_COLUMNS, MANY_COLUMNS, POINTED = 32, 448, 500
+FEW_COLUMNS, MANY_COLUMNS, POINTED = 32, 440, 500
 UNENCODED = 1 << 62  # No address has this bit, so it marks that of a source which is yet to be encoded.
 
 

@@ -229,6 +229,7 @@ const char* simulator_take_faults() { return take(controls().faults); }
 const char* simulator_take_log() { return take(controls().log); }
 void simulator_set_logging(bool is_logging) { controls().is_logging = is_logging; }
 void simulator_set_dry(bool is_dry) { controls().is_dry = is_dry; }
+bool simulator_is_awaited(const Point* event) { return streams::is_awaited(*event); }
 void simulator_count_host_loads(uint64_t* by_width) { ptx::host_loads = by_width; }
 const char* simulator_ptx(CUfunction function) { return reinterpret_cast<Function*>(function)->module.text.c_str(); }
 

@@ -177,6 +177,12 @@ bool streams::is_reached(Point& point) {
     return true;
 }
 
+bool streams::is_awaited(const Point& point) {
+    for (const Stream& stream : all_streams)
+        if (tick_of(point.clock, stream) > tick_of(host_clock, stream)) return false;
+    return true;
+}
+
 void streams::begin_capture(Stream& stream, CaptureMode mode) {
     if (stream.end.capture || &stream == &of(nullptr, stream.device))
         throw Error(CAPTURE_UNSUPPORTED, "a capture needs a stream that is neither the default nor capturing");

@@ -79,6 +79,8 @@ void wait(Stream& stream, const Point& point);
 void host_wait(const Point& point);
 void host_wait_for_device(int device);
 bool is_reached(Point& point);
+// Whether it comes before some work that the host has waited for.
+bool is_awaited(const Point& point);
 
 void begin_capture(Stream& stream, CaptureMode mode);
 std::shared_ptr<Graph> end_capture(Stream& stream);
