@@ -189,28 +189,9 @@ Instruction convert_pair(Statement& statement, const std::string& rounding, cons
     });
 }
 
-// `setp.eq.f16x2 p|q, a, b` compares the lower halves into p. This leaves the statement that compares the upper into q.
-void split_comparison(Statement& statement, const std::string& pair) {
-    if (statement.operands.size() != 3 || statement.operands[0].find('|') == std::string::npos) throw Unknown{};
-    statement.modifiers.push_back(pair.substr(0, pair.size() - 2));
-    std::string lower = "setp", &targets = statement.operands[0];
-    for (const std::string& modifier : statement.modifiers) lower += "." + modifier;
-    lower += " " + targets.substr(0, targets.find('|'));
-    targets.erase(0, targets.find('|') + 1);
-    for (const size_t index : {1, 2}) {
-        const std::string low = statement.assembler.temporary(), high = statement.assembler.temporary();
-        statement.assembler.emit("mov.b32 {" + low + ", " + high + "}, " + std::exchange(statement.operands[index], high));
-        lower += ", " + low;
-    }
-    statement.assembler.emit(lower);
-}
-
 }  // namespace
 
 std::optional<Instruction> decode_float(Statement& statement) {
-    if (statement.name == "setp")
-        if (const std::string pair = statement.take_one({"f16x2", "bf16x2"}); !pair.empty())
-            split_comparison(statement, pair);
     if (statement.name != "cvt" && !Statement(statement).take_type().is_float()) return std::nullopt;
     const std::string rounding = statement.take_one({"rn", "rz", "rm", "rp", "rni", "rzi", "rmi", "rpi"});
     if (statement.name == "cvt") {

@@ -205,8 +205,9 @@ class Parser final : Assembler {
 
     // A packed instruction, such as add.s16x2, is its plain form on each half of its operands.
     void emit_halves(const Statement& packed, const string& plain_opcode) {
-        if (packed.name == "setp") throw Unknown{};
-        const string low_result = temporary(), high_result = temporary();
+        const std::vector<string> targets = split(packed.operands.at(0), "|");  // A comparison has one for each half.
+        const string low_result = targets.size() == 2 ? targets[0] : temporary();
+        const string high_result = targets.size() == 2 ? targets[1] : temporary();
         string low = plain_opcode + " " + low_result, high = plain_opcode + " " + high_result;
         for (size_t index = 1; index < packed.operands.size(); ++index) {
             const string low_half = temporary(), high_half = temporary();
@@ -214,7 +215,7 @@ class Parser final : Assembler {
             low += ", " + low_half, high += ", " + high_half;
         }
         emit(low), emit(high);
-        emit("mov.b32 " + packed.operands[0] + ", {" + low_result + ", " + high_result + "}");
+        if (targets.size() == 1) emit("mov.b32 " + targets[0] + ", {" + low_result + ", " + high_result + "}");
     }
 
     std::optional<Instruction> decode_flow(Statement& statement) {
