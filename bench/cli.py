@@ -121,7 +121,8 @@ def _measure(args: Namespace, workloads: Mapping[str, suite.Measure], chart: boo
             raise UsageError("there is no CUDA device")
         torch.cuda.set_device(setup.device.index or 0)
     settings = {name: getattr(args, name) for name in ("backend", "threads", "rounds", "tiny")}
-    settings |= {"gpu_plan": setup.gpu_plan, "pinned": machine.CAN_PIN and setup.device.type == "cpu"}
+    times_the_host = setup.device.type == "cpu" or args.command == "host-cost"
+    settings |= {"gpu_plan": setup.gpu_plan, "pinned": machine.CAN_PIN and times_the_host}
     if args.against:
         settings["against"] = machine.revision(args.against)
     run = Run(args.command, machine.describe(setup.device), settings)

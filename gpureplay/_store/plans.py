@@ -126,7 +126,7 @@ def overlaps(ids: Tensor, output: Output) -> bool:
     """Whether the ids lie in a tensor that the read would overwrite, such as the batch's own `ids`."""
     start = ids.data_ptr()
     stop = start + ids.nbytes
-    return any(at < stop and start < at + size for at, size in zip(output.addresses, output.sizes, strict=True))
+    return any(at < stop and start < at + size for at, size in zip(output.addresses, output.sizes, strict=False))
 
 
 def nothing_to_draw(ring: Ring, read: Read) -> EmptyBufferError:

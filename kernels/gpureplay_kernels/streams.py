@@ -41,7 +41,7 @@ class StreamOrder:
         self._latest = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._event: torch.cuda.Event | None = None  # Each call's end reuses it, which earlier waits do not notice.
         self._ended: torch.cuda.Event | None = None  # This is that event, if it marks the end of the latest call.
-        self._stream_of = stream_getter()
+        self._stream_of, self._gpu = stream_getter(), device.index
         self._recorded: dict[int, int] = {}  # for each stream's handle, how much of `held` is known to be used on it
 
     def follow(self) -> None:
@@ -53,7 +53,7 @@ class StreamOrder:
         if (latest := self._latest) is None:
             return
         ended, self._ended = self._ended, None
-        handle = self._stream_of(self.device.index)
+        handle = self._stream_of(self._gpu)
         self.is_captured = handle != _DEFAULT_STREAM and capturing(self.device)
         if self.is_captured:  # A graph cannot wait for work outside it, so whoever replays it orders it.
             self.was_captured = True

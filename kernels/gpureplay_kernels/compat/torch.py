@@ -32,7 +32,7 @@ def gpu_getter() -> Callable[[], int]:
     return _private("_C._cuda_getDevice", torch.cuda.current_device)
 
 
-def tensor_maker(shape: tuple[int, ...], dtype: torch.dtype, device_type: str) -> Callable[[], Tensor]:
+def tensor_maker(shape: tuple[int, ...], dtype: torch.dtype, device_type: str) -> partial[Tensor]:
     """The function that makes an empty tensor on the "cpu", or on the current GPU for "cuda".
 
     torch.compile's programs allocate this way. It skips the dispatcher, which is half of torch.empty's time.
@@ -45,6 +45,12 @@ def tensor_maker(shape: tuple[int, ...], dtype: torch.dtype, device_type: str) -
         lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device_type),
     )
     return partial(empty, shape, tuple(strides), dtype)
+
+
+def tensors_maker(forms: Iterable[tuple[tuple[int, ...], torch.dtype]]) -> Callable[[], Iterable[Tensor]]:
+    """The same for a tensor of each shape and dtype on the current GPU, with no Python between them."""
+    makers = [tensor_maker(shape, dtype, "cuda") for shape, dtype in forms]
+    return partial(map, makers[0].func, *zip(*(maker.args for maker in makers), strict=True))
 
 
 def keep_with_graph(owner: object, device: torch.device) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
@@ -82,7 +82,7 @@ class Output(ABC):
     form: Form
     tensors: list[Tensor]  # the columns', then those attributes that are tensors yet
     # The address and bytes of each tensor as it was made. Kernels write to these addresses.
-    addresses: list[int]
+    addresses: Sequence[int]
     sizes: list[int]
 
     @abstractmethod

@@ -78,6 +78,7 @@ class CpuOutput(Output):
     """Attributes share one block, and become tensors only when asked for: a tensor costs as much as 50 rows."""
 
     __slots__ = ("address", "block", "made", "places", "pointers")
+    addresses: list[int]
     address: int  # of the block
     pointers: bytes  # for every column of the table, its tensor's address or 0
     block: NDArray[np.uint8]

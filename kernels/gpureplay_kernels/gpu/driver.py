@@ -95,7 +95,9 @@ class Kernel:
         offsets: Sequence[int],
     ) -> None:
         head = struct.Struct(_CONFIG + words)
-        self._pack = head.pack_into
+        self.pack = struct.Struct(words).pack  # Words that are launched again and again are quicker as these bytes.
+        self._put_words = head.pack_into
+        self._put_bytes = struct.Struct(f"{_CONFIG}{head.size - WORDS_AT}s").pack_into
         self._memory = bytearray(head.size) + fixed
         config = (ctypes.c_char * len(self._memory)).from_buffer(self._memory)
         parameters = (ctypes.c_void_p * len(offsets))(*(ctypes.addressof(config) + WORDS_AT + at for at in offsets))
@@ -108,9 +110,13 @@ class Kernel:
         self._into_current = ctypes.byref(self._current)
         self._find_context, self._launch = library().cuCtxGetCurrent, library().cuLaunchKernelEx
 
-    def launch(self, programs: int, words: Sequence[int]) -> None:
+    def launch(self, programs: int, words: Sequence[int] | bytes) -> None:
         """On torch's current stream."""
-        self._pack(self._memory, 0, programs, self._shape, self._stream(self._index), self._attributes, *words)
+        stream = self._stream(self._index)
+        if type(words) is bytes:
+            self._put_bytes(self._memory, 0, programs, self._shape, stream, self._attributes, words)
+        else:
+            self._put_words(self._memory, 0, programs, self._shape, stream, self._attributes, *words)
         self._find_context(self._into_current)
         if self._current.value == self._context:
             status = self._launch(*self._arguments)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .driver import Kernel
 
 COLUMNS, TENSOR, NUMBER = range(3)
-Packed = tuple[Kernel, int, Sequence[int]]  # a kernel, its programs and its words
+Packed = tuple[Kernel, int, bytes]  # a kernel, its programs and its words
 
 
 class Parameter(NamedTuple):
@@ -83,14 +83,9 @@ class BoundLaunch:
             arguments = {name: _resolved(argument, values) for name, argument in self._arguments.items()}
             self._kernel = self._launcher(self._programs, **arguments)
             return None
-        kernel, programs, picked = packed = self.pack(words)
-        kernel.launch(programs, picked)
-        return packed
-
-    def pack(self, words: list[int]) -> Packed:
-        """What a call would send to the driver, once one has gone straight there."""
-        assert self._kernel is not None
-        return self._kernel, self._programs, (self._pick or self._find_places())(self._settled + words)
+        packed = self._kernel.pack(*(self._pick or self._find_places())(self._settled + words))
+        self._kernel.launch(self._programs, packed)
+        return self._kernel, self._programs, packed
 
     def _find_places(self) -> Callable[[list[int]], Sequence[int]]:
         self._settled = settled = self._launcher.words_by_name(**self._arguments)

@@ -1,6 +1,5 @@
 """The memory of a batch on a GPU."""
 
-import struct
 from collections.abc import Callable
 
 import torch
@@ -13,23 +12,20 @@ from ..contract.section import SectionOutput
 # The attributes end an output's tensors. The last is the discounts of rows, or the `first` of windows.
 # Only a read with offsets has `valid`, which comes before the others. A section's `source` comes before that.
 PLACES = {"valid": -6, "ids": -5, "steps": -4, "weights": -3, "mask": -2, "discounts": -1, "first": -1}
-_INT64 = struct.Struct("q")
 
 
 class GpuOutput(Output):
-    """Rows that were read without a gamma have no discounts yet, and their mask stands in that place."""
+    """Rows that were read without a gamma have no discounts yet, and their mask stands in, without a size."""
 
-    __slots__ = ("key", "make_last")
-    key: bytes  # These are the addresses again, in a form that keeps its hash.
+    __slots__ = ("make_last",)
     make_last: Callable[[], Tensor] | None
 
     def attribute(self, name: str) -> Tensor:
         if self.make_last is not None and name == "discounts":
             with torch.inference_mode(self.tensors[-1].is_inference()):
                 last = self.make_last()
-            addresses, sizes = [*self.addresses[:-1], last.data_ptr()], [*self.sizes[:-1], last.nbytes]
-            key = self.key[: -_INT64.size] + _INT64.pack(addresses[-1])
-            self.tensors[-1], self.addresses, self.sizes, self.key, self.make_last = last, addresses, sizes, key, None
+            addresses, sizes = (*self.addresses[:-1], last.data_ptr()), [*self.sizes, last.nbytes]
+            self.tensors[-1], self.addresses, self.sizes, self.make_last = last, addresses, sizes, None
         return self.tensors[len(self.form.columns) if name == "source" else PLACES[name]]
 
 

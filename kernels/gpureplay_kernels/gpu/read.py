@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.torch import gpu_getter, tensor_maker
+from ..compat.torch import gpu_getter, tensors_maker
 from ..contract import Output, PreparedRead, Read, Scalar
 from ..contract.offsets import count_places
 from ..contract.read import Index
@@ -47,28 +47,26 @@ class GpuRead(PreparedRead):
         self._sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
         self._gpu = ring.device.index if ring.device.type == "cuda" else None
         self._current_gpu = gpu_getter()
-        # A function that makes each tensor of an output; and a quicker one, for when the ring's GPU is current.
+        # There is a function that makes each tensor of an output, and a quicker one for when the ring's GPU is current.
         self._makers: list[Callable[[], Tensor]] = [
             partial(torch.empty, *shape, dtype=dtype, device=ring.device) for shape, dtype in forms
         ]
-        self._makers_here = [tensor_maker(shape, dtype, "cuda") for shape, dtype in forms]
         self._make_last = None
         if not (windows or read.discounted):
-            self._make_last, self._sizes[-1] = self._makers.pop(), self._sizes[-2]
-            self._makers_here.pop()
+            self._make_last = self._makers.pop()
+            del forms[-1], self._sizes[-1]
+        self._make_all_here = tensors_maker(forms)
         self._bound: dict[tuple[type, type], list[BoundLaunch]] = {}  # by the types of gamma and beta
         # The launches of the latest calls, by all that can differ among them. Torch's allocator repeats its addresses.
-        self._packed: dict[tuple[bytes, int, int, int, float, float], list[Packed]] = {}
-        self._pack_addresses = struct.Struct(f"{len(forms)}q").pack
+        self._packed: dict[tuple[Any, ...], list[Packed]] = {}
 
     def allocate(self) -> GpuOutput:
-        makers = self._makers_here if self._gpu is not None and self._current_gpu() == self._gpu else self._makers
-        output, tensors = GpuOutput(), [make() for make in makers]
+        is_here = self._gpu is not None and self._current_gpu() == self._gpu
+        output, tensors = GpuOutput(), [*self._make_all_here()] if is_here else [make() for make in self._makers]
         output.form, output.sizes, output.make_last = self.form, self._sizes, self._make_last
         if self._make_last is not None:
             tensors.append(tensors[-1])
-        output.tensors, output.addresses = tensors, [*map(_address, tensors)]
-        output.key = self._pack_addresses(*output.addresses)
+        output.tensors, output.addresses = tensors, tuple(map(_address, tensors))
         return output
 
     def run(self, output: GpuOutput, ids: Tensor | None, gamma: Scalar, beta: Scalar) -> int:  # type: ignore[override]
@@ -79,22 +77,21 @@ class GpuRead(PreparedRead):
             output.attribute("discounts")
         given, given_count = (0, 0) if ids is None else (ids.data_ptr(), ids.numel())
         if type(gamma) is float and type(beta) is float:
-            key = output.key, plan.data_ptr(), given, given_count, gamma, beta
+            key = output.addresses, plan.data_ptr(), given, given_count, gamma, beta
             if (packed := self._packed.get(key)) is not None:
                 for kernel, programs, picked in packed:
                     kernel.launch(programs, picked)
                 return self._ring.known_faults()
         kinds = type(gamma), type(beta)
         if (launches := self._bound.get(kinds)) is None:
-            launches = self._bound[kinds] = self._launches.bind(len(self._sizes), *kinds)
+            launches = self._bound[kinds] = self._launches.bind(len(self.shapes), *kinds)
         gamma_at, gamma_bits = address_and_bits(gamma) if self.read.discounted else (0, 0)
         beta_at, beta_bits = address_and_bits(beta)
         # A section's tensors would have to be made, and launches that go straight to the driver need none.
         tensors = () if all(launch.is_direct for launch in launches) else output.tensors
         values = [plan, ids, given_count, gamma, gamma_bits, beta, beta_bits, *tensors]
-        words = [plan.data_ptr(), given, given_count, gamma_at, gamma_bits, beta_at, beta_bits]
-        late = words + output.addresses
-        sent: list[Any] = [launch(values, late) for launch in launches]
+        words = [plan.data_ptr(), given, given_count, gamma_at, gamma_bits, beta_at, beta_bits, *output.addresses]
+        sent: list[Any] = [launch(values, words) for launch in launches]
         if key is not None and None not in sent:
             if len(self._packed) >= KEPT_LAUNCHES:
                 self._packed.clear()
@@ -128,7 +125,7 @@ class GpuRead(PreparedRead):
         output.form, output.sizes, output.make_last = self.form, self._sizes, self._make_last
         if self._make_last is not None:
             addresses.append(addresses[-1])
-        output.addresses, output.key = addresses, self._pack_addresses(*addresses)
+        output.addresses = tuple(addresses)
         return output
 
     def joiner(self, index: Index, whole: Output) -> Callable[[Any, Any], None] | None:

@@ -22,6 +22,7 @@ SCRATCH_PARAMETERS = 2  # addresses that Triton appends to every kernel's own; o
 DEFAULT_SHARED_BYTES = 48 << 10  # more has to be asked for
 # Triton parses sources as it compiles, and CPython 3.11's parser can fail if two threads use it at once.
 _COMPILING = threading.RLock()
+_address = Tensor.data_ptr
 
 
 def as_words(tensor: Tensor) -> Tensor:
@@ -78,26 +79,27 @@ class TritonLauncher(Launcher):
         self._options = {"enable_fp_fusion": True, **options}  # the default, which Triton 3.9 warns will change
         self._interpreted = not isinstance(kernel, triton.JITFunction)
         self._gpu = device.index if device.type == "cuda" else -1
-        self._variants: dict[tuple[Any, ...], Any] = {}
+        self._variants: dict[Any, Any] = {}
 
     def words(self, columns: Sequence[Any], tensors: Sequence[Any], numbers: Sequence[int]) -> list[int]:
         """Triton compiles a None into the kernel, so it takes no word."""
-        words = []
-        for tensor in (*columns, *tensors):
-            if tensor is not None:
-                words.append(tensor.data_ptr())
-        words += numbers
-        return words
+        return [*(tensor.data_ptr() for tensor in (*columns, *tensors) if tensor is not None), *numbers]
 
     def launch(
         self, programs: int, columns: Sequence[Any], tensors: Sequence[Any], numbers: Sequence[int]
     ) -> driver.Kernel | None:
-        words = self.words(columns, tensors, numbers)
-        key: tuple[Any, ...] = (*map(type, tensors),)
+        words = [*map(_address, columns)] if columns else []
+        key: Any = 0  # It has a bit for each of the tensors that is given.
+        for tensor in tensors:
+            key += key
+            if tensor is not None:
+                key += 1
+                words.append(tensor.data_ptr())
+        words += numbers
         if self._encoded:
-            key += (*[columns[index].dtype for index in self._encoded],)
+            key = key, *[columns[index].dtype for index in self._encoded]
         if self._wide and reduce(or_, words[: len(columns)]) & 15:
-            key += (*(index for index in self._wide if words[index] & 15),)
+            key = key, *(index for index in self._wide if words[index] & 15)
         variant = self._variants.get(key)
         if variant is None and not self._interpreted:
             variant = self._variants[key] = self._compile(columns, tensors, numbers, len(words))
