@@ -131,42 +131,45 @@ def choose_goals(
     gamma: float,
     share: float,
     advance: int,
-) -> None:
-    """Unless `copied` is -1, it leaves each goal's slot, or -1, in the scratch, and fetches that column of it."""
+) -> int:
+    """Returns how many entries got a goal.
+
+    Unless `copied` is -1, it lists each of them with its goal's slot in the scratch, and fetches that column.
+    """
     ring = ring_at(ring_address)
     _number_new_rows(ring, numbers, indexed)
     int64s(ring.header)[DRAWS] += advance
     key = random_word(random_key(ring, int64s(ring.header)[DRAWS] - 1), GOALS_AT)
     rate, column = math.log(gamma) if strategy == GEOMETRIC else 0.0, column_of(table_at(ring.table), copied)
+    found = 0
     for i in range(count):
         env, t = _row_at(ring, numbers, ids, count, i)
-        goal = slot = -1
+        goal = -1
         if is_live(ring, env, t) and (share == 1 or random_unit(key, 2 * i + 1) < share):
             t += _rows_to_goal(ring, numbers, env, t, key, 2 * i, strategy, rate)
             goal = t * ring.envs + env
             if copied >= 0:
                 slot = slot_of(ring, env, t)
                 prefetch(column.store + slot * column.pitch)
+                int64s(ring.scratch)[2 * found], int64s(ring.scratch)[2 * found + 1] = i, slot
+            found += 1
         int64s(goals)[i] = goal
         if chosen:
             uint8s(chosen)[i] = goal >= 0
-        if copied >= 0:
-            int64s(ring.scratch)[i] = slot
+    return found
 
 
 @kernel
-def copy_goals(ring_address: int, start: int, count: int, index: int, target: int) -> None:
-    """Decode column `index` of the goals that `choose_goals` has left into `target`, from its row `start` on."""
+def copy_goals(ring_address: int, start: int, count: int, found: int, index: int, target: int) -> None:
+    """Decode column `index` of the goals that `choose_goals` has listed, into `count` rows of `target` from `start`."""
     ring = ring_at(ring_address)
     table = table_at(ring.table)
     column = column_of(table, index)
     pieces, width = column.pieces, column.out_width
     row_step, piece_step = (width, count * width) if column.piece_major else (pieces * width, width)
     thread = release_gil() if count * pieces * width >= GIL_FREE_BYTES else 0
-    for i in range(count):
-        slot = int64s(ring.scratch)[i]
-        if slot < 0:
-            continue
+    for listed in range(found):
+        i, slot = int64s(ring.scratch)[2 * listed], int64s(ring.scratch)[2 * listed + 1]
         if column.lane >= OBS_FRAMES:  # Without windows, a slot modulo the envs is its env.
             position = int64s(ring.stacks)[2 * slot + column.lane - OBS_FRAMES]
             slot = remainder(position, ring.frame_length) * ring.envs + remainder(slot, ring.envs)

@@ -64,12 +64,12 @@ class CpuRing(Ring):
         return direct(frames.most_in_use, int)
 
     @cached_property
-    def _choose_goals(self) -> Callable[..., None]:
+    def _choose_goals(self) -> Callable[..., int]:
         return direct(episodes.choose_goals, *[int] * 9, float, float, int)
 
     @cached_property
     def _copy_goals(self) -> Callable[..., None]:
-        return direct(episodes.copy_goals, *[int] * 5)
+        return direct(episodes.copy_goals, *[int] * 6)
 
     def frames_in_use(self) -> int:
         return self._most_in_use(self.address)
@@ -186,14 +186,14 @@ class CpuRing(Ring):
 
     def relabel(self, output: CpuOutput, copies: GoalCopies, goals: Tensor, chosen: Tensor, rule: GoalRule) -> None:  # type: ignore[override]
         (columns, places, start), count = copies, goals.numel()
-        self.reserve(count)
+        self.reserve(2 * count)
         ids = output.address + 8 * start  # They begin the block. A tensor of them would take as long as the kernels.
-        self._find_goals(ids, goals.data_ptr(), chosen.data_ptr(), count, columns[0] if columns else -1, rule)
+        found = self._find_goals(ids, goals.data_ptr(), chosen.data_ptr(), count, columns[0] if columns else -1, rule)
         for column, at in zip(columns, places):  # noqa: B905
-            self._copy_goals(self.address, start, count, column, output.addresses[at])
+            self._copy_goals(self.address, start, count, found, column, output.addresses[at])
 
-    def _find_goals(self, ids: int, goals: int, chosen: int, count: int, copied: int, rule: GoalRule) -> None:
+    def _find_goals(self, ids: int, goals: int, chosen: int, count: int, copied: int, rule: GoalRule) -> int:
         numbers, indexed = self.episode_index()
-        self._choose_goals(
+        return self._choose_goals(
             self.address, numbers.data_ptr(), indexed.data_ptr(), ids, goals, chosen, count, copied, *rule
         )
