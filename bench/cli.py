@@ -64,7 +64,7 @@ def _host_cost(args: Namespace) -> int:
     from bench import host_cost
 
     if not host_cost.is_simulated():
-        raise UsageError("run it on the simulator: python -m tests.simulator -m bench host-cost")
+        raise UsageError("run it on the simulator: python -m tests.simulator --untracked -m bench host-cost")
     measure: suite.Measure = host_cost.measure
     if args.against:
         measure = partial(

@@ -87,7 +87,7 @@ class LeafEncoder:
     ) -> None:
         self._record_misfit = record_misfit
         self._schema, self._ring, self._walk = schema, ring, nesting.Walk(schema.nest)
-        self._streams = None if ring is None else ring.table.streams
+        self._streams = ring.table.streams if ring is not None and schema.device.type == "cuda" else None
         self._nones = roles and NoneCheck(roles, schema.leaves, record_misfit)
         # Kernels read a discount that is not float32 from a copy that is, in a last column.
         copied = {leaf.path: index for index, leaf in enumerate(schema.leaves) if leaf.dtype != torch.float32}

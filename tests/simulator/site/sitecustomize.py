@@ -18,7 +18,8 @@ BUILT = Path(os.environ["SIMULATOR_BUILD"])
 def adapt_torch(torch):
     operators = ctypes.CDLL(str(BUILT / "operators.so"))
     operators.simulator_replace_operators()
-    operators.simulator_watch_allocator()
+    if "SIMULATOR_UNTRACKED" not in os.environ:
+        operators.simulator_watch_allocator()
     torch.cuda._sleep = lambda cycles: operators.simulator_keep_busy()
     torch._C._set_cudnn_enabled(False)
 
