@@ -190,7 +190,8 @@ class Buffer:
         """Append one row for each env, evicting its oldest if it is full. It does not synchronize.
 
         The first write fixes the fields' names, shapes and dtypes, and allocates the buffer. With `Frames` and no
-        `spare`, a write may synchronize when the frames could run out.
+        `spare`, a write may synchronize when the frames could run out. Host values wait for a GPU that is dozens or
+        hundreds of such adds behind.
 
         Args:
             step: A mapping, which may be nested, of tensors, arrays, lists or numbers. With E envs its leaves are

@@ -29,6 +29,7 @@ class Setup:
     priority: Prioritized | None = None
     unrest: float = 0.1
     windows: dict | None = None  # length, boundary and stride, for a SequenceBuffer
+    offload: bool = False  # whether the observations are in host memory
 
 
 def saved_leaves(state, name):
@@ -68,7 +69,8 @@ class History:
             "keys": setup.schema.keys,
             **(setup.windows or {}),
         }
-        self.buffer = (target.sequences if setup.windows else target.replay)(capacity, **options)
+        offload = ["obs"] if setup.offload else None
+        self.buffer = (target.sequences if setup.windows else target.replay)(capacity, offload=offload, **options)
         self.model = (SequenceModel if setup.windows else ReplayModel)(capacity, **options)
 
     def play(self, calls):

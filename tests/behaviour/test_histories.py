@@ -49,6 +49,7 @@ def setups(draw, schemas, boundaries=None):
         priority=draw(st.sampled_from(PRIORITIES)),
         unrest=draw(st.sampled_from([0.1, 0, 0.03, 0.4])),
         windows=options,
+        offload=draw(st.sampled_from([False, False, False, True])),
     )
 
 
@@ -117,13 +118,15 @@ TOURS = [
     HorizonSetup(actor.TAGGED, 9, 3, OVER_BUFFER, 0.1, horizon=4, short="terminated"),
     HorizonSetup(actor.REPEATED, 7, 2, None, 0.1, horizon=3, short="ended"),
     HorizonSetup(actor.PLAIN, 8, None, PROPORTIONAL, 0.05, horizon=2, short="never"),
+    Setup(actor.STACKED, 6, 2, PROPORTIONAL, unrest=0.2, offload=True),
+    Setup(actor.ONE_LEAF, 7, 2, None, 0.1, windows(3, "pad"), offload=True),
 ]
 
 
 def describe(setup):
     if isinstance(setup, HorizonSetup):
         return f"horizon-{setup.short}-{setup.schema}"
-    return f"{setup.windows['boundary'] if setup.windows else 'replay'}-{setup.schema}"
+    return f"{setup.windows['boundary'] if setup.windows else 'replay'}-{setup.schema}{'-offloaded' * setup.offload}"
 
 
 @pytest.mark.parametrize(

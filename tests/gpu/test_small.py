@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from gpureplay import Image
+from gpureplay import Field, Hindsight, Image, Mix
+from tests.behaviour.helpers import assert_same
 from tests.behaviour.image_model import assert_same_numbers, expected_images
 from tests.gpu.helpers import CAPACITY, ENVS, Loop, every_kind, rows
 
@@ -64,3 +65,24 @@ def test_episodes_distinct_draws_and_writes_to_one_env_stay_in_bounds(target, ki
     ids = target.tensor([-1, 0, 2**40, 18 * ENVS])
     assert [part.tolist() for part in loop.buffer.episode_bounds(ids)[:2]] == [[-1, -1, -1, t * ENVS] for t in (18, 22)]
     assert (loop.buffer.goal_ids(ids, "episode") >= 0).tolist() == [False, False, False, True]
+
+
+def test_offloaded_stacks_and_the_sections_of_a_mix_stay_in_bounds(target):
+    loops = [Loop(target, "frames", offload=offload) for offload in (None, ["obs"])]
+    loops[1].assert_right(loops[1].buffer.get(loops[1].buffer.ids(), **loops[1].read))
+    batch = Mix([loop.buffer for loop in loops], [3, 4]).sample(7)
+    assert_same(dict(batch), rows(batch.ids.cpu()))
+
+
+def test_compact_fields_and_copied_goals_stay_in_bounds(target):
+    t = torch.arange(6.0)[:, None]
+    seen = {"achieved_goal": t.expand(6, 3), "desired_goal": -t.expand(6, 3), "depth": (t / 5).expand(6, 37)}
+    fields = {"achieved_goal": Field(store=torch.float16), "depth": Field(quantize=(0, 1))}
+    buffer = target.replay(4, fields={(root, name): x for root in ("obs", "next_obs") for name, x in fields.items()})
+    for at in range(5):
+        obs, next_obs = ({name: x[row].to(target.device) for name, x in seen.items()} for row in (at, at + 1))
+        buffer.add({"obs": obs, "next_obs": next_obs, "reward": 0.0})
+    batch = buffer.sample(5, hindsight=Hindsight(lambda achieved, goal: goal[:, 0], strategy="final", share=1))
+    assert batch["obs"]["desired_goal"].eq(5).all() and batch["reward"].eq(5).all()
+    torch.testing.assert_close(batch["obs"]["depth"][:, 36], batch.ids / 5)
+    buffer.check()

@@ -19,7 +19,7 @@ from tests.kernels.machine_code import disassemble
 pytestmark = [pytest.mark.slow, pytest.mark.needs("cpu")]
 
 FILES = sorted(set(program.FILES.values()))
-COPIES = ("add.cu", "scatter.cu", "gather.cu", "gather_images.cu", "read_rows.cu", "table.cu")
+COPIES = ("add.cu", "scatter.cu", "fetch.cu", "gather.cu", "gather_images.cu", "read_rows.cu", "table.cu")
 
 
 class Nvrtc12:
@@ -84,7 +84,7 @@ def build(file, arch, carried):
     [(file, arch, launch.FEW_COLUMNS) for arch in ("sm_70", "sm_75", "sm_90") for file in FILES]
     + [
         (file, "sm_75", launch.MANY_COLUMNS)
-        for file in ("add.cu", "compare.cu", "scatter.cu", "gather.cu", "gather_images.cu")
+        for file in ("add.cu", "compare.cu", "scatter.cu", "fetch.cu", "gather.cu", "gather_images.cu")
     ]
     + [("read_rows.cu", "sm_75", geometry.MOST_READ_COLUMNS)],
 )
@@ -98,7 +98,7 @@ def test_every_kernel_compiles_without_spills_and_copies_128_bit_words(file, arc
     assert stores >= 4 or file not in COPIES
 
 
-@pytest.mark.parametrize("file", ["add.cu", "scatter.cu", "gather.cu", "gather_images.cu", "read_rows.cu"])
+@pytest.mark.parametrize("file", ["add.cu", "scatter.cu", "fetch.cu", "gather.cu", "gather_images.cu", "read_rows.cu"])
 def test_the_words_stay_whole_in_machine_code(file):
     code = disassemble(build(file, "sm_90", launch.FEW_COLUMNS).cubin + b"\0")  # CuPy leaves off the last byte
     assert min(code.count("LDG", ".128"), code.count("STG", ".128")) >= 4

@@ -104,7 +104,7 @@ def drq(dtype):
 
 
 def use_images(target):
-    buffer = target.replay(1000, fields={"depth": Field(quantize=(0, 5))})
+    buffer = target.replay(1000, fields={"depth": Field(quantize=(0, 5))}, offload=["odd"])
     buffer.add(
         {"depth": zeros(64, 48), "odd": zeros(5, 7, 3, dtype=torch.uint8), "wide": zeros(9, 9, dtype=torch.float64)}
     )
@@ -172,7 +172,9 @@ def test_images_leave_as_128_bit_words_in_the_gathers_own_launch(target, arch, d
         buffer.add({name: zeros(9, 84, 84, dtype=torch.uint8) for name in ("obs", "next_obs")})
     with kernels_without_running() as kernels:
         buffer.sample(256, images=drq(dtype))
-    assert [each.name for each in kernels] == ["draw", "gather_images"]
+    assert [each.name for each in kernels] == ["draw", "fetch", "gather_images"]
+    fetch = assemble(kernels[1])
+    assert not fetch.spills and fetch.count("LDG", "8") == fetch.count("LDG", ".128") >= 4  # no .U8 or .S8
     assert kernels[-1].blocks >= 132  # an H100's multiprocessors
     code = assemble(kernels[-1])
     assert not code.spills
