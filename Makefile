@@ -6,9 +6,10 @@ PYTEST := $(RUN) $(QUIETLY)
 IN_PARALLEL := --jobs=2 --keep-going --output-sync=target --no-print-directory
 
 # The tests that depend on the target, apart from the behaviour suite.
+CAPTURED_EXAMPLES := tests/examples/test_graphs.py tests/examples/test_sac.py
 ON_A_GPU := tests/gpu tests/simulator tests/checkpoint tests/feed tests/gymnasium tests/sb3 tests/torchrl \
-	$(addprefix tests/buffer/test_,full_graph.py prefetch.py threads.py torch_compile.py) tests/examples/test_graphs.py
-TOUR := -m "tour and not slow" tests/gpu tests/simulator tests/behaviour tests/examples/test_graphs.py
+	$(addprefix tests/buffer/test_,full_graph.py prefetch.py threads.py torch_compile.py) $(CAPTURED_EXAMPLES)
+TOUR := -m "tour and not slow" tests/gpu tests/simulator tests/behaviour $(CAPTURED_EXAMPLES)
 REST := -m "slow or not tour"
 
 # Each list has the longest first.

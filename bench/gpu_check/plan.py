@@ -61,7 +61,7 @@ WAVES = (
         _timed(
             "new-benchmarks",
             *("sac", "pixels", "offload", "control", "prioritized"),
-            *("chunks", "steps", "hindsight", "boundaries", "moving", "writes", "draws", "slices"),
+            *("chunks", "steps", "hindsight", "goals", "boundaries", "moving", "writes", "draws", "slices"),
         ),
         limit_s=200,
     ),

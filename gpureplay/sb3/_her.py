@@ -284,10 +284,8 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[misc]
         store = store_of(self._buffer)
         assert store.schema is not None
         source, *places = (store.schema.nest[root][key] for root, key in _GOAL_PATHS)
-        copies, goal_ids = (
-            GoalCopies((source, source), tuple(places), start),
-            maker((count,), torch.int64, store.device)(),
-        )
+        copies = GoalCopies((source, source), tuple(places), start)
+        goal_ids = maker((count,), torch.int64, store.device)()
         try:
             relabel(store, batch, copies, goal_ids, (STRATEGIES[self._strategy()], 0.0, 1.0, 1))
         except NoStreamError:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,9 +15,6 @@ from ..layout import (
 )
 from .offsets import Offsets, ValidForm, offset_lead, split_valid
 from .values import Scalar
-
-if TYPE_CHECKING:
-    from .section import SectionOutput
 
 Index: TypeAlias = tuple[int | slice, ...]
 
@@ -148,8 +145,8 @@ class PreparedRead(ABC):
         """Uninitialized memory for that one of an output's tensors."""
 
     @abstractmethod
-    def output_at(self, addresses: list[int], whole: Output, first: int) -> "SectionOutput":
-        """An output with its tensors at these addresses. The sections before it have `first` of `whole`'s entries."""
+    def output_at(self, addresses: list[int], whole: Output, first: int) -> Output:
+        """A `SectionOutput` with its tensors at these addresses. Earlier sections have `first` of `whole`'s entries."""
 
     @abstractmethod
     def joiner(self, index: Index, whole: Output) -> Callable[[Any, Any], None] | None:

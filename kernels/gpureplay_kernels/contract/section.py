@@ -65,7 +65,7 @@ class Section:
         for at in self._staged:
             staged[at] = self.prepared.allocate_one(at)
             addresses[at] = staged[at].data_ptr()
-        output = self.prepared.output_at(addresses, whole, self._first)
+        output: SectionOutput = self.prepared.output_at(addresses, whole, self._first)  # type: ignore[assignment]
         output.section, output.whole, output.staged, output.views = self, whole, staged, None
         return output
 

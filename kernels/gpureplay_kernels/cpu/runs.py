@@ -41,12 +41,8 @@ class Runs:
                 run, pitch = run[0], run.strides[0]
             rows.append((start, view.ctypes.data - block.ctypes.data, view.size // run.size, run.nbytes, pitch))
         self._table = np.array(rows, np.int64)
-        self._kernel, self._address, self._copies, self._source = (
-            _compiled(),
-            self._table.ctypes.data,
-            len(rows),
-            source,
-        )
+        self._kernel, self._source = _compiled(), source
+        self._address, self._copies = self._table.ctypes.data, len(rows)
 
     def copy(self, own: Any, whole: Any) -> None:
         """Both are `CpuOutput`s."""

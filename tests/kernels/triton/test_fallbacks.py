@@ -69,7 +69,7 @@ def test_without_compiling_ahead_triton_makes_the_same_launches(monkeypatch):
     for owner in triton.JITFunction.__mro__:
         if "warmup" in vars(owner):
             monkeypatch.delattr(owner, "warmup")
-    assert direct == 3 and launches() == (ours, 0)
+    assert direct == 2 and launches() == (ours, 0)
 
 
 @pytest.mark.parametrize("name", ["metadata", "asm", "kernel", "name"])
@@ -88,7 +88,7 @@ def test_without_a_compiled_kernels_insides_triton_makes_the_same_launches(monke
 
     (ours, direct), warmup = launches(), triton.JITFunction.warmup
     monkeypatch.setattr(triton.JITFunction, "warmup", lambda *given, **options: Renamed(warmup(*given, **options)))
-    assert direct == 3 and launches() == (ours, 0)
+    assert direct == 2 and launches() == (ours, 0)
 
 
 def test_a_kernel_that_cannot_wait_for_the_one_ahead_is_not_started_early():

@@ -10,12 +10,11 @@ from gpureplay import BufferFault, Field, Frames, Keys, Prioritized
 from gpureplay_kernels.gpu import read_launches
 from tests.behaviour.helpers import assert_same, filled, numbered
 
-pytestmark = pytest.mark.skipif("config.getoption('target') == 'cpu'", reason="is about the GPU backends")
-
 ENVS, STEPS, CAPACITY = 3, 150, 420
 ENTRIES = 300  # This is more than a program's, and no multiple of them.
 N_STEP = {"n_step": 3, "gamma": 0.9}
 SOME_IDS = np.arange(-2, 2 * ENTRIES - 2, 2)  # The first have been evicted, and the last are yet to come.
+slow = pytest.mark.slow
 
 
 def steps(stack=None):
@@ -56,13 +55,13 @@ def two_batches(buffer, options):
 @pytest.mark.parametrize(
     ("make", "options"),
     [
-        pytest.param(plain, N_STEP, id="n_step", marks=pytest.mark.tour),
-        pytest.param(plain, {"ids": SOME_IDS, "fields": ["next_obs", "cost"], **N_STEP}, id="get"),
-        pytest.param(plain, {"fields": ["reward"], **N_STEP}, id="only sums"),
-        pytest.param(plain, {"replace": False, "fields": ["obs"]}, id="distinct"),
-        pytest.param(plain, {"among": SOME_IDS, "fields": ["obs"]}, id="among"),
-        pytest.param(plain, {"by": "episode", "fields": ["obs"]}, id="by episode"),
-        pytest.param(stacks, {"uniform": True, **N_STEP}, id="stacks"),
+        pytest.param(plain, N_STEP, id="n_step"),
+        pytest.param(plain, {"ids": SOME_IDS, "fields": ["next_obs", "cost"], **N_STEP}, id="get", marks=slow),
+        pytest.param(plain, {"fields": ["reward"], **N_STEP}, id="only sums", marks=slow),
+        pytest.param(plain, {"replace": False, "fields": ["obs"]}, id="distinct", marks=slow),
+        pytest.param(plain, {"among": SOME_IDS, "fields": ["obs"]}, id="among", marks=slow),
+        pytest.param(plain, {"by": "episode", "fields": ["obs"]}, id="by episode", marks=slow),
+        pytest.param(stacks, {"uniform": True, **N_STEP}, id="stacks", marks=slow),
     ],
 )
 def test_one_kernel_gives_the_batches_of_two(target, make, options):
@@ -71,17 +70,15 @@ def test_one_kernel_gives_the_batches_of_two(target, make, options):
     assert_same(two_batches(make(target), options), expected)
 
 
+@pytest.mark.needs("cupy")
 def test_sums_that_follow_32_columns_have_their_addresses(target):
     """CuPy carries so many in the arguments of its smaller kernel."""
-    if target.backend != "cupy":
-        pytest.skip("is about the CuPy backend")
     fields = steps(stack=1) | {f"extra{i}": numbered(STEPS, ENVS)["x"] for i in range(28)}
     batch = filled(target.replay(CAPACITY, num_envs=ENVS), fields).get([90], **N_STEP)
     assert batch["reward"].item() == pytest.approx(0 + 0.9 * 3 + 0.81 * 1)
     assert batch["extra27"].item() == 90
 
 
-@pytest.mark.needs("gpu")
 def test_a_sample_that_finds_nothing_leaves_the_random_counter_alone(target):
     options = {"among": SOME_IDS, "fields": ["obs"]}
     buffer = plain(target)
