@@ -301,7 +301,7 @@ def test_results_hold_no_paths_of_the_machine():
 
 @pytest.mark.parametrize(
     ("workload", "count"),
-    [("moving", 12), ("writes", 10), ("boundaries", 4), ("draws", 10), ("slices", 5), ("fresh", 1)],
+    [("moving", 13), ("writes", 10), ("boundaries", 4), ("draws", 10), ("slices", 5), ("fresh", 1)],
 )
 @pytest.mark.slow
 def test_each_pair_is_timed_and_judged(tmp_path, capsys, workload, count):

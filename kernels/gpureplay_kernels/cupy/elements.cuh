@@ -30,7 +30,7 @@ DEVICE float float_of_half(unsigned half) {
 }
 
 // `kind` is FLOAT16, BFLOAT16 or FLOAT32.
-DEVICE float float_of(unsigned bits, int kind) {
+DEVICE float float_of(u64 bits, int kind) {
     return kind == FLOAT16 ? float_of_half(bits) : __uint_as_float(kind == BFLOAT16 ? bits << 16 : bits);
 }
 

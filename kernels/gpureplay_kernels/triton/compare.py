@@ -32,14 +32,15 @@ def _pieces_differ(
 ) -> tl.tensor:
     """`left` and `right` point to one piece, such as a frame, for each row: of the column, and of its successor."""
     COLUMN: tl.constexpr = COLUMNS[INDEX]
-    SUCCESSOR: tl.constexpr = COLUMNS[COLUMN.successor]
+    LEFT: tl.constexpr = COLUMN.encoding
+    RIGHT: tl.constexpr = COLUMNS[COLUMN.successor].encoding
     SPAN: tl.constexpr = COLUMN.span
     changed = tl.zeros((valid.shape[0], SPAN), tl.int1)
     for span in range(COLUMN.spans):
         word = (span * SPAN + tl.arange(0, SPAN))[None, :]
         inside = valid[:, None] & (word < COLUMN.width)
-        left_words = encode(tl.load(left[:, None] + word, mask=inside, other=0), COLUMN.encoding)
-        right_words = encode(tl.load(right[:, None] + word, mask=inside, other=0), SUCCESSOR.encoding)
+        left_words = encode(tl.load(left[:, None] + word, mask=inside, other=0), LEFT)
+        right_words = encode(tl.load(right[:, None] + word, mask=inside, other=0), RIGHT)
         changed |= inside & (left_words != right_words)
     return tl.max(changed.to(tl.int32), 1)
 

@@ -108,12 +108,13 @@ def _scatter_tile(
         written = (slot >= 0)[:, None] & (word < COLUMN.width)
         read = written
     source += given[:, None] * COLUMN.width + word
+    ENCODING: tl.constexpr = COLUMN.encoding
     if source.dtype.element_ty == store.dtype.element_ty:
         words = tl.load(source, mask=read, other=0)
     elif COLUMN.lane < OBS_FRAMES:
         words = tl.load(source, mask=read, other=0)
         record_misfits(words, (row < rows)[:, None] & (word < COLUMN.width), row, rows, ring, COLUMN)
-        words = encode(words, COLUMN.encoding)
+        words = encode(words, ENCODING)
     else:
         # Frames that are stored already are checked too. A single frame is checked by the tiles of the last piece.
         inside = (row < rows)[:, None] & (word < COLUMN.width)
@@ -122,7 +123,7 @@ def _scatter_tile(
         checked = inside & (tl.load(plan + row, mask=row < rows, other=-1) >= 0)[:, None]
         words = tl.load(source, mask=read | checked, other=0)
         record_misfits(tl.where(checked, words, 0), inside, row, rows, ring, COLUMN)
-        words = tl.where(read, encode(words, COLUMN.encoding), 0)
+        words = tl.where(read, encode(words, ENCODING), 0)
     tl.store(store + stored_piece(slot, piece, ring, COLUMN)[:, None] * COLUMN.width + word, words, mask=written)
 
 
