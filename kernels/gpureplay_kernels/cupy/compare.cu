@@ -11,12 +11,11 @@ struct Compare {
     Table table;
 };
 
-// A column's source, from its piece number `piece` on.
-DEVICE Run source_at(const Compare& call, int index, i64 piece) {
-    const Column& column = call.table.columns[index];
+// A column's source, from the elements on that would begin at byte `at` if it had the stored dtype.
+DEVICE Run source_at(const Compare& call, int index, i64 at) {
     const Encoding* encoding = encoding_of(call.sources, call.table, index);
-    const i64 bytes = column.width * (encoding ? column.out_word_bytes : column.word_bytes);
-    return {address_of(call.sources, call.table, index) + piece * bytes, encoding};
+    if (encoding) at <<= __ffs(encoding->given_bytes) - __ffs(encoding->stored_bytes);
+    return {address_of(call.sources, call.table, index) + at, encoding};
 }
 
 // OBS_DIFFERS: the frame of obs is not the one that the env's previous row left in its place.
@@ -29,9 +28,9 @@ DEVICE int compare_frame(const Compare& call, i64 row, i64 previous, i64 frame, 
     for (int index = call.first_column; index < call.stop_column; ++index) {
         const Column column = call.table.columns[index];
         if (column.lane != OBS_FRAMES) continue;
-        const i64 bytes = column.width * column.word_bytes, at = row * given + frame;
+        const i64 bytes = column.width * column.word_bytes, at = (row * given + frame) * bytes;
         if (previous >= 0 || !(due & FIRST)) {
-            const i64 left_at = (previous + 1) * given - ring.overlap + frame;
+            const i64 left_at = ((previous + 1) * given - ring.overlap + frame) * bytes;
             Run expected = {nullptr, nullptr};
             if (previous >= 0) expected = source_at(call, column.successor, left_at);
             else expected.start = column.store + frame_slot(ring, env, position) * bytes;
@@ -39,7 +38,7 @@ DEVICE int compare_frame(const Compare& call, i64 row, i64 previous, i64 frame, 
         }
         if (ring.has_next && frame < given - 1) {
             const Run next_obs = source_at(call, column.successor, at);
-            differs |= NEXT_DIFFERS * runs_differ(source_at(call, index, at + 1), next_obs, bytes, member, members);
+            differs |= NEXT_DIFFERS * runs_differ(source_at(call, index, at + bytes), next_obs, bytes, member, members);
         }
     }
     return differs;
@@ -55,10 +54,10 @@ DEVICE int compare_linked(const Compare& call, i64 row, i64 previous, int member
         const Column column = call.table.columns[index];
         if (!is_linked(column)) continue;
         Run expected = {nullptr, nullptr};
-        const i64 pieces = call.table.columns[column.successor].pieces;  // Only one of the two may have a batch_dim.
-        if (previous >= 0) expected = source_at(call, column.successor, previous * pieces);
+        const i64 bytes = row_bytes(column);
+        if (previous >= 0) expected = source_at(call, column.successor, previous * bytes);
         else expected.start = stored_before(ring, call.table, index, env, cursor(ring, HEAD, env));
-        if (runs_differ(source_at(call, index, row * column.pieces), expected, row_bytes(column), member, members))
+        if (runs_differ(source_at(call, index, row * bytes), expected, bytes, member, members))
             differs |= column.successor == index ? ID_DIFFERS : OBS_DIFFERS;
     }
     return differs;

@@ -18,9 +18,10 @@ DEVICE Row choose_without_tree(const Call& call, u64 key, i64 index, i64& id) {
         id = call.mode == GET ? call.given[index] : call.ids[call.count - 1] < 0 ? -1 : call.ids[index];
         return locate(call.ring, id);
     }
-    const Row row = call.mode == DRAW ? choose_uniform(call.ring, key, index, call.count, call.distinct)
-                                      : choose_by_episode(call.given, call.band_bits, call.ring, key, index, call.count);
-    id = id_of(call.ring, row);
+    const Ring& ring = call.ring;
+    const Row row = call.mode == DRAW ? choose_uniform(ring, key, index, call.count, call.distinct)
+                                      : choose_by_episode(call.given, call.band_bits, ring, key, index, call.count);
+    id = id_of(ring, row);
     return row;
 }
 

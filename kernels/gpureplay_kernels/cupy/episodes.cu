@@ -154,7 +154,8 @@ KERNEL choose_goals(const ChooseGoals call) {
         __syncthreads();
         const i64 first_word = (i64)(part % column.spans) << column.span_bits, piece = part / column.spans;
         const unsigned words = lesser(column.width - first_word, 1 << TILE_BITS);
-        const Tile tile = {column, call.targets.carried[at], first_row, first_word, piece, rows, words, call.copied[at]};
+        char* target = call.targets.carried[at];
+        const Tile tile = {column, target, first_row, first_word, piece, rows, words, call.copied[at]};
         copy_goals(tile, slots, call.count, ring);
         __syncthreads();  // before the next column's slots overwrite these
     }

@@ -56,7 +56,7 @@ DEVICE void fetch_tile(const FetchRows& call, const Plan& plan, const Tile& tile
     }
 }
 
-// A block copies a tile, as in `gather`. The bus is slow, so two blocks on a multiprocessor have enough loads in flight.
+// A block copies a tile, as in `gather`. The bus is slow, so two blocks a multiprocessor have enough loads in flight.
 KERNEL fetch(const FetchRows call) {
     wait_for_previous_kernel();
     const Plan plan = {call.plan, call.count, call.rows, call.offsets};
