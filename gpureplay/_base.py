@@ -432,7 +432,8 @@ class Buffer:
 
         Args:
             batch_size: As for `sample`.
-            prefetch: How many batches to keep ready. They do not see later writes or priorities.
+            prefetch: How many batches to keep ready. They do not see later writes or priorities. None is kept once a
+                CUDA graph has captured a call of the buffer.
             device: Where batches arrive, if not on the buffer's device. From the CPU to a GPU they go through pinned
                 memory, on a side stream.
             **sample_options: Those of `sample`, except `out`.

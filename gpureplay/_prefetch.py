@@ -32,26 +32,26 @@ class _Permit(NamedTuple):
 class _Transfer:
     """Takes batches from the buffer's device to the learner's, on a side stream of each GPU involved."""
 
-    def __init__(self, sample: functools.partial[Batch], store: Store, destination: torch.device) -> None:
-        self._sample, self._store, self._destination = sample, store, destination
-        self._uploads = store.device.type == "cpu" and destination.type == "cuda"
+    def __init__(self, sample: functools.partial[Batch], source: torch.device, destination: torch.device) -> None:
+        self._sample, self._destination = sample, destination
+        self._uploads = source.type == "cpu" and destination.type == "cuda"
         self._refilled: Batch | None = None
-        gpus = {device for device in (store.device, destination) if device.type == "cuda"}
+        gpus = {device for device in (source, destination) if device.type == "cuda"}
         self._streams = {device: torch.cuda.Stream(device) for device in gpus}  # type: ignore[no-untyped-call]
 
     def ask(self) -> _Permit:
         """On the learner's thread and stream.
 
         A read waits for the buffer's last call. It waits for the learner's other work too only if it may depend on that
-        work: through a tensor among the options, the functions of `hindsight`, or a graph that writes rows.
+        work, through a tensor among the options or the functions of `hindsight`.
         """
-        store, options = self._store, self._sample.keywords
+        options = self._sample.keywords
         given = {name: x for name, x in options.items() if isinstance(x, Tensor) and x.device in self._streams}
         tensors = {name: tensor.detach().clone() for name, tensor in given.items()}
         for tensor in tensors.values():
             tensor.record_stream(self._streams[tensor.device])
         devices = {tensor.device for tensor in tensors.values()}
-        if options.get("hindsight") is not None or (store.ring is not None and store.ring.table.streams.was_captured):
+        if options.get("hindsight") is not None:
             devices = {*self._streams}
         return _Permit(tensors, {device: torch.cuda.current_stream(device).record_event() for device in devices})
 
@@ -116,7 +116,7 @@ class Batches(Iterator[Batch]):
     def __init__(
         self, sample: functools.partial[Batch], store: Store, destination: torch.device, prefetch: int
     ) -> None:
-        self._store, self._route, self._prefetch = store, (sample, store, destination), prefetch
+        self._store, self._route, self._prefetch = store, (sample, store.device, destination), prefetch
         self._sign_off = weakref.finalize(self, store.prefetchers.discard, id(self))
         store.prefetchers.add(id(self))
         self._worker: _Worker | None = None
@@ -127,6 +127,8 @@ class Batches(Iterator[Batch]):
     def __next__(self) -> Batch:
         self._store.refuse_nesting()
         with self._turn:
+            if (ring := self._store.ring) is not None and ring.table.streams.was_captured:
+                return self._sample_now()
             worker = self._running_worker()
             worker.permits.put(worker.transfer.ask())  # first, so that Ctrl-C cannot lose a permit
             result = worker.results.get()
@@ -134,6 +136,15 @@ class Batches(Iterator[Batch]):
                 worker.stop()
                 raise result
         return worker.transfer.receive(*result)
+
+    def _sample_now(self) -> Batch:
+        """Nothing orders a graph's replays with another thread's reads, so a captured buffer is not read ahead."""
+        with self._starting:
+            if self._closed:
+                raise StopIteration
+            self._retire()
+        sample, _, destination = self._route
+        return sample().to(destination)
 
     def _running_worker(self) -> _Worker:
         with self._starting:

@@ -34,7 +34,7 @@ class StreamCheck:
         elif ring.link() > 0 or (ring.defers_faults and ring.excess_jumps() > 0):
             raise NoStreamError(_refusal(settings, *ring.stream_counts()))
         else:
-            self._has_passed = True
+            self._has_passed, self._reported = True, None
         ring.is_linked = True
 
     def finds_fault(self, ring: Ring) -> bool:

@@ -58,6 +58,14 @@ def launches(call):
     return ["copy" if name.startswith("Mem") else "torch" if "at::" in name else name for name in names]
 
 
+def replayed(replay):
+    """As `launches`, without the kernels by which some releases of torch set their generator before every replay."""
+    x = torch.zeros(1, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        x.add_(1)
+    return launches(replay)[len(launches(graph.replay)) - 1 :]
+
+
 def stacks(ids):
     """The observation of each row: frames of 5 bytes, moving on by one a step."""
     frames = ids[..., None] + ENVS * torch.arange(STACK, device=ids.device)

@@ -16,7 +16,7 @@ from gpureplay import Frames, Prioritized
 from gpureplay_kernels.gpu import pinned
 from tests import simulator
 from tests.behaviour.test_interrupts import interrupted
-from tests.gpu.helpers import keep_busy, launches, new_stream, no_waits
+from tests.gpu.helpers import keep_busy, launches, new_stream, no_waits, replayed
 
 
 def step(number, envs=()):
@@ -164,7 +164,7 @@ def test_a_graph_keeps_the_numbers_that_it_captured_and_refuses_arrays(target, f
     replays = [capture(partial(add, reward), target.device) for reward in (4.0, 5.0)]
     for _ in range(20):
         add(0.0)
-    assert launches(replays[0]) == ["add"]
+    assert replayed(replays[0]) == ["add"]
     replays[1]()
     batch = buffer.get(buffer.ids())
     assert batch["reward"].tolist() == [0] * 21 + [4, 4, 5]

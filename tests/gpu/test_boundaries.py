@@ -134,3 +134,12 @@ def test_many_workers_share_a_first_read_and_each_later_one(target, envs, rows, 
         expected[0] = True
         assert (buffer.episode_bounds(ids)[0] == ids).tolist() == expected.ravel().tolist()
         buffer.check()
+
+
+def test_rows_that_become_no_stream_again_are_a_fault_again_with_the_same_counts(target):
+    buffer = target.replay(4 * ENVS, num_envs=ENVS)
+    for _ in range(2):
+        fed(buffer, 0, 1, 2, 3).episode_bounds([0])
+        fed(buffer, 10, 20, 30, 40).episode_bounds([0])
+        with pytest.raises(BufferFault, match="no stream"):
+            buffer.check()

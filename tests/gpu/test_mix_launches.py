@@ -7,7 +7,7 @@ import torch
 
 from gpureplay import Mix
 from tests.behaviour.helpers import assert_same
-from tests.gpu.helpers import Loop, launches, rows
+from tests.gpu.helpers import Loop, launches, replayed, rows
 
 
 @pytest.mark.parametrize("kind", ["plain", "prioritized", "windows"])
@@ -21,7 +21,7 @@ def test_a_mix_of_two_takes_at_most_four_launches_and_no_torch_kernel(target, ki
         assert not {"torch", "copy"} & set(names)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         batches = mix.sample(11), mix.sample(11, out=out)
-    names = launches(graph.replay)
+    names = replayed(graph.replay)
     assert 4 <= len(names) <= 8
     assert not {"torch", "copy"} & set(names)
     mix.shares = [0, 1]

@@ -205,17 +205,18 @@ def test_a_prefetched_read_does_wait_for_a_write_behind_the_learner(target):
     assert (batch["x"] == 2).all()
 
 
-def test_a_prefetched_read_waits_for_a_graph_that_writes(target):
-    buffer, step = warm(target), full(target, 64, 2)
+def test_no_read_runs_ahead_of_a_graph_that_writes(target):
+    buffer, step = warm(target), full(target, 64, 1)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         buffer.extend(step)
-    with buffer.batches(BATCH, device="cpu", prefetch=1) as batches:
-        next(batches)
-        torch.cuda.synchronize()
-        keep_busy()
-        graph.replay()
-        *_, batch = itertools.islice(batches, 3)
-    assert (batch["x"] == 2).all()
+    with buffer.batches(BATCH, device="cpu") as batches:
+        for value in range(2, 5):
+            keep_busy()
+            step["x"].fill_(value)
+            graph.replay()
+            batch = next(batches)
+            assert batch["x"].is_cpu and (batch["x"] == value).all()
+    assert [*batches] == []
 
 
 def test_a_prefetched_read_sees_what_the_learner_has_done_to_its_options(target):
