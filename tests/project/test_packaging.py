@@ -67,3 +67,6 @@ def test_an_install_works_outside_the_checkout(tmp_path, route):
         simulated["PYTHONPATH"] = os.pathsep.join([str(site), simulated["PYTHONPATH"]])
         printed = run(sys.executable, "-m", "gpureplay", cwd=tmp_path, env=simulated)
         assert printed.count("self-check passed") == 3
+    else:
+        printed = run(sys.executable, "-m", "gpureplay", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+        assert "self-check passed" in printed
