@@ -17,7 +17,6 @@ from .constants import (
     EPISODE,
     FINAL,
     FIRST,
-    FRAME_LENGTH,
     FUTURE,
     GOALS_AT,
     HEAD,
@@ -29,7 +28,7 @@ from .constants import (
 from .copy import decode, stored_piece
 from .draw import scalar
 from .kernel import kernel
-from .rows import cursor, mark_of, size, slot_of
+from .rows import cursor, frame_slot, mark_of, size, slot_of
 from .turns import wait_for_previous_kernel
 
 
@@ -137,8 +136,7 @@ def _copy_goals(
     COLUMN: tl.constexpr = COLUMNS[INDEX]
     piece, word = part // COLUMN.spans, part % COLUMN.spans * COLUMN.span + tl.arange(0, COLUMN.span)[None, :]
     if COLUMN.lane >= OBS_FRAMES:
-        position = tl.load(ring.stacks + 2 * slot + (COLUMN.lane - OBS_FRAMES), mask=has_goal, other=0)
-        slot = position % size(ring, FRAME_LENGTH) * size(ring, ENVS) + env
+        slot = frame_slot(ring, env, slot, COLUMN.lane - OBS_FRAMES, has_goal)
     real = has_goal[:, None] & (word < COLUMN.width)
     words = tl.load(store + stored_piece(slot, piece, ring, COLUMN)[:, None] * COLUMN.width + word, mask=real, other=0)
     place = piece * count + index if COLUMN.piece_major else index * COLUMN.pieces + piece
